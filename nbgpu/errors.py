@@ -1,0 +1,112 @@
+"""The errors that users see."""
+
+import functools
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+PLUMBING = {"nbgpu", "IPython", "decorator"}
+
+
+class Error(Exception):
+    """The base class of every nbgpu error."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows in place of a traceback: the message, and the user's own lines that led to it."""
+        lines = [f"\x1b[1;31m{type(self).__name__}\x1b[0m: {self}"]
+        callers = list(traceback.walk_tb(self.__traceback__))
+        for frame, line in reversed(callers):
+            if frame.f_globals.get("__name__", "").partition(".")[0] in PLUMBING:
+                continue
+            code = frame.f_code
+            text = traceback.FrameSummary(code.co_filename, line, code.co_name).line
+            if not text or text.startswith("get_ipython()"):
+                continue
+            in_notebook = frame.f_globals.get("__name__") == "__main__"
+            place = f"line {line}" if in_notebook else f"{Path(code.co_filename).name}, line {line}"
+            inside = "" if code.co_name.startswith("<") else f" in {code.co_name}"
+            lines.append(f"Called from {place}{inside}:   {text}")
+        return lines
+
+
+class LocatedError(Error):
+    """An error with a `line`: the 1-based line of the user's own source, or None where no line is to blame."""
+
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+class CompileError(LocatedError):
+    """The source does not compile."""
+
+
+class ArgumentError(Error):
+    """A value does not fit the parameter that it was given for."""
+
+
+class LaunchError(Error):
+    """The device cannot run this launch."""
+
+
+class DeviceError(Error):
+    """The device, its driver or the CUDA installation failed."""
+
+
+class Unsupported(LocatedError):
+    """The kernel uses something that the simulator does not model."""
+
+
+class KernelFault(LocatedError):
+    """A running kernel did something wrong."""
+
+
+class OutOfBounds(KernelFault):
+    """A thread touched memory outside its array."""
+
+
+class Misaligned(KernelFault):
+    """A thread used an address that is not a multiple of the access's size."""
+
+
+class DataRace(KernelFault):
+    """Two threads touched the same memory, one of them writing, with nothing to order them."""
+
+
+class UninitializedRead(KernelFault):
+    """A value that nothing wrote decided what the kernel did."""
+
+
+class BadSync(KernelFault):
+    """Threads disagree about a barrier or a warp mask."""
+
+
+class Deadlock(KernelFault):
+    """No thread can ever make progress."""
+
+
+class DeviceAssert(KernelFault):
+    """An `assert` failed, or a thread trapped."""
+
+
+class CompileWarning(UserWarning):
+    """The compiler accepted the source, but has doubts about it."""
+
+
+def entry_point(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Keeps our frames out of the traceback of an error that the user's input caused."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except Error as error:
+            error.__traceback__ = None
+            error.__suppress_context__ = True
+            raise
+
+    return wrapper
