@@ -1,0 +1,176 @@
+"""What went wrong in a kernel, and its wording.
+
+A back end knows addresses and PTX. It raises a `Fault`; the runtime, which knows the user's names and source, turns
+that into the error that the user sees. So both back ends report the same bug in the same words.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from nbgpu import errors
+from nbgpu.ptx.syntax import SourceLine
+
+Dim = tuple[int, int, int]
+
+
+class Site(NamedTuple):
+    """An instruction's place in the source: the innermost line first, then each call that led to it."""
+
+    trace: tuple[SourceLine, ...]
+    ptx_line: int
+
+
+class Thread(NamedTuple):
+    block: Dim
+    thread: Dim
+
+    @staticmethod
+    def numbered(block: int, thread: int, grid_dim: Dim, block_dim: Dim) -> "Thread":
+        def unflatten(number: int, size: Dim) -> Dim:
+            return (number % size[0], number // size[0] % size[1], number // (size[0] * size[1]))
+
+        return Thread(unflatten(block, grid_dim), unflatten(thread, block_dim))
+
+    def __str__(self) -> str:
+        return f"thread {self.thread} of block {self.block}"
+
+
+class Extent(NamedTuple):
+    """A piece of memory with bounds of its own."""
+
+    space: str  # global, shared, local, const or param; "null" or "nowhere" for an address that belongs to nothing.
+    start: int = 0
+    size_bytes: int = 0
+    symbol: str = ""
+
+
+class Place(NamedTuple):
+    """The bytes that one thread touched."""
+
+    extent: Extent
+    offset: int
+    width: int
+    element_bytes: int  # Of the instruction's own type: the best guess where the array's is unknown.
+    roots: frozenset[int] = frozenset()  # The offsets of the kernel's parameters that the address may come from.
+
+
+class ArrayName(NamedTuple):
+    name: str  # Empty where the compiler keeps none.
+    element_bytes: int = 0  # Zero if unknown.
+    shape: tuple[int, ...] | None = None  # Where it is declared with one; () for a plain variable, 0 if open.
+
+
+class Names(Protocol):
+    """The user's side of one launch."""
+
+    @property
+    def kernel(self) -> str: ...
+
+    def array(self, place: Place) -> ArrayName: ...
+
+    def line(self, site: Site) -> int | None: ...
+
+    def quote(self, site: Site) -> list[str]: ...
+
+
+class Fault(Exception):
+    def explain(self, names: Names) -> errors.Error:
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class ThreadFault(Fault):
+    """A fault that ends one thread. The lowest-numbered such thread speaks for them all."""
+
+    site: Site
+    thread: Thread
+    others: int = 0
+    all_counted: bool = True
+
+    def report(self, kind: type[errors.LocatedError], names: Names, headline: str, *cure: str) -> errors.Error:
+        others = f", and {'' if self.all_counted else 'at least '}{self.others} more" if self.others else ""
+        lines = [f"{names.kernel} {headline}", *names.quote(self.site), f"{self.thread}{others}", *cure]
+        return kind("\n  ".join(lines), names.line(self.site))
+
+
+@dataclass(eq=False, kw_only=True)
+class BadAccess(ThreadFault):
+    verb: str  # reads, writes or updates.
+    place: Place
+
+    def explain(self, names: Names) -> errors.Error:
+        extent, offset, width, *_ = self.place
+        array = names.array(self.place)
+        if extent.space == "null":
+            subject = f"{element(self.place, array)}, but {array.name} is" if array.name else "through"
+            return self.report(errors.OutOfBounds, names, f"{self.verb} {subject} a null pointer")
+        if extent.space == "nowhere":
+            headline = f"{self.verb} through a pointer to no memory of the device's"
+            return self.report(
+                errors.OutOfBounds, names, headline, "It may be uninitialized, freed, or a host address."
+            )
+        if offset < 0 or offset + width > extent.size_bytes:
+            return self.report(errors.OutOfBounds, names, *self._overrun(array))
+        if (extent.start + offset) % width:
+            headline = f"{self.verb} {width} bytes at {element(self.place, array, whole=False)}"
+            cure = f"A {width}-byte access must start on a {width}-byte boundary: check slices and pointer casts."
+            return self.report(
+                errors.Misaligned, names, f"{headline}, whose address is not a multiple of {width}", cure
+            )
+        return self.report(errors.OutOfBounds, names, f"{self.verb} {element(self.place, array)}, which is read-only")
+
+    def _overrun(self, array: ArrayName) -> list[str]:
+        extent = self.place.extent
+        count = extent.size_bytes // (array.element_bytes or self.place.element_bytes)
+        size = f"{count} element{'' if count == 1 else 's'}"
+        if array.shape and len(array.shape) > 1:
+            sizes = (count // math.prod(array.shape[1:]), *array.shape[1:])
+            size = f"{' by '.join(map(str, sizes))} elements"
+        subject = element(self.place, array._replace(shape=array.shape or None))
+        lines = [f"{self.verb} {subject}, but {array.name or 'it'} has {size}"]
+        if extent.space == "shared" and array.shape == (0,):
+            lines.append(f"The launch gave it shared_mem_bytes={extent.size_bytes}.")
+        return lines
+
+
+UNNAMED = {"shared": "a shared array", "local": "a local array", "param": "a parameter", "const": "a constant array"}
+
+
+def element(place: Place, array: ArrayName, whole: bool = True) -> str:
+    """Returns such as `x[12]`, or `x[12:16]` for an access that spans several elements."""
+    size = array.element_bytes or place.element_bytes
+    first, last = place.offset // size, (place.offset + place.width - 1) // size
+    if not array.name:
+        return f"element {first} of {UNNAMED.get(place.extent.space, 'a buffer')}"
+    if array.shape == ():
+        return array.name
+    inner = (array.shape or (0,))[1:]
+    if inner:
+        row, rest = divmod(first, math.prod(inner))
+        indices = [row, *(rest // math.prod(inner[axis + 1 :]) % inner[axis] for axis in range(len(inner)))]
+        return array.name + "".join(f"[{index}]" for index in indices)
+    return (
+        f"{array.name}[{first}:{last + 1}]"
+        if whole and last > first and place.width > size
+        else f"{array.name}[{first}]"
+    )
+
+
+@dataclass(eq=False, kw_only=True)
+class FailedAssert(ThreadFault):
+    condition: str | None  # None for a trap.
+
+    def explain(self, names: Names) -> errors.Error:
+        headline = "traps" if self.condition is None else f"fails assert({self.condition})"
+        return self.report(errors.DeviceAssert, names, headline)
+
+
+@dataclass(eq=False)
+class NotSimulated(Fault):
+    site: Site
+    what: str
+
+    def explain(self, names: Names) -> errors.Error:
+        lines = [f"{names.kernel} uses {self.what}, which the simulator cannot run", *names.quote(self.site)]
+        return errors.Unsupported("\n  ".join(lines), names.line(self.site))

@@ -1,0 +1,1 @@
+"""Reads PTX, the compiler's portable assembly language."""

@@ -1,0 +1,149 @@
+"""Parses a PTX module. A function's body is parsed on first use, since a GPU launch needs only its parameters."""
+
+import functools
+import re
+from dataclasses import dataclass, field
+
+from nbgpu.ptx.body import parse_body
+from nbgpu.ptx.operands import NAME
+from nbgpu.ptx.syntax import Body, Register, Variable, malformed
+from nbgpu.ptx.variables import parse_variables
+
+COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:[^"\\\n]|\\.)*+"?', re.DOTALL)
+ITEM = re.compile(
+    rf"""\s*+(?:
+      \.(?:version|address_size)\s+[\d.]+
+    | \.target\s+(?P<target>\w+)(?:\s*,\s*\w+)*+
+    | \.file\s+(?P<file>\d{{1,9}})\s+"(?P<path>(?:[^"\\\n]|\\.)*+)"(?:\s*,\s*\d+)*+
+    | \.section\s+\.(?P<section>\w+)\s*\{{(?P<contents>[^}}]*)\}}
+    | (?:\.(?:visible|extern|weak)\s+)?\.(?P<kind>entry|func)\s*+(?:\.attribute\s*\([^)]*\)\s*+)?
+        (?:\((?P<results>[^)]*)\)\s*+)?(?P<name>{NAME})\s*+(?:\((?P<parameters>[^)]*)\))?
+        (?P<directives>(?:\.pragma[^;]*;|[^{{;])*+)(?P<opener>[{{;])
+    | \.alias\s+(?P<alias>{NAME})\s*,\s*(?P<original>{NAME})\s*;
+    | \.pragma[^;]*;
+    | (?P<variable>\.[^;]*);
+    | (?P<end>\Z)
+    )""",
+    re.VERBOSE | re.ASCII,
+)
+BRACE = re.compile(r"[{}]")
+DIRECTIVE = re.compile(r"\.(\w+)([\s\d,]*)")
+
+
+@dataclass(eq=False)
+class Function:
+    name: str
+    is_kernel: bool
+    parameters: list[Variable]
+    results: list[Variable]
+    directives: dict[str, tuple[int, ...]]  # Such as `maxntid`, from `__launch_bounds__`.
+    text: str  # The body.
+    line: int  # Where the body starts.
+    files: dict[int, str]
+
+    @functools.cached_property
+    def body(self) -> Body:
+        in_registers = [
+            Register(item.name, item.type) for item in self.parameters + self.results if item.space == "reg"
+        ]
+        return parse_body(self.text, self.line, self.files, in_registers)
+
+    @functools.cached_property
+    def parameter_offsets(self) -> list[int]:
+        """Where each parameter lies among a kernel's packed arguments, and lastly where they end."""
+        offsets, end = [], 0
+        for parameter in self.parameters:
+            offsets.append(end + -end % parameter.alignment)
+            end = offsets[-1] + parameter.size_bytes
+        return [*offsets, end]
+
+    @functools.cached_property
+    def mentions(self) -> frozenset[str]:
+        """Every name in the body, found without parsing it."""
+        return frozenset(re.findall(NAME, self.text))
+
+
+@dataclass(eq=False)
+class Program:
+    text: str
+    target: str = ""
+    functions: dict[str, Function] = field(default_factory=dict)
+    variables: dict[str, Variable] = field(default_factory=dict)
+    sections: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def kernels(self) -> list[Function]:
+        return [function for function in self.functions.values() if function.is_kernel]
+
+    def reachable(self, entry: str) -> set[str]:
+        """Returns the names that a kernel can reach, through calls and through tables of addresses."""
+        seen, unvisited = {entry}, [entry]
+        while unvisited:
+            name = unvisited.pop()
+            found: frozenset[str] = frozenset()
+            if function := self.functions.get(name):
+                found = function.mentions
+                if ".callprototype" in function.text:  # A pointer may have come from another kernel.
+                    found |= {other.name for other in self.functions.values() if not other.is_kernel}
+            elif variable := self.variables.get(name):
+                found = frozenset(re.findall(NAME, variable.initializer))
+            unvisited += found - seen
+            seen |= found
+        return seen
+
+
+def parse(original: str) -> Program:
+    """Parses a module's outline. Text that is not PTX is a `CompileError`."""
+    program = Program(original)
+    text = COMMENT_OR_STRING.sub(
+        lambda match: match[0] if match[0][0] == '"' else "\n" * match[0].count("\n"), original
+    )
+    files: dict[int, str] = {}
+    position, line = 0, 1
+    while True:
+        match = ITEM.match(text, position)
+        if not match:
+            rest = text[position:].lstrip()
+            raise malformed(
+                f"cannot read {rest.split(maxsplit=1)[0][:60] if rest else ''!r}",
+                text.count("\n") - rest.count("\n") + 1,
+            )
+        if match["end"] is not None:
+            return program
+        line += text.count("\n", position, match.end())
+        position = match.end()
+        if match["opener"] == "{":
+            body = text[position : _closing_brace(text, position, line)]
+            program.functions[match["name"]] = _function(match, body, line, files)
+            position, line = position + len(body) + 1, line + body.count("\n")
+        elif match["variable"]:
+            program.variables.update({item.name: item for item in parse_variables(match["variable"], line)})
+        elif match["file"]:
+            files[int(match["file"])] = match["path"].replace("\\\\", "\\")
+        elif match["section"]:
+            program.sections[match["section"]] = program.sections.get(match["section"], "") + match["contents"]
+        elif match["target"]:
+            program.target = match["target"]
+        elif match["alias"] and match["original"] in program.functions:
+            program.functions[match["alias"]] = program.functions[match["original"]]
+
+
+def _closing_brace(text: str, start: int, line: int) -> int:
+    depth = 1
+    for brace in BRACE.finditer(text, start):
+        depth += 1 if brace[0] == "{" else -1
+        if not depth:
+            return brace.start()
+    raise malformed("this function has no closing brace", line)
+
+
+def _function(header: re.Match[str], body: str, line: int, files: dict[int, str]) -> Function:
+    def variables(text: str | None) -> list[Variable]:
+        return [parse_variables(item, line)[0] for item in (text or "").split(",") if item.strip()]
+
+    directives = {
+        name: tuple(map(int, re.findall(r"\d{1,9}", numbers)))
+        for name, numbers in DIRECTIVE.findall(header["directives"])
+    }
+    parameters, results = variables(header["parameters"]), variables(header["results"])
+    return Function(header["name"], header["kind"] == "entry", parameters, results, directives, body, line, files)

@@ -1,0 +1,133 @@
+"""The parts of a parsed PTX function."""
+
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from nbgpu.errors import CompileError
+
+TYPE = re.compile(r"(?:bf|tf|[bsuf])(8|16|32|64|128)(x2)?")
+
+
+def type_bytes(name: str) -> int | None:
+    """Returns the size of a PTX type such as `f32`, or None if `name` is not a type that memory can hold."""
+    match = TYPE.fullmatch(name)
+    return int(match[1]) // 8 * (2 if match[2] else 1) if match else None
+
+
+def malformed(problem: str, line: int) -> CompileError:
+    return CompileError(f"PTX, line {line}: {problem}", line)
+
+
+class Register(NamedTuple):
+    """A declared register. One from an inner scope has `@` and a number after its name."""
+
+    name: str
+    type: str
+    negated: bool = False
+
+
+class Symbol(NamedTuple):
+    """A variable, function, label or special register."""
+
+    name: str
+    offset: int = 0
+
+
+class Immediate(NamedTuple):
+    """A number. `0f` and `0d` literals keep their exact bits in `value`, and say so in `float_bytes`."""
+
+    value: int | float
+    float_bytes: int = 0
+
+
+class Address(NamedTuple):
+    base: Register | Symbol | None
+    offset: int = 0
+    rest: tuple["Operand", ...] = ()  # The coordinates of a tensor or texture access.
+
+
+class Vector(NamedTuple):
+    """Several operands in one place: `{a, b}`, `(a, b)` or `a|b`. `bracket` is the first character of those."""
+
+    items: tuple["Operand", ...]
+    bracket: str = "{"
+
+
+Operand: TypeAlias = Register | Symbol | Immediate | Address | Vector
+SINK = Symbol("_")
+
+
+def registers_in(operand: Operand | None) -> list[str]:
+    match operand:
+        case Register(name):
+            return [name]
+        case Address(base, _, rest):
+            return [name for item in (base, *rest) for name in registers_in(item)]
+        case Vector(items):
+            return [name for item in items for name in registers_in(item)]
+    return []
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+
+
+# These take a register first, but only read it.
+NO_RESULT = re.compile(
+    r"(bra|brx|nanosleep|pmevent|stackrestore|setmaxnreg|tcgen05\.dealloc|bar(rier)?(?!.*\.red))(\.|$)"
+)
+
+
+@dataclass(eq=False)
+class Instruction:
+    opcode: str
+    operands: tuple[Operand, ...]
+    guard: Register | None
+    trace: tuple[SourceLine, ...]  # Where it came from: the innermost line first, then each call that inlined it.
+    line: int  # In the PTX.
+
+    @property
+    def family(self) -> str:
+        return self.opcode.partition(".")[0]
+
+    @property
+    def has_result(self) -> bool:
+        if not self.operands or NO_RESULT.match(self.opcode):
+            return False
+        if self.family == "call":
+            return isinstance(self.operands[0], Vector)
+        return not isinstance(self.operands[0], Address)
+
+    @property
+    def writes(self) -> list[str]:
+        return registers_in(self.operands[0]) if self.has_result else []
+
+    @property
+    def reads(self) -> list[str]:
+        sources = self.operands[1:] if self.has_result else self.operands
+        return [name for operand in (self.guard, *sources) for name in registers_in(operand)]
+
+
+@dataclass
+class Variable:
+    """Anything declared in memory: a module variable, a shared array, a stack frame or a parameter."""
+
+    name: str
+    space: str
+    type: str
+    alignment: int
+    size_bytes: int
+    is_array: bool
+    is_external: bool = False
+    initializer: str = ""
+    line: int = 0
+
+
+@dataclass
+class Body:
+    instructions: list[Instruction] = field(default_factory=list)
+    labels: dict[str, int] = field(default_factory=dict)  # Each gives the index of the instruction after it.
+    branch_tables: dict[str, list[str]] = field(default_factory=dict)
+    variables: dict[str, Variable] = field(default_factory=dict)
