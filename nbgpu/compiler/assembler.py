@@ -1,0 +1,84 @@
+"""Turns PTX into machine code with nvJitLink, and reads the assembler's report."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nbgpu.compiler import cache
+from nbgpu.compiler.cache import Output
+from nbgpu.compiler.toolkit import load_linker, toolkit
+from nbgpu.errors import CompileError
+from nbgpu.ptx.program import Program, parse
+
+
+class Resources(NamedTuple):
+    registers: int
+    shared_bytes: int
+    local_bytes: int
+
+
+@dataclass(eq=False)
+class Binary:
+    """One compiled program, in both forms."""
+
+    program: Program
+    cubin: bytes
+    resources: dict[str, Resources]  # By kernel symbol.
+
+    @staticmethod
+    def of(output: Output) -> "Binary":
+        return Binary(parse(output.ptx), output.cubin, _resources(output.log))
+
+
+def assemble(ptx: str, arch: str) -> Output:
+    key = cache.key_of(toolkit(), ptx, arch)
+    if output := cache.load(key):
+        return output
+    load_linker()
+    from cuda.bindings import nvjitlink
+
+    flags = [f"-arch={arch}", "-Xptxas=-v", "-no-cache", "-verbose"]
+    linker = nvjitlink.create(len(flags), flags)
+
+    def fetch(name: str) -> bytes:
+        content = bytearray(getattr(nvjitlink, f"get_{name}_size")(linker))
+        if content:
+            getattr(nvjitlink, f"get_{name}")(linker, content)
+        return bytes(content)
+
+    try:
+        content = ptx.encode(errors="replace") + b"\0"
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, content, len(content), "module")
+        nvjitlink.complete(linker)
+        output = Output(ptx, fetch("linked_cubin"), fetch("info_log").decode(errors="replace"))
+    except nvjitlink.nvJitLinkError as error:
+        raise _refusal(fetch("error_log").decode(errors="replace").strip("\0\n ") or str(error), ptx) from None
+    finally:
+        nvjitlink.destroy(linker)
+    cache.store(key, output)
+    return output
+
+
+def _refusal(log: str, ptx: str) -> CompileError:
+    match = re.search(r"line (\d+); (?:error|fatal)\s*: (.*)", log)
+    if not match:
+        return CompileError(f"the PTX does not assemble\n  {log}")
+    line = int(match[1])
+    text = "".join(ptx.split("\n")[line - 1 : line]).strip()
+    return CompileError(f"{match[2]}\n  PTX, line {line}:   {text[:200]}", line)
+
+
+def _resources(log: str) -> dict[str, Resources]:
+    def number(pattern: str, text: str) -> int:
+        match = re.search(pattern, text)
+        return int(match[1]) if match else 0
+
+    _, *parts = re.split(r"Compiling entry function '([^']+)'", log)
+    return {
+        symbol: Resources(
+            registers=number(r"Used (\d+) registers", report),
+            shared_bytes=number(r"(\d+) bytes smem", report.partition("Used")[2].partition("\n")[0]),
+            local_bytes=max(number(r"(\d+) bytes stack frame", report), number(r"(\d+) bytes cumulative", report)),
+        )
+        for symbol, report in zip(parts[::2], parts[1::2])
+    }

@@ -1,0 +1,172 @@
+"""One compilation, and the kernels that came out of it."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbgpu.compiler import diagnostics, nvrtc
+from nbgpu.compiler.assembler import Binary, Resources, assemble
+from nbgpu.compiler.cache import Output
+from nbgpu.compiler.cpp_types import CppType, Parameter, Pointer, Scalar, Struct
+from nbgpu.compiler.declarations import Declaration, declarations
+from nbgpu.compiler.mangling import demangle, function_name, simple_parameters
+from nbgpu.compiler.nvrtc import Request
+from nbgpu.compiler.source import Source
+from nbgpu.compiler.standard import MARK_KERNEL
+from nbgpu.compiler.unit import Unit
+from nbgpu.errors import CompileError
+from nbgpu.ptx.program import Function, parse
+from nbgpu.ptx.syntax import Variable
+
+if TYPE_CHECKING:
+    from nbgpu.compiler.dwarf import DebugInfo
+
+LIBRARY_NAMESPACES = ("cub::", "cuda::", "thrust::", "cooperative_groups::")
+
+
+class Build:
+    """PTX that came with no C++."""
+
+    unit: Unit | None = None
+    warnings: tuple[str, ...] = ()
+    declarations: tuple[Declaration, ...] = ()
+    may_hide_templates = False  # A macro may have declared one, whose name we could not read.
+
+    def __init__(self, output: Output) -> None:
+        self.binary = Binary.of(output)
+        self.symbol = output.symbol
+        entries = (Entry(self, function) for function in self.binary.program.kernels)
+        self.entries = {entry.symbol: entry for entry in entries if not entry.name.startswith(LIBRARY_NAMESPACES)}
+
+    @functools.cached_property
+    def source(self) -> Source:
+        return self.unit.source if self.unit else Source(self.binary.program.text, "PTX")
+
+    def parameter_types(self, function: Function) -> list[Parameter] | None:
+        """Returns the parameters without their names, if that is quicker than `parameters`."""
+        return None
+
+    def parameters(self, function: Function) -> list[Parameter]:
+        return [Parameter(item.name.removeprefix(function.name + "_"), _ptx_type(item)) for item in function.parameters]
+
+    def variable_type(self, variable: Variable) -> CppType | None:
+        return None
+
+
+class CppBuild(Build):
+    unit: Unit
+
+    def __init__(self, unit: Unit, arch: str, request: Request) -> None:
+        self.unit, self._arch, self._request = unit, unit.options.arch or arch, request
+        output = self._run(
+            [f"-arch={self._arch}", "--ptxas-options=-v"] + ([] if "-G" in unit.options.flags else ["-lineinfo"])
+        )
+        log = diagnostics.read_log(output.log)
+        diagnostics.refuse_main(log, unit)
+        self.warnings = tuple(diagnostics.warnings_in(log, unit))
+        lines: dict[str, set[int]] = {}
+        marks = [mark for mark in diagnostics.marks(log, MARK_KERNEL) if unit.name_of(mark.file)]
+        for mark in marks:
+            lines.setdefault(unit.name_of(mark.file) or "", set()).add(mark.line)
+        self.declarations = tuple(item for name in lines for item in declarations(unit.sources[name], lines[name]))
+        if self._arch.rstrip("af") != arch.rstrip(
+            "af"
+        ):  # Machine code suits one generation only; PTX suits later ones too.
+            output = assemble(output.ptx, arch)._replace(symbol=output.symbol)
+        super().__init__(output)
+        known = len(self.entries) + sum(item.is_template for item in self.declarations)
+        has_macros = not all(item.name for item in self.declarations)
+        self.may_hide_templates = (
+            has_macros and len(marks) + sum("<" in demangle(name) for name in self.entries) > known
+        )
+
+    def parameter_types(self, function: Function) -> list[Parameter] | None:
+        parameters = simple_parameters(function.name)
+        return parameters if parameters is not None and _agree(parameters, function) else None
+
+    def parameters(self, function: Function) -> list[Parameter]:
+        parameters = self._debug_info.parameters(function.name) if function.parameters else []
+        if parameters is None or not _agree(parameters, function):
+            raise CompileError(
+                f"the compiler gave no usable description of the parameters of {function_name(function.name)}\n"
+                "  If a header has changed since it was compiled, compile it again."
+            )
+        return parameters
+
+    def variable_type(self, variable: Variable) -> CppType | None:
+        return self._debug_info.variable(variable.name)
+
+    @functools.cached_property
+    def _debug_info(self) -> "DebugInfo":
+        """Costs a second compilation, so everything that can do without it does."""
+        from nbgpu.compiler.dwarf import DebugInfo  # pyelftools is slow to import.
+
+        return DebugInfo(parse(self._run([self._ptx_only, *{"-G"} - set(self.unit.options.flags)]).ptx))
+
+    @property
+    def _ptx_only(self) -> str:
+        return f"-arch={self._arch.replace('sm_', 'compute_')}"
+
+    def _run(self, flags: list[str]) -> Output:
+        try:
+            return nvrtc.run(self.unit, self._request, flags)
+        except nvrtc.Failure as failure:
+            log = str(failure)
+        raise diagnostics.error_from(log, self.unit, lambda: self._ptx_with_lines() if "ptxas" in log else "")
+
+    def _ptx_with_lines(self) -> str:
+        try:
+            return nvrtc.run(self.unit, self._request, [self._ptx_only, "-lineinfo"]).ptx
+        except nvrtc.Failure:
+            return ""
+
+
+@dataclass(eq=False)
+class Entry:
+    """One compiled kernel."""
+
+    build: Build
+    function: Function
+
+    @property
+    def symbol(self) -> str:
+        return self.function.name
+
+    @functools.cached_property
+    def name(self) -> str:
+        return function_name(self.symbol)
+
+    @property
+    def resources(self) -> Resources:
+        return self.build.binary.resources[self.symbol]
+
+    @functools.cached_property
+    def parameters(self) -> list[Parameter]:
+        return self.build.parameters(self.function)
+
+    @functools.cached_property
+    def types(self) -> list[CppType]:
+        parameters = self.build.parameter_types(self.function)
+        return [parameter.type for parameter in (self.parameters if parameters is None else parameters)]
+
+    @property
+    def signature(self) -> str:
+        return f"__global__ void {self.name}({', '.join(item.declaration for item in self.parameters)})"
+
+
+def _agree(parameters: list[Parameter], function: Function) -> bool:
+    return [item.type.size_bytes for item in parameters] == [item.size_bytes for item in function.parameters]
+
+
+def _ptx_type(parameter: Variable) -> CppType:
+    name = f".{parameter.type}"
+    if parameter.is_array or parameter.size_bytes > 8:
+        return Struct(f".b8[{parameter.size_bytes}]", parameter.size_bytes)
+    if re.fullmatch(r"f\d+", parameter.type):
+        return Scalar(name, np.dtype(f"f{parameter.size_bytes}"))
+    if parameter.size_bytes == 8:
+        return Pointer(name, None, takes_integers=True)
+    return Scalar(name, np.dtype(f"i{parameter.size_bytes}"), either_sign=True)

@@ -1,0 +1,44 @@
+"""Stand-ins for the standard headers, of which NVRTC has none."""
+
+from pathlib import Path
+
+# The prelude already holds what device code can use from these.
+C_HEADERS = (
+    *("assert", "ctype", "errno", "fenv", "float", "inttypes", "limits", "math"),
+    *("stdarg", "stdbool", "stddef", "stdint", "stdio", "stdlib", "string", "time"),
+)
+# Pasted code often includes these for the sake of a `main` that is gone. What they declare cannot run on a GPU.
+HOST_HEADERS = (
+    *("algorithm", "chrono", "fstream", "iomanip", "iostream", "map", "memory", "random", "sstream", "stdexcept"),
+    *("string", "vector", "sys/time.h", "unistd.h", "device_launch_parameters.h", "device_functions.h"),
+)
+# libcu++ has these, but each can take a second to compile, so they come only when asked for.
+TEMPLATE_HEADERS = (
+    *("array", "bit", "complex", "concepts", "functional", "limits", "numeric", "optional", "span", "tuple"),
+    *("type_traits", "utility"),
+)
+
+MARK_KERNEL = "nbgpu kernel"
+MARK_MAIN = "nbgpu main"
+PRELUDE = f"""
+#include <nbgpu/prelude.cuh>
+#undef __global__
+#define __global__ _Pragma("message(\\"{MARK_KERNEL}\\")") __attribute__((global))
+#define main(...) _Pragma("message(\\"{MARK_MAIN}\\")") main(__VA_ARGS__)
+"""
+PRELUDE_FILE = "/nbgpu/marks.h"
+
+HEADERS = {
+    PRELUDE_FILE: PRELUDE,
+    **{name: "\n" for stem in C_HEADERS for name in (f"{stem}.h", f"c{stem}")},
+    **dict.fromkeys(HOST_HEADERS, "\n"),
+    **{
+        name: f"#include <cuda/std/{name}>\nnamespace std {{ using namespace cuda::std; }}\n"
+        for name in TEMPLATE_HEADERS
+    },
+}
+
+
+def include_dir() -> Path:
+    """Returns the folder that holds `<nbgpu/...>`, for `nvcc -I`."""
+    return Path(__file__).parent.parent / "include"

@@ -1,0 +1,68 @@
+"""Asks the compiler for an instance of a template."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from nbgpu import dtypes
+from nbgpu.compiler.nvrtc import Request
+from nbgpu.errors import CompileError
+
+MOST_SCALAR_CHOICES = 128
+UNDEDUCED = "nbgpu cannot deduce"
+
+
+class Argument(NamedTuple):
+    """What a call's argument tells the compiler."""
+
+    type: str  # Empty for one that tells nothing, such as None or a dict.
+    is_scalar: bool = False
+
+
+def explicit(name: str, template_arguments: Sequence[str]) -> Request:
+    return Request(expression=spell(name, template_arguments), headers=_headers(template_arguments))
+
+
+def deduced(name: str, template_arguments: Sequence[str], arguments: Sequence[Argument]) -> Request:
+    """Makes the compiler deduce what is missing, by calling the kernel from a function that nothing uses.
+
+    Arrays decide. A scalar is written `{}`, which takes no part in deduction, so that 2.0 suits a float array's `T`.
+    Only if that fails do scalars get their own types: as few as possible, and floats before integers.
+    """
+    scalars = [index for index, argument in enumerate(arguments) if argument.is_scalar]
+    scalars.sort(key=lambda index: ({"double": 0, "long long": 2, "int": 3}.get(arguments[index].type, 1), index))
+    subsets = (subset for size in range(len(scalars)) for subset in itertools.combinations(scalars, size))
+    lines = []
+    for typed in [*itertools.islice(subsets, MOST_SCALAR_CHOICES), scalars]:
+        values = (
+            f"typename nbgpu_depends<nbgpu_delay, {argument.type}>::type()"
+            if argument.type and (not argument.is_scalar or index in typed)
+            else "{}"
+            for index, argument in enumerate(arguments)
+        )
+        call = f"{spell(name, template_arguments)}({', '.join(values)})"
+        if "nbgpu_delay" in call:
+            lines.append(f"if constexpr (requires {{ {call}; }}) {call}; else")
+    appendix = (
+        "template <typename, typename nbgpu_type> struct nbgpu_depends { using type = nbgpu_type; };\n"
+        "template <typename nbgpu_delay> __device__ void nbgpu_deduce() {\n"
+        + "\n".join(lines)
+        + f'\nstatic_assert(!sizeof(nbgpu_delay), "{UNDEDUCED}"); }}\n'
+        "__device__ void nbgpu_instantiate() { nbgpu_deduce<int>(); }"
+    )
+    return Request(appendix=appendix, headers=_headers([*template_arguments, *(item.type for item in arguments)]))
+
+
+def is_undetermined(error: CompileError) -> bool:
+    """Says whether the template's arguments were too few or of the wrong kind, as opposed to its body being wrong."""
+    return bool(re.match(rf"cannot determine which instance|.*{UNDEDUCED}", str(error)))
+
+
+def spell(name: str, template_arguments: Sequence[str]) -> str:
+    return f"{name}<{', '.join(template_arguments)}>" if template_arguments else name
+
+
+def _headers(types: Iterable[str]) -> tuple[str, ...]:
+    text = " ".join(types)
+    return tuple(sorted({header for name, header in dtypes.HEADERS.items() if name in text}))
