@@ -1,0 +1,1 @@
+"""Runs PTX on the CPU, with NumPy doing each instruction for thousands of threads at once."""

@@ -1,0 +1,204 @@
+"""Runs some whole blocks. The group that is furthest behind goes first, so that diverged threads meet again."""
+
+import heapq
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbgpu import errors
+from nbgpu.dtypes import Array
+from nbgpu.faults import Site, Thread
+from nbgpu.simulator import special
+from nbgpu.simulator.barriers import SAME_BARRIER, Barriers
+from nbgpu.simulator.frames import Frame, Level
+from nbgpu.simulator.groups import Group, merge
+from nbgpu.simulator.lanes import Grid, Lanes
+from nbgpu.simulator.loops import Loop
+from nbgpu.simulator.memory import Memory
+from nbgpu.simulator.polling import Pollers, Watch
+from nbgpu.simulator.reports import LaneFault, Standoff
+from nbgpu.simulator.warp_meetings import WarpMeetings
+
+if TYPE_CHECKING:
+    from nbgpu.simulator.launch import Launch
+    from nbgpu.simulator.routine import Routine
+
+TIME_SLICE = 1024  # Passes through any loop, after which other threads get a turn.
+QUIET_ROUNDS = 2
+
+
+class Batch:
+    launch: "Launch"
+    everyone: Grid
+    block_numbers: Array
+    alive: Array
+
+    def __init__(self, launch: "Launch", blocks: range) -> None:
+        self.launch, self.first_block = launch, blocks.start
+        self.everyone = Grid((len(blocks), launch.threads_per_block))
+        self.block_numbers = self.everyone.blocks + blocks.start
+        self.alive = np.tile(self.everyone.warps.present[0], len(blocks))  # For each warp, as bits.
+        self.alive_count = self.everyone.count
+        self.levels: dict[tuple[int, Routine], Level] = {}
+        self.memory = Memory(self)
+        self.barriers, self.meetings = Barriers(self), WarpMeetings(self)
+        self.pollers, self.watch = Pollers(self), Watch()
+        self._ready: dict[tuple[int, ...], list[Group]] = {}
+        self._order: list[tuple[int, ...]] = []
+        self._special: dict[str, Array] = {}
+        self._passes = 0
+        frame = Frame(self, launch.routine)
+        frame.begin(self.everyone)
+        self.schedule(Group(self, frame, self.everyone, 0), 0)
+
+    def run(self) -> None:
+        """Returns when all threads have ended, or when they seem to be waiting for other blocks."""
+        launch = self.launch
+        quiet_rounds, changes, passes = 0, launch.changes, self._passes
+        while self.alive_count:
+            while self._order:
+                self._execute(merge(self._ready.pop(heapq.heappop(self._order))))
+            if not self.alive_count or self.meetings.release() or self.barriers.release():
+                continue
+            if not self.pollers.any():
+                raise self._bad_sync()
+            launch.pause()
+            if launch.changes != changes:
+                quiet_rounds, changes = 0, launch.changes
+            polls = any(queue.loop.polls for queue in self.pollers.queues.values())
+            if quiet_rounds >= QUIET_ROUNDS and (polls or self.watch.is_stuck):
+                return
+            if polls and self._passes > passes + 16 * TIME_SLICE:  # It may be counting its attempts in memory.
+                return
+            if self.pollers.wake():
+                quiet_rounds += 1
+                self.watch.count_round()
+
+    def close(self) -> None:
+        """Breaks the cycles of references, so that the batch's memory goes now and not at some later collection."""
+        vars(self).clear()
+
+    def schedule(self, group: Group, pc: int) -> None:
+        group.pc = pc
+        key = group.key
+        if key in self._ready:
+            self._ready[key].append(group)
+        else:
+            self._ready[key] = [group]
+            heapq.heappush(self._order, key)
+
+    def repeat(self, group: Group, pc: int, loop: Loop, steering: Sequence[int]) -> None:
+        """A loop that may be waiting for other threads must let them run."""
+        self._passes += 1
+        self.watch.look(group, loop, steering)
+        if loop.polls or self.watch.is_on or self._passes % TIME_SLICE == 0:
+            group.pc = pc
+            self.pollers.park(group, loop)
+        else:
+            self.schedule(group, pc)
+
+    def end(self, lanes: Lanes) -> None:
+        self.launch.changes += 1
+        self.alive_count -= lanes.count
+        if self.alive_count:
+            self.alive[lanes.warps.numbers] &= ~lanes.warps.present
+            self.meetings.notice_exit(lanes)
+
+    def special(self, name: str) -> Array:
+        if name in special.CLOCKS:
+            self.launch.slept_ticks += 1  # Two readings always differ.
+            return special.read(self, name)
+        if name not in self._special:
+            self._special[name] = special.read(self, name)
+        return self._special[name]
+
+    @property
+    def running_blocks(self) -> int:
+        return int(self.alive.reshape(self.everyone.shape[0], -1).any(axis=1).sum())
+
+    def has_lost_threads(self, block: int) -> bool:
+        return bool((self.alive.reshape(self.everyone.shape[0], -1)[block] != self.everyone.warps.present[0]).any())
+
+    def first_number(self, lanes: Lanes, mask: Array | None = None) -> tuple[int, int]:
+        """Returns the block and the thread of the lowest lane in `mask`."""
+        read = lanes.first(np.ones((1, 1), bool) if mask is None else mask)
+        return self.first_block + read(lanes.blocks), read(lanes.threads)
+
+    def first_thread(self, lanes: Lanes, mask: Array | None = None) -> Thread:
+        return self.launch.thread(*self.first_number(lanes, mask))
+
+    def deadlock(self) -> Standoff:
+        waiting = [
+            (group, queue.loop)
+            for queue in self.pollers.queues.values()
+            for group in (*queue.sleeping, *queue.returned)
+        ]
+        group, loop = min(waiting, key=lambda item: self.first_number(item[0].lanes))
+        parties = [(self.first_thread(group.lanes), "goes round and round at", group.frame.site(loop.culprit))]
+        parties += self._waiting_parties(self.first_number(group.lanes)[0])[:1]
+        cure = (
+            "No running thread will change what it waits for."
+            if loop.polls
+            else (
+                "Nothing in the loop changes its condition. To wait for another thread, read with "
+                "`volatile` or an atomic."
+            )
+        )
+        return Standoff(errors.Deadlock, "can never finish", [*parties], cure)
+
+    def _execute(self, group: Group) -> None:
+        steps, registers, pc = group.frame.routine.steps, group.registers, group.pc
+        try:
+            while not (step := steps[pc]).is_control:
+                step.run(group)
+                for register in step.dead:
+                    registers.pop(register, None)
+                    if registers.fetched:
+                        registers.fetched.pop(register, None)
+                    if registers.poison:
+                        registers.poison.pop(register, None)
+                pc += 1
+            self.launch.ticks += pc + 1 - group.pc
+            group.pc = pc
+            step.run(group)
+        except LaneFault as fault:
+            group.pc = pc
+            number = self.first_number(group.lanes, fault.mask)
+            failed, survivors = group.split(fault.mask)
+            assert failed is not None
+            self.launch.record(
+                number, fault.make(group.frame.site(fault.instruction), self.launch.thread(*number)), failed.lanes.count
+            )
+            self.end(failed.lanes)
+            if survivors:
+                self.schedule(survivors, pc)
+
+    def _waiting_parties(self, block: int | None = None) -> list[tuple[Thread, str, Site]]:
+        """Returns where the threads of one block wait: the given one, or else the lowest that has any."""
+        places = [(group, wait.instruction, None) for wait, group in self.barriers.waiting()]
+        for collective, groups in self.meetings.waiting.values():
+            group = merge(groups)
+            places.append((group, collective.instruction, collective.mask(group)))  # type: ignore[arg-type]
+        block = min(self.first_number(group.lanes)[0] for group, *_ in places) if block is None else block
+        parties = []
+        for group, instruction, mask in places:
+            if (is_inside := group.lanes.blocks == block - self.first_block).any():
+                doing = (
+                    "waits at"
+                    if mask is None
+                    else f"waits for the lanes in {group.lanes.first(is_inside)(mask):#010x} at"
+                )
+                rank = (mask is None, self.first_number(group.lanes, is_inside))  # A warp's wait holds up the block's.
+                parties.append(
+                    (rank, (self.first_thread(group.lanes, is_inside), doing, group.frame.site(instruction)))
+                )
+        return [party for _, party in sorted(parties, key=lambda item: item[0])]
+
+    def _bad_sync(self) -> Standoff:
+        parties = self._waiting_parties()[:3]
+        if self.meetings.waiting:
+            cure = "Every lane that a mask names must make the same call with the same mask, unless it has exited."
+        else:
+            cure = SAME_BARRIER if len(parties) > 1 else "Fewer threads come to this barrier than its count asks for."
+        return Standoff(errors.BadSync, "has threads that wait for others that will never come", [*parties], cure)

@@ -1,0 +1,167 @@
+"""One launch: its state, and the order in which its blocks run."""
+
+import collections
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbgpu.backend import LaunchShape
+from nbgpu.faults import Fault, Thread, ThreadFault
+from nbgpu.info import Info
+from nbgpu.ptx.program import Function
+from nbgpu.ptx.provenance import Root
+from nbgpu.simulator import addresses
+from nbgpu.simulator.batch import Batch
+from nbgpu.simulator.observers import Observer
+from nbgpu.simulator.origins import Origins
+from nbgpu.simulator.progress import Progress
+from nbgpu.simulator.shared import SharedLayout
+from nbgpu.simulator.storage import Region, Storage
+
+if TYPE_CHECKING:
+    from nbgpu.simulator.image import SimulatedImage
+
+BATCH_THREADS = 1 << 16
+BATCH_BYTES = 192 << 20
+CALL_DEPTH_ALLOWED_FOR = 16
+# After a thread faults, the rest go on, to find the lowest one at fault and count the others. But not for long.
+TICKS_AFTER_FAULT = 20_000
+
+
+class _EnoughSeen(Exception):
+    pass
+
+
+class Launch:
+    info: Info
+    shape: LaunchShape
+    shared: SharedLayout
+    workspace_address: int
+
+    def __init__(self, image: "SimulatedImage", function: Function, shape: LaunchShape, arguments: bytes) -> None:
+        self.image, self.function, self.shape, self.info = image, function, shape, image.device.info
+        self.routine = image.routine(function.name)
+        self.threads_per_block, self.block_count = math.prod(shape.block_dim), math.prod(shape.grid_dim)
+        self.shared = SharedLayout(image.shared_variables(function.name), shape.shared_mem_bytes)
+        self.observers: list[Observer] = []
+        self.origins = Origins()
+        self.ticks = self.slept_ticks = 0  # Together they are the simulated clock.
+        self.changes = 0  # Goes up whenever memory changes or a thread ends.
+        self.workspace_address = 0
+        self.progress = Progress(function.name, self.block_count)
+        self._regions: dict[int, Region | None] = {}
+        self._parameters: dict[str, Region] = {}
+        self._place_parameters(arguments)
+        self._fault: tuple[tuple[int, int], ThreadFault] | None = None
+        self._fault_count = self._deadline = 0
+
+    def run(self) -> None:
+        batches: collections.deque[Batch] = collections.deque()
+        is_complete = False
+        try:
+            with np.errstate(all="ignore"), self.progress:
+                self._run_blocks(batches)
+            is_complete = True
+        except (Fault, _EnoughSeen):
+            if not self._fault:  # Otherwise it is only a consequence.
+                raise
+        finally:
+            for batch in batches:
+                batch.close()
+            self.observers = []
+            self._regions.clear()
+        if self._fault:
+            fault = self._fault[1]
+            fault.others, fault.all_counted = self._fault_count - 1, is_complete
+            raise fault
+
+    def thread(self, block: int, thread: int) -> Thread:
+        return Thread.numbered(block, thread, self.shape.grid_dim, self.shape.block_dim)
+
+    def record(self, number: tuple[int, int], fault: ThreadFault, count: int) -> None:
+        if not self._fault:
+            self._deadline = self.ticks + TICKS_AFTER_FAULT
+            self.observers, self.origins.is_enabled = [], False  # What ended threads leave undone is no news.
+        if not self._fault or number < self._fault[0]:
+            self._fault = (number, fault)
+        self._fault_count += count
+
+    def pause(self) -> None:
+        """Called now and then, between steps."""
+        self.progress.show()
+        if self._fault and self.ticks > self._deadline:
+            raise _EnoughSeen
+
+    def address_of(self, name: str) -> int:
+        if name in self._parameters:
+            return self._parameters[name].address
+        return self.shared.addresses.get(name) or self.image.address_of(name)
+
+    def region(self, window: int) -> Region | None:
+        if window not in self._regions:
+            self._regions[window] = self.image.device.heap.find(window)
+        return self._regions[window]
+
+    def forget_region(self, window: int) -> None:
+        self._regions.pop(window, None)
+
+    def parameter_words(self, roots: Iterable[Root]) -> frozenset[int]:
+        """Returns the offsets, among the packed arguments, of the roots that are the kernel's parameters."""
+        return frozenset(
+            self._parameters[root.symbol].span.start + root.offset
+            for root in roots
+            if root.is_loaded and root.symbol in self._parameters
+        )
+
+    def _place_parameters(self, arguments: bytes) -> None:
+        storage = Storage("param", len(arguments), is_initialized=True)
+        storage.data[: len(arguments)] = np.frombuffer(arguments, np.uint8)
+        for index, (parameter, offset) in enumerate(zip(self.function.parameters, self.function.parameter_offsets)):
+            origin = addresses.middle_of(addresses.FIRST_PARAMETER + index)
+            region = Region(storage, origin, origin + offset, parameter.size_bytes, parameter.name, is_writable=False)
+            self._parameters[parameter.name] = self._regions[addresses.FIRST_PARAMETER + index] = region
+
+    def _blocks_per_batch(self) -> int:
+        """Depends on the kernel and the launch alone, so that a report reads the same on every machine."""
+        routines = self.image.routines_of(self.function.name)
+        depth = CALL_DEPTH_ALLOWED_FOR if self.image.is_recursive(self.function.name) else 1
+        thread_bytes = depth * sum(8 * routine.most_live + 2 * routine.layout.size_bytes for routine in routines)
+        block_bytes = self.threads_per_block * (thread_bytes + 1) + 8 * self.shared.used_bytes
+        return max(min(BATCH_THREADS // self.threads_per_block, BATCH_BYTES // block_bytes), 1)
+
+    def _resident_blocks(self) -> int:
+        registers, static_bytes, _ = self.image.binary.resources[self.function.name]
+        blocks, _ = self.info.residency(
+            threads_per_block=self.threads_per_block,
+            registers_per_thread=registers,
+            shared_mem_bytes=static_bytes + self.shape.shared_mem_bytes,
+        )
+        return self.info.sm_count * max(blocks, 1)
+
+    def _run_blocks(self, batches: collections.deque[Batch]) -> None:
+        """A batch runs to its end if it can. If it waits, another starts, as long as the GPU would have room for it."""
+        started, batch_size, resident = 0, self._blocks_per_batch(), self._resident_blocks()
+        while batches or started < self.block_count:
+            room = min(
+                batch_size, self.block_count - started, resident - sum(batch.running_blocks for batch in batches)
+            )
+            if room > 0:
+                batches.appendleft(Batch(self, range(started, started + room)))
+                started += room
+            elif all(batch.watch.is_stuck and batch.watch.is_current(self.changes) for batch in batches):
+                fault = min(batches, key=lambda batch: batch.first_block).deadlock()
+                if started < self.block_count:
+                    fault.cure += f" Only {resident} of the {self.block_count} blocks fit on the GPU at once."
+                raise fault
+            batches[0].run()
+            if batches[0].alive_count:
+                batches.rotate(-1)
+                continue
+            batch = batches.popleft()
+            for observer in self.observers:
+                observer.batch_done(batch)
+            self.progress.blocks_done += batch.everyone.shape[0]
+            batch.close()
+            self.pause()

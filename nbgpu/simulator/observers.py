@@ -1,0 +1,34 @@
+"""The hooks through which a checker or a profiler follows a launch."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from nbgpu.dtypes import Array
+from nbgpu.simulator.lanes import Lanes
+from nbgpu.simulator.memory import Access
+
+if TYPE_CHECKING:
+    from nbgpu.simulator.batch import Batch
+
+
+class Observer:
+    def access(self, access: Access, value: Array | None = None) -> None:
+        """Comes before the memory changes. `value` is what a store writes."""
+
+    def atomic_done(self, access: Access, succeeded: Array | None) -> None:
+        """Follows `access` for an atomic. `succeeded` says which lanes of a compare-and-swap wrote."""
+
+    def fence(self, batch: "Batch", lanes: Lanes, scope: str) -> None:
+        pass
+
+    def barrier(self, batch: "Batch", waiting: Lanes, arrived: Sequence[Lanes] | None) -> None:
+        """`arrived` is None if whole blocks met. Otherwise it lists the lanes that arrived without waiting."""
+
+    def barrier_arrival(self, batch: "Batch", lanes: Lanes) -> None:
+        """These lanes arrive at a barrier, and go on without waiting."""
+
+    def warp_barrier(self, batch: "Batch", lanes: Lanes, mask: Array) -> None:
+        pass
+
+    def batch_done(self, batch: "Batch") -> None:
+        pass

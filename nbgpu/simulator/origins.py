@@ -1,0 +1,93 @@
+"""Remembers where uninitialized values were read, and reports one when it comes to matter."""
+
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+from nbgpu.dtypes import Array
+from nbgpu.faults import Place, Site
+from nbgpu.ptx.syntax import Instruction
+from nbgpu.simulator import poison
+from nbgpu.simulator.groups import Group
+from nbgpu.simulator.lanes import Lanes
+from nbgpu.simulator.memory import Access
+from nbgpu.simulator.reports import UninitializedUse
+from nbgpu.simulator.storage import Region, Storage
+from nbgpu.simulator.types import uniform
+
+MOST_ORIGINS = (1 << 63 - poison.ORIGIN_SHIFT) - 1
+BYTES_PER_READ = 16  # Looking over this many flags costs about as much as looking up one read's.
+
+
+class Origin(NamedTuple):
+    site: Site
+    place: Place | None = None  # With offset zero: the poison itself holds the true one.
+    is_shuffle: bool = False
+
+
+class Origins:
+    def __init__(self) -> None:
+        self.is_enabled = True
+        self._numbers: dict[Origin, int] = {}
+        # For each array: how many bytes of flags its reads have earned a look at, or None once all are set.
+        self._credit: weakref.WeakKeyDictionary[Storage, dict[int, int | None]] = weakref.WeakKeyDictionary()
+
+    def of_register(self, site: Site, is_shuffle: bool = False) -> Array:
+        return uniform(self._number(Origin(site, None, is_shuffle)) | poison.ALL_BYTES, np.int64)
+
+    def of_memory(self, access: Access, offset: int) -> Array:
+        group, region = access.group, access.region
+        place = group.batch.memory.place(group, access.manner, region.address)
+        origin = Origin(group.frame.site(access.manner.instruction), place._replace(width=place.element_bytes))
+        return (
+            self._number(origin) | np.maximum(access.offsets + (offset - region.span.start), 0) << poison.OFFSET_SHIFT
+        )
+
+    def check_store(self, access: Access, poisons: list[Array]) -> None:
+        """Scratch memory may hold poison, but a result may not. The padding of a struct is no result."""
+        storage = access.region.storage
+        if storage.space != "global":
+            return
+        for index, bad in enumerate(poisons):
+            first = access.offsets + index * access.manner.element_bytes
+            for byte in range(min(access.manner.element_bytes, 8)) if storage.padding is not None else ():
+                is_padding = storage.padding[(first + byte) % len(storage.padding)]  # type: ignore[index, arg-type]
+                bad = bad & ~(is_padding.astype(np.int64) << byte)
+            self.demand(access.group, access.manner.instruction, bad, "is written to global memory", access.lanes)
+
+    def demand(self, group: Group, instruction: Instruction, bad: Array, use: str, lanes: Lanes | None = None) -> None:
+        lanes = lanes or group.lanes
+        is_bad = bad & poison.ALL_BYTES != 0
+        if not (self.is_enabled and is_bad.any()):
+            return
+        value = lanes.first(is_bad)(bad)
+        site, place, is_shuffle = list(self._numbers)[(value >> poison.ORIGIN_SHIFT) - 1]
+        if place:
+            place = place._replace(offset=value % (1 << poison.ORIGIN_SHIFT) >> poison.OFFSET_SHIFT)
+        thread = group.batch.first_thread(lanes, is_bad)
+        raise UninitializedUse(site, place, is_shuffle, group.frame.site(instruction), use, thread)
+
+    def is_known_complete(self, region: Region) -> bool:
+        return self._credit.get(region.storage, {}).get(region.address, 0) is None
+
+    def is_complete(self, access: Access) -> bool:
+        """Says whether the whole array is known to be written, so that reads need not look. Checks now and then."""
+        region, storage = access.region, access.region.storage
+        credits = self._credit.setdefault(storage, {})
+        credit = credits.get(region.address, 0)
+        if credit is None or storage.written is None:
+            return True
+        credit += BYTES_PER_READ * access.lanes.count
+        if credit >= region.size_bytes * storage.copies:
+            credit = None if storage.written.reshape(storage.copies, -1)[:, region.span].all() else 0
+        credits[region.address] = credit
+        return credit is None
+
+    def forget_complete(self, storage: Storage) -> None:
+        self._credit.pop(storage, None)
+
+    def _number(self, origin: Origin) -> int:
+        if origin not in self._numbers and len(self._numbers) < MOST_ORIGINS:
+            self._numbers[origin] = len(self._numbers) + 1
+        return self._numbers.get(origin, 1) << poison.ORIGIN_SHIFT

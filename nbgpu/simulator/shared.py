@@ -1,0 +1,45 @@
+"""Where a kernel's shared arrays lie."""
+
+from typing import NamedTuple
+
+from nbgpu.ptx.syntax import Variable
+from nbgpu.simulator import addresses
+from nbgpu.simulator.storage import Region, Storage
+
+
+class SharedArray(NamedTuple):
+    symbol: str
+    start: int
+    size_bytes: int
+
+
+class SharedLayout:
+    """An address is the array's true offset, which keeps its banks and alignment, under a tag that gives it bounds."""
+
+    def __init__(self, variables: list[Variable], dynamic_bytes: int) -> None:
+        self.addresses: dict[str, int] = {}
+        self._arrays: dict[int, SharedArray] = {}
+        end = addresses.RESERVED_SHARED_BYTES
+        for count, variable in enumerate(item for item in variables if not item.is_external):
+            start, tag = end + -end % variable.alignment, min(count + 1, addresses.SHARED_TAGS - 1)
+            end = start + variable.size_bytes
+            self.addresses[variable.name] = (tag << addresses.SHARED_TAG_SHIFT) + start
+            if tag in self._arrays:  # Out of tags: the last arrays share their bounds.
+                self._arrays[tag] = SharedArray("", self._arrays[tag].start, end - self._arrays[tag].start)
+            else:
+                self._arrays[tag] = SharedArray(variable.name, start, variable.size_bytes)
+        dynamic = [item for item in variables if item.is_external]
+        start = end + -end % max([16, *(item.alignment for item in dynamic)])
+        self.addresses |= {item.name: start for item in dynamic}
+        self._arrays[0] = SharedArray(dynamic[0].name if dynamic else "", start, dynamic_bytes)
+        self.size_bytes = start + dynamic_bytes
+        self.used_bytes: int = self.size_bytes - addresses.RESERVED_SHARED_BYTES
+
+    def regions(self, blocks: int) -> dict[int, Region]:
+        """Returns fresh memory for some blocks, by tag."""
+        storage = Storage("shared", self.used_bytes, blocks)
+        regions = {}
+        for tag, (symbol, start, size_bytes) in self._arrays.items():
+            base = addresses.SHARED_BASE + (tag << addresses.SHARED_TAG_SHIFT)
+            regions[tag] = Region(storage, base + addresses.RESERVED_SHARED_BYTES, base + start, size_bytes, symbol)
+        return regions

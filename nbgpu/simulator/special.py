@@ -1,0 +1,74 @@
+"""The special registers, as values of a batch."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbgpu.dtypes import Array
+from nbgpu.faults import Dim
+from nbgpu.simulator.lanes import WARP_SIZE
+
+if TYPE_CHECKING:
+    from nbgpu.simulator.batch import Batch
+
+Getter = Callable[["Batch"], Array | int]
+# Time is counted in steps, so that every run sees the same. A step is long, or timed waits would take ages.
+NANOSECONDS_PER_TICK = 16
+CYCLES_PER_NANOSECOND = 2
+
+
+def _nanoseconds(batch: "Batch") -> int:
+    return (batch.launch.ticks + batch.launch.slept_ticks) * NANOSECONDS_PER_TICK
+
+
+CLOCKS: dict[str, Getter] = {
+    **dict.fromkeys(("%clock", "%clock64"), lambda batch: _nanoseconds(batch) * CYCLES_PER_NANOSECOND),
+    **dict.fromkeys(("%globaltimer", "%globaltimer_lo"), _nanoseconds),
+    "%globaltimer_hi": lambda batch: _nanoseconds(batch) >> 32,
+}
+
+
+def _coordinate(number: Array, size: Dim, axis: int) -> Array | int:
+    below = (1, size[0], size[0] * size[1])[axis]
+    return number // below % size[axis] if size[axis] > 1 else 0
+
+
+def _axis(axis: int) -> dict[str, Getter]:
+    return {
+        "%tid": lambda batch: _coordinate(batch.everyone.threads, batch.launch.shape.block_dim, axis),
+        "%ctaid": lambda batch: _coordinate(batch.block_numbers, batch.launch.shape.grid_dim, axis),
+        "%ntid": lambda batch: batch.launch.shape.block_dim[axis],
+        "%nctaid": lambda batch: batch.launch.shape.grid_dim[axis],
+    }
+
+
+def _lane_bit(batch: "Batch") -> Array:
+    return 1 << batch.everyone.threads % WARP_SIZE
+
+
+REGISTERS: dict[str, Getter] = {
+    **{f"{name}.{letter}": getter for axis, letter in enumerate("xyz") for name, getter in _axis(axis).items()},
+    **CLOCKS,
+    "WARP_SZ": lambda batch: WARP_SIZE,
+    "%laneid": lambda batch: batch.everyone.threads % WARP_SIZE,
+    "%warpid": lambda batch: batch.everyone.threads // WARP_SIZE,
+    "%nwarpid": lambda batch: batch.launch.info.warps_per_multiprocessor,
+    "%smid": lambda batch: batch.block_numbers % batch.launch.info.sm_count,
+    "%nsmid": lambda batch: batch.launch.info.sm_count,
+    "%gridid": lambda batch: 1,
+    "%lanemask_eq": _lane_bit,
+    "%lanemask_lt": lambda batch: _lane_bit(batch) - 1,
+    "%lanemask_le": lambda batch: 2 * _lane_bit(batch) - 1,
+    "%lanemask_gt": lambda batch: -2 * _lane_bit(batch),
+    "%lanemask_ge": lambda batch: -_lane_bit(batch),
+    "%dynamic_smem_size": lambda batch: batch.launch.shape.shared_mem_bytes,
+    "%total_smem_size": lambda batch: batch.launch.shared.used_bytes,
+    # Where cooperative groups find the counter behind `grid.sync()`.
+    "%envreg1": lambda batch: batch.launch.workspace_address >> 32,
+    "%envreg2": lambda batch: batch.launch.workspace_address,
+}
+
+
+def read(batch: "Batch", name: str) -> Array:
+    return np.atleast_2d(np.asarray(REGISTERS[name](batch), np.int64))
