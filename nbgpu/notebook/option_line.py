@@ -1,0 +1,95 @@
+"""Reads what follows `%%gpu_kernel` on its line."""
+
+import argparse
+import re
+import shlex
+import unicodedata
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn
+
+from nbgpu.compiler.options import Options, cpp_text, make_options
+from nbgpu.errors import ArgumentError
+
+USAGE = "[-D NAME=VALUE] [-I DIR] [--arch sm_XX] [--fast-math] [--header NAME]"
+# Braces may nest once, as in `{sizes[f"{name}"]}`. Doubled braces stand for themselves.
+FIELD = re.compile(r"\{\{|\}\}|\{((?:[^{}]|\{[^{}]*\})*+)\}|[{}]")
+PLACEHOLDER = re.compile("\0(\\d+)\0")
+
+
+class OptionLine(NamedTuple):
+    options: Options
+    header: str | None
+    paths: list[str]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ArgumentError(f"{message}\n  The options are {USAGE}.")
+
+
+PARSER = _Parser(add_help=False, allow_abbrev=False)
+PARSER.add_argument("-D", dest="defines", action="append", default=[])
+PARSER.add_argument("-I", dest="include_dirs", action="append", default=[])
+PARSER.add_argument("--arch", "-arch")
+PARSER.add_argument("--fast-math", "--use_fast_math", action="store_true")
+PARSER.add_argument("--header")
+PARSER.add_argument("paths", nargs="*")
+
+
+def read(line: str, namespace: dict[str, Any], local_names: Mapping[str, Any] | None = None) -> OptionLine:
+    values: list[str] = []
+
+    def evaluate(match: re.Match[str]) -> str:
+        if match[0] in ("{{", "}}"):
+            return match[0][0]
+        if match[1] is None:
+            raise ArgumentError(
+                f"the option line has an unmatched {match[0]}\n  Write {match[0] * 2} for the brace itself."
+            )
+        try:
+            values.append(_text(eval(match[1].strip(), namespace, local_names)))
+        except Exception as error:
+            raise ArgumentError(
+                f"cannot evaluate {match[0]} in the option line: {type(error).__name__}: {error}"
+            ) from None
+        # The value goes in after splitting, so that its spaces and quotes stay text.
+        return f"\0{len(values) - 1}\0"
+
+    tidy = "".join(
+        " " if character.isspace() else character
+        for character in line
+        if unicodedata.category(character) not in ("Cf", "Cs") and character != "\0"
+    )
+    words = [PLACEHOLDER.sub(lambda match: values[int(match[1])], word) for word in _split(FIELD.sub(evaluate, tidy))]
+    parsed = PARSER.parse_intermixed_args(words)
+    defines = {
+        name: value if equals else None for name, equals, value in (str(item).partition("=") for item in parsed.defines)
+    }
+    if parsed.header is not None and not re.fullmatch(r'[^"<>\n\0]+', str(parsed.header) if parsed.header else ""):
+        raise ArgumentError(f"{parsed.header!r} cannot be the name of a header")
+    return OptionLine(
+        make_options(defines, map(str, parsed.include_dirs), parsed.arch, parsed.fast_math), parsed.header, parsed.paths
+    )
+
+
+def _text(value: object) -> str:
+    try:
+        return cpp_text(value)
+    except ArgumentError:
+        return str(value)
+
+
+def _split(line: str) -> list[str]:
+    lexer = shlex.shlex(line, posix=True)
+    lexer.whitespace_split = True
+    lexer.escape = ""  # A backslash belongs to a Windows path.
+    lexer.commenters = ""
+    words = []
+    try:
+        for word in lexer:
+            if word.startswith("#") or word == "//":
+                break
+            words.append(word)
+    except ValueError:
+        raise ArgumentError("the option line has a quote that is never closed") from None
+    return words

@@ -1,0 +1,1 @@
+"""Contexts, buffers, modules and kernels: what users hold in their hands."""

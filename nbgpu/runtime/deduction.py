@@ -1,0 +1,135 @@
+"""Picks the overload, or the instance of a template, that suits a call's arguments."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbgpu import dtypes
+from nbgpu.backend import Backend
+from nbgpu.compiler import templates
+from nbgpu.compiler.build import Build, Entry
+from nbgpu.compiler.cpp_types import Pointer, Scalar, dtype_of
+from nbgpu.compiler.declarations import Declaration
+from nbgpu.compiler.templates import Argument
+from nbgpu.errors import ArgumentError, CompileError
+from nbgpu.runtime.buffer import DeviceBuffer
+from nbgpu.runtime.code import Code
+from nbgpu.runtime.packing import Packing, in_order
+
+
+def argument_type(value: Any) -> Argument:
+    if isinstance(value, DeviceBuffer | np.ndarray):
+        name = dtypes.CPP_NAMES.get(dtypes.native(value.dtype))
+        return Argument(f"{name}*" if name else "")
+    if isinstance(value, np.generic):
+        name = dtypes.CPP_NAMES.get(value.dtype, "")
+        return Argument(name, is_scalar=bool(name))
+    if isinstance(value, bool | float):
+        return Argument("bool" if isinstance(value, bool) else "double", is_scalar=True)
+    if isinstance(value, int):
+        return Argument(
+            "int" if -(2**31) <= value < 2**31 else "long long" if value < 2**63 else "unsigned long long", True
+        )
+    return Argument("")
+
+
+def call_key(value: Any) -> object:
+    """Returns as much of an argument as the choice of a kernel depends on."""
+    if isinstance(value, DeviceBuffer | np.ndarray):
+        return value.dtype
+    return argument_type(value) if type(value) is int else type(value)
+
+
+def template_declarations(build: Build, name: str) -> list[Declaration]:
+    return [item for item in build.declarations if item.name == name and item.is_template]
+
+
+def choose(
+    code: Code, backend: Backend, name: str, given: tuple[str, ...], args: Sequence[Any], named: Mapping[str, Any]
+) -> Entry:
+    """`given` holds the template arguments that the user spelled out."""
+    arch = code.architecture(backend)
+    base = code.build(arch)
+    compiled = [entry for entry in base.entries.values() if entry.name == name]
+    declared = template_declarations(base, name)
+    refusals: list[ArgumentError] = []
+    if not given and (entry := _best(compiled, backend, args, named, refusals, exact=bool(declared))):
+        return entry
+    if compiled and not declared:
+        raise ArgumentError(
+            f"no overload of {name} takes these arguments\n" + "\n".join(f"{error}" for error in refusals)
+        )
+    if named and declared:
+        args, named = in_order(name, declared[-1].parameter_names, args, named), {}
+    types = [argument_type(value) for value in args]
+    for attempt in _attempts(types):
+        try:
+            build = code.build(arch, templates.deduced(name, given, attempt))
+        except CompileError as error:
+            if not templates.is_undetermined(error):
+                raise
+            continue
+        new = [entry for entry in build.entries.values() if entry.name == name and entry.symbol not in base.entries]
+        if entry := (new[0] if new else _best(compiled, backend, args, named, refusals)):
+            return entry
+    spelled = templates.spell(name, given)
+    raise ArgumentError(
+        f"{spelled}: the template does not fit, or is not determined by, "
+        f"({', '.join(item.type or '...' for item in types)})\n"
+        + "".join(f"  {' '.join(item.text.split())}\n" for item in declared[-1:])
+        + (
+            "  Check the arguments' number and types, or give the template's own in brackets: "
+            f"{name}[np.float32, 128](...)."
+        )
+    )
+
+
+def _attempts(types: list[Argument]) -> list[list[Argument]]:
+    """An array may be meant for a `float4*`, or simply be wrong. If all of them do not fit, the first still decides."""
+    arrays = [index for index, item in enumerate(types) if item.type.endswith("*")]
+    kinds = list(dict.fromkeys(types[index] for index in arrays))
+    alone = [
+        [item if index not in arrays or item == kind else Argument("") for index, item in enumerate(types)]
+        for kind in kinds
+    ]
+    first = [item if index not in arrays[1:] else Argument("") for index, item in enumerate(types)]
+    return [list(attempt) for attempt in dict.fromkeys(map(tuple, [types, *alone, first]))]
+
+
+def _best(
+    entries: list[Entry],
+    backend: Backend,
+    args: Sequence[Any],
+    named: Mapping[str, Any],
+    refusals: list[ArgumentError],
+    exact: bool = False,
+) -> Entry | None:
+    """Returns the entry that takes the arguments with the fewest conversions; if `exact`, with none."""
+    costs = {}
+    for entry in entries:
+        try:
+            Packing(entry, backend, args, named)
+        except ArgumentError as refusal:
+            refusals.append(refusal)
+            continue
+        ordered = in_order(entry.name, [item.name for item in entry.parameters], args, named) if named else args
+        costs[entry] = sum(_cost(kind, value) for kind, value in zip(entry.types, ordered))
+    ranked = sorted(costs, key=costs.__getitem__)
+    if not ranked or (exact and costs[ranked[0]]):
+        return None
+    if len(ranked) > 1 and costs[ranked[0]] == costs[ranked[1]]:
+        raise ArgumentError(
+            f"{ranked[0].name}: these arguments suit more than one overload\n  {ranked[0].signature}\n  "
+            f"{ranked[1].signature}"
+        )
+    return ranked[0]
+
+
+def _cost(kind: object, value: Any) -> int:
+    if isinstance(kind, Pointer) and hasattr(value, "dtype"):
+        return 0 if kind.target and dtype_of(kind.target) == dtypes.native(value.dtype) else 100
+    natural = dtypes.SCALARS.get(argument_type(value).type)
+    if isinstance(kind, Scalar) and natural is not None:
+        return 0 if kind.dtype == natural else 1 if kind.dtype.kind == natural.kind else 3
+    return 0

@@ -1,0 +1,50 @@
+"""Picks a back end. No other code asks which one it has."""
+
+import functools
+import os
+import re
+import threading
+
+from nbgpu.backend import Backend
+from nbgpu.errors import ArgumentError, DeviceError
+from nbgpu.info import Info
+
+SPEC = re.compile(r"cuda(?:\s*:\s*(?P<ordinal>\d{1,4}))?|(?P<sim>sim)(?:\s*:(?P<model>.+))?", re.IGNORECASE | re.ASCII)
+DEFAULT_MODEL = "H100"
+LOCK = threading.Lock()
+
+
+def open_backend(spec: str | None) -> tuple[Backend, str]:
+    """Returns the device's one back end and, if the simulator was taken for want of a GPU, the reason."""
+    if spec is None:
+        spec = os.environ.get("NBGPU_DEVICE", "").strip() or None
+    match = SPEC.fullmatch("cuda" if spec is None else str(spec).strip().strip("\"'"))
+    if not match:
+        raise ArgumentError(f"{spec!r} is not a device\n  Choose one like cuda, cuda:1, sim, sim:B200 or sim:sm_80.")
+    with LOCK:
+        if match["sim"]:
+            return _simulator(Info.from_name(match["model"] or DEFAULT_MODEL)), ""
+        from nbgpu.cuda.driver import USE_SIMULATOR, find_driver
+
+        driver, ordinal = find_driver(), int(match["ordinal"] or 0)
+        if spec is None and driver.absence:
+            return _simulator(Info.from_name(DEFAULT_MODEL)), driver.absence
+        if ordinal >= driver.device_count:
+            reason = driver.absence or f"the last GPU here is cuda:{driver.device_count - 1}"
+            raise DeviceError(f"there is no cuda:{ordinal}: {reason}\n  {USE_SIMULATOR}")
+        return _gpu(ordinal), ""
+
+
+# Each back end is imported on first use, so that neither pays for loading the other.
+@functools.cache
+def _simulator(info: Info) -> Backend:
+    from nbgpu.simulator.device import Simulator
+
+    return Simulator(info)
+
+
+@functools.cache
+def _gpu(ordinal: int) -> Backend:
+    from nbgpu.cuda.device import CudaBackend
+
+    return CudaBackend(ordinal)

@@ -1,0 +1,176 @@
+"""A `__global__` function, as Python calls it."""
+
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbgpu.backend import Backend
+from nbgpu.compiler import templates
+from nbgpu.compiler.build import Entry
+from nbgpu.compiler.options import cpp_text
+from nbgpu.errors import ArgumentError, CompileError, entry_point
+from nbgpu.runtime import deduction
+from nbgpu.runtime.code import ON_EDIT
+from nbgpu.runtime.context import SESSION, DeviceContext, context
+from nbgpu.runtime.packing import LAUNCH_KEYWORDS
+from nbgpu.runtime.shape import dimensions
+
+if TYPE_CHECKING:
+    from nbgpu.runtime.module import Module
+
+ALL_KERNELS: "weakref.WeakSet[Kernel]" = weakref.WeakSet()
+
+
+class Kernel:
+    # `__call__` is a slot, so that each kernel has a launch function of its own, with no method in between.
+    __slots__ = ("__call__", "__weakref__", "_given", "_instances", "_launches", "module", "name")
+    __call__: Callable[..., None]
+
+    def __init__(self, module: "Module", name: str, given: tuple[str, ...] = ()) -> None:
+        self.module, self.name, self._given = module, name, given
+        self._instances: dict[tuple[str, ...], Kernel] = {}
+        self._forget()
+        ALL_KERNELS.add(self)
+
+    @property
+    def __doc__(self) -> str:  # type: ignore[override]
+        build = self.module._build()
+        entries = self._entries(context()._backend)
+        declared = [] if entries and self._given else deduction.template_declarations(build, self.name)[-1:]
+        signatures = [item.text for item in declared] + [entry.signature for entry in entries]
+        return "\n".join(
+            [*signatures, "", f"From {build.source.label}. Launch it with {self.name}(..., grid_dim=, block_dim=)."]
+        )
+
+    @property
+    def source(self) -> str:
+        """The text that it was compiled from."""
+        return self.module._build().source.text
+
+    @property
+    def ptx(self) -> str:
+        """The PTX of the program that holds it."""
+        return self._entry().build.binary.program.text
+
+    @property
+    def registers(self) -> int:
+        """Per thread."""
+        return self._entry().resources.registers
+
+    @property
+    def shared_bytes(self) -> int:
+        """Per block, not counting `extern __shared__`."""
+        return self._entry().resources.shared_bytes
+
+    @property
+    def local_bytes(self) -> int:
+        """Per thread: the arrays and spills that did not fit in registers."""
+        return self._entry().resources.local_bytes
+
+    @entry_point
+    def occupancy(self, block_dim: Any, shared_mem_bytes: int = 0) -> float:
+        """Returns the fraction of an SM's warps that such blocks keep in use, on the session's device."""
+        return context().info.occupancy(
+            threads_per_block=math.prod(dimensions(self.name, "block_dim", block_dim)),
+            registers_per_thread=self.registers,
+            shared_mem_bytes=self.shared_bytes + shared_mem_bytes,
+        )
+
+    @entry_point
+    def __getitem__(self, arguments: Any) -> "Kernel":
+        """Gives a template its arguments: all of them, or the first few if the launch determines the rest."""
+        given = self._given + tuple(map(cpp_text, arguments if isinstance(arguments, tuple) else [arguments]))
+        if given not in self._instances:
+            if not self.module._is_template(self.name):
+                raise ArgumentError(
+                    f"{self.name} is not a template, so it takes no brackets\n"
+                    f"  Launch it as {self.name}(..., grid_dim=blocks, block_dim=threads_per_block)."
+                )
+            instance = Kernel(self.module, self.name, given)
+            instance._entries(context()._backend)  # An error belongs to this line, not to a later launch.
+            self._instances[given] = instance
+        return self._instances[given]
+
+    __iter__ = None  # Or Python would try `kernel[0]`, `kernel[1]` and so on.
+
+    def __repr__(self) -> str:
+        return f"<kernel {templates.spell(self.name, self._given)}>"
+
+    def __reduce__(self) -> tuple[type["Kernel"], tuple[Any, ...]]:
+        return Kernel, (self.module, self.name, self._given)
+
+    def _forget(self) -> None:
+        """Drops what was worked out for the session's device and the current code."""
+        self._launches: dict[Backend, Callable[..., None]] = {}
+        self.__call__ = self._first_call
+
+    @entry_point
+    def _first_call(self, /, *args: Any, **named: Any) -> None:
+        launch = self.__call__ = self._launch_for(context()._backend)
+        launch(*args, **named)
+
+    def _launch_in(self, device: DeviceContext, args: Sequence[Any], named: Mapping[str, Any]) -> None:
+        self._launch_for(device._backend)(*args, **named)
+
+    def _launch_for(self, backend: Backend) -> Callable[..., None]:
+        if backend not in self._launches:
+            entries = self._entries(backend)
+            is_settled = len(entries) == 1 and (self._given or not self.module._is_template(self.name))
+            self._launches[backend] = (
+                self.module._code.load(backend, entries[0]).launch if is_settled else self._dispatcher(backend)
+            )
+        return self._launches[backend]
+
+    def _dispatcher(self, backend: Backend) -> Callable[..., None]:
+        """Returns a launch function for a kernel whose arguments decide which code runs."""
+        code, name, given = self.module._code, self.name, self._given
+        chosen: dict[object, Callable[..., None]] = {}
+
+        @entry_point
+        def launch(*args: Any, **named: Any) -> None:
+            by_name = {key: value for key, value in named.items() if key not in LAUNCH_KEYWORDS}
+            key = (*map(deduction.call_key, (*args, *by_name.values())), *by_name)
+            if key not in chosen:
+                chosen[key] = code.load(backend, deduction.choose(code, backend, name, given, args, by_name)).launch
+            chosen[key](*args, **named)
+
+        return launch
+
+    def _entries(self, backend: Backend) -> list[Entry]:
+        """Returns the compiled kernels that go by this name and these template arguments."""
+        code = self.module._code
+        arch = code.architecture(backend)
+        if not self._given:
+            entries = [entry for entry in code.build(arch).entries.values() if entry.name == self.name]
+            if not entries and not self.module._is_template(self.name):
+                raise CompileError(f"{self.name} is no longer defined, now that a header has changed")
+            return entries
+        try:
+            build = code.build(arch, templates.explicit(self.name, self._given))
+        except CompileError as error:
+            if templates.is_undetermined(error):
+                return []
+            raise
+        return [build.entries[build.symbol]]
+
+    @entry_point
+    def _entry(self) -> Entry:
+        entries = self._entries(context()._backend)
+        if len(entries) != 1:
+            cure = (
+                "give the overloads different names"
+                if entries
+                else f"give all its arguments, as in {self.name}[np.float32]"
+            )
+            raise ArgumentError(f"{self.name} stands for more than one kernel: {cure}")
+        return entries[0]
+
+
+def _forget_all() -> None:
+    for kernel in list(ALL_KERNELS):
+        kernel._forget()
+
+
+SESSION.listeners.append(_forget_all)
+ON_EDIT.append(_forget_all)

@@ -1,0 +1,91 @@
+"""Gives the user's names and lines to what a back end found."""
+
+import struct
+from collections.abc import Iterator
+
+from nbgpu.compiler.build import Entry
+from nbgpu.compiler.cpp_types import CppType, FixedArray, Pointer, Struct
+from nbgpu.compiler.mangling import demangle
+from nbgpu.compiler.source import Source
+from nbgpu.faults import ArrayName, Place, Site
+
+
+class LaunchNames:
+    def __init__(self, entry: Entry, arguments: bytearray) -> None:
+        self._entry, self._arguments = entry, arguments
+        self.kernel = entry.name
+
+    def array(self, place: Place) -> ArrayName:
+        extent = place.extent
+        if extent.symbol:
+            return self._variable(extent.symbol)
+        if extent.space not in ("global", "null"):
+            return ArrayName("")
+        pointers = [
+            (offset, name, kind)
+            for offset, name, kind in self._pointers()
+            if struct.unpack_from("<Q", self._arguments, offset)[0] == extent.start
+        ]
+        # The same buffer may be passed twice, and None many times: the code tells which one was meant.
+        meant = [pointer for pointer in pointers if pointer[0] in place.roots]
+        for _, name, kind in meant or (pointers if extent.start else []):
+            return _named(name, FixedArray("", kind.target, (0,))) if kind.target else ArrayName(name)
+        return ArrayName("")
+
+    def line(self, site: Site) -> int | None:
+        return next((line for source, line in self._lines(site) if source is self._entry.build.source), None)
+
+    def quote(self, site: Site) -> list[str]:
+        """Returns the innermost line that the user wrote and, if that is in a header, the line that called it."""
+        lines = list(self._lines(site))
+        in_source = [item for item in lines if item[0] is self._entry.build.source]
+        return [source.quote(line) for source, line in dict.fromkeys([*lines[:1], *in_source[:1]])]
+
+    def _lines(self, site: Site) -> Iterator[tuple[Source, int]]:
+        build = self._entry.build
+        if build.unit is None:
+            yield build.source, site.ptx_line
+            return
+        for file, line in site.trace:
+            if line and (source := build.unit.source_of(file)):
+                yield source, line
+
+    def _pointers(self) -> Iterator[tuple[int, str, Pointer]]:
+        for number, ((name, kind), offset) in enumerate(
+            zip(self._entry.parameters, self._entry.function.parameter_offsets)
+        ):
+            yield from _pointers_in(kind, offset, name or f"(parameter {number + 1})")
+
+    def _variable(self, symbol: str) -> ArrayName:
+        function = self._entry.function
+        for parameter, described in zip(function.parameters, self._entry.parameters):
+            if parameter.name == symbol:
+                return ArrayName(described.name)
+        name = demangle(symbol.partition("@")[0]).rpartition("::")[2]
+        variable = self._entry.build.binary.program.variables.get(symbol)
+        if variable and variable.space != "shared" and (kind := self._entry.build.variable_type(variable)):
+            return _named(name, kind)
+        variable = variable or function.body.variables.get(symbol)
+        if variable and variable.is_external:
+            return ArrayName(name, shape=(0,))
+        return ArrayName(name if name.isidentifier() else "", shape=() if variable and not variable.is_array else None)
+
+
+def _named(name: str, kind: CppType) -> ArrayName:
+    shape: tuple[int, ...] = ()
+    while isinstance(kind, FixedArray):
+        shape, kind = shape + kind.shape, kind.element
+    return ArrayName(name, kind.size_bytes, shape)
+
+
+def _pointers_in(kind: CppType, offset: int, name: str) -> Iterator[tuple[int, str, Pointer]]:
+    match kind:
+        case Pointer():
+            yield offset, name, kind
+        case Struct():
+            for item in kind.fields:
+                yield from _pointers_in(item.type, offset + item.offset, f"{name}.{item.name}")
+        case FixedArray(_, element, (count, *inner)):
+            row = FixedArray("", element, tuple(inner)) if inner else element
+            for index in range(count):
+                yield from _pointers_in(row, offset + index * row.size_bytes, f"{name}[{index}]")

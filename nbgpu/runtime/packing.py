@@ -1,0 +1,212 @@
+"""Lays out a launch's arguments as the kernel's C++ signature says."""
+
+import array
+import difflib
+import mmap
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbgpu.backend import Backend
+from nbgpu.compiler.build import Entry
+from nbgpu.compiler.cpp_types import CppType, Field, FixedArray, Pointer, Scalar, Struct, WideInteger
+from nbgpu.dtypes import Array, DType
+from nbgpu.errors import ArgumentError
+from nbgpu.runtime.buffer import DeviceBuffer
+from nbgpu.runtime.elements import device_dtype
+from nbgpu.runtime.scalars import Mismatch, describe, integer_range, scalar_bytes, to_integer
+
+LAUNCH_KEYWORDS = ("grid_dim", "block_dim", "shared_mem_bytes")
+HOST_MEMORY = (np.ndarray, bytes, bytearray, memoryview, array.array, mmap.mmap)
+
+
+class Slot(NamedTuple):
+    """Where a pointer lies among the packed arguments."""
+
+    offset: int
+    parameter: int
+    path: str  # The field within the parameter, such as `.rows[1]`.
+    type: Pointer
+
+
+class HostArgument(NamedTuple):
+    slot: Slot
+    array: Array
+    device_dtype: DType
+
+
+def in_order(kernel: str, names: Sequence[str], args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    """Puts the arguments that were passed by name in their places."""
+    for name in named:
+        if name not in names:
+            close = difflib.get_close_matches(name, [*names, *LAUNCH_KEYWORDS], 1, 0.5)
+            cure = f"Did you mean {close[0]}?" if close else f"Its parameters are: {', '.join(filter(None, names))}."
+            raise ArgumentError(f"{kernel} has no parameter `{name}`\n  {cure}")
+        if names.index(name) < len(args):
+            raise ArgumentError(f"{kernel}: `{name}` was given twice, by position and by name")
+    if missing := [name or "an unnamed parameter" for name in names[len(args) :] if name not in named]:
+        raise ArgumentError(f"{kernel}: no value was given for {', '.join(f'`{name}`' for name in missing)}")
+    return [*args, *(named[name] for name in names[len(args) :])]
+
+
+def mismatch_error(entry: Entry, parameter: int, mismatch: Mismatch) -> ArgumentError:
+    name = entry.parameters[parameter].name
+    subject = f"`{entry.parameters[parameter].declaration}`" + ("" if name else f" (parameter {parameter + 1})")
+    if mismatch.path:
+        subject = f"`{name}{mismatch.path}` of {subject}"
+    return ArgumentError(f"{entry.name}: {subject} {mismatch}")
+
+
+class Packing:
+    """One launch's arguments. The addresses of host arrays are left for `staging` to fill in."""
+
+    def __init__(self, entry: Entry, backend: Backend, args: Sequence[Any], named: Mapping[str, Any]) -> None:
+        self._backend = backend
+        self.bytes = bytearray(entry.function.parameter_offsets[-1])
+        self.host_arguments: list[HostArgument] = []
+        self.buffers: list[tuple[Slot, DeviceBuffer]] = []
+        if named:
+            args = in_order(entry.name, [item.name for item in entry.parameters], args, named)
+        if len(args) != len(entry.types):
+            raise _wrong_count(entry, len(args))
+        for self._parameter, (kind, offset, value) in enumerate(
+            zip(entry.types, entry.function.parameter_offsets, args)
+        ):
+            try:
+                self._put(kind, offset, value, "")
+            except Mismatch as mismatch:
+                raise mismatch_error(entry, self._parameter, mismatch) from None
+
+    def _put(self, kind: CppType, offset: int, value: Any, path: str) -> None:
+        try:
+            match kind:
+                case Scalar():
+                    self._write(offset, scalar_bytes(kind, value))
+                case Pointer():
+                    self._write_integer(offset, 8, self._address(Slot(offset, self._parameter, path, kind), value))
+                case WideInteger():
+                    self._write_integer(offset, 16, to_integer(value, integer_range(128, kind.is_signed)))
+                case FixedArray():
+                    self._put_array(kind.element, kind.shape, offset, value, path)
+                case Struct():
+                    self._put_struct(kind, offset, value, path)
+        except Mismatch as mismatch:
+            mismatch.path = mismatch.path or path
+            raise
+
+    def _write(self, offset: int, content: bytes) -> None:
+        self.bytes[offset : offset + len(content)] = content
+
+    def _write_integer(self, offset: int, size_bytes: int, value: int) -> None:
+        self._write(offset, value.to_bytes(size_bytes, "little", signed=value < 0))
+
+    def _address(self, slot: Slot, value: Any) -> int:
+        if value is None:
+            return 0
+        if isinstance(value, DeviceBuffer):
+            if value._backend is not self._backend:
+                problem = f"is a buffer on {value._backend.spec}, but the launch is on {self._backend.spec}"
+                raise Mismatch(problem, "Copy it over, with `to_device(buffer)`.")
+            device_dtype(slot.type.target, value.dtype, value.size, on_device=True)
+            self.buffers.append((slot, value))
+            return value.address
+        if isinstance(value, HOST_MEMORY):
+            host = np.asarray(value if isinstance(value, np.ndarray) else memoryview(value))
+            layout = device_dtype(slot.type.target, host.dtype, host.size, on_device=False)
+            self.host_arguments.append(HostArgument(slot, host, layout))
+            return 0
+        if slot.type.takes_integers:
+            return to_integer(value, integer_range(64, True, either_sign=True))
+        if isinstance(value, np.uint64) and slot.path:  # A NumPy record's pointer field, from `buffer.address`.
+            return int(value)
+        cure = "Make it one with np.array(...)." if isinstance(value, list | tuple | range) else ""
+        raise Mismatch(f"needs a NumPy array, a DeviceBuffer or None, but got {describe(value)}", cure)
+
+    def _put_array(self, element: CppType, shape: tuple[int, ...], offset: int, value: Any, path: str) -> None:
+        if not shape:
+            self._put(element, offset, value, path)
+            return
+        if isinstance(value, str | bytes) and element.size_bytes == 1:
+            value = list((value.encode() if isinstance(value, str) else value).ljust(shape[0], b"\0"))
+        if not _is_sequence(value) or len(value) != shape[0]:
+            got = f"{len(value)}" if _is_sequence(value) else describe(value)
+            raise Mismatch(f"needs {shape[0]} values, but got {got}", path=path)
+        stride = FixedArray("", element, shape[1:]).size_bytes
+        for index, item in enumerate(value):
+            self._put_array(element, shape[1:], offset + index * stride, item, f"{path}[{index}]")
+
+    def _put_struct(self, struct: Struct, offset: int, value: Any, path: str) -> None:
+        if isinstance(value, np.ndarray) and value.dtype.names is not None and value.size == 1:
+            value = value.reshape(())[()]
+        is_record = isinstance(value, np.void) and value.dtype.names is not None
+        is_raw = isinstance(value, bytes | bytearray) or (isinstance(value, np.void | np.ndarray) and not struct.fields)
+        if (
+            is_raw
+            and len(content := value if isinstance(value, bytes | bytearray) else value.tobytes()) == struct.size_bytes
+        ):
+            self._write(offset, bytes(content))
+            return
+        if is_record:
+            value = {name: value[name] for name in value.dtype.names}
+        for item, given in _match_fields(struct, value):
+            if item.bits is None:
+                self._put(item.type, offset + item.offset, given, f"{path}.{item.name}")
+            else:
+                self._put_bits(item, item.bits, offset + item.offset, given, f"{path}.{item.name}")
+
+    def _put_bits(self, item: Field, bits: range, offset: int, value: Any, path: str) -> None:
+        assert isinstance(item.type, Scalar)
+        try:
+            number = to_integer(value, integer_range(len(bits), item.type.dtype.kind == "i", item.type.either_sign))
+        except Mismatch as mismatch:
+            mismatch.path = path
+            raise
+        shifted = number % (1 << len(bits)) << bits.start
+        for index, byte in enumerate(shifted.to_bytes(-(-bits.stop // 8), "little")):
+            self.bytes[offset + index] |= byte
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _match_fields(struct: Struct, value: Any) -> list[tuple[Field, Any]]:
+    names = [item.name for item in struct.fields]
+    if isinstance(value, complex | np.complexfloating) and len(names) == 2:
+        value = (value.real, value.imag)
+    if hasattr(value, "_fields") and set(value._fields) == set(names):
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        if unknown := [str(name) for name in value if name not in names]:
+            raise Mismatch(f"has no field `{unknown[0]}`", f"Its fields are: {', '.join(names)}.")
+        if missing := [item.name for item in struct.fields if item.name not in value and not item.overlaps]:
+            raise Mismatch(f"needs a value for {', '.join(f'`{name}`' for name in missing)}")
+        given = [item for item in struct.fields if item.name in value]
+        for first, second in ((a, b) for a in given if a.overlaps for b in given if a is not b and not b.bits):
+            if first.offset <= second.offset < first.offset + first.type.size_bytes:
+                raise Mismatch(f"keeps `{first.name}` and `{second.name}` in a union: give only one of them")
+        return [(item, value[item.name]) for item in given]
+    if not _is_sequence(value):
+        wanted = "a dict, a tuple or a NumPy record" if names else f"{struct.size_bytes} bytes, or () if it is empty"
+        raise Mismatch(f"needs {wanted}, but got {describe(value)}")
+    # As in C++, a tuple fills the first alternative of a union.
+    fields: list[Field] = []
+    for item in struct.fields:
+        if not (item.overlaps and fields and item.offset < fields[-1].offset + fields[-1].type.size_bytes):
+            fields.append(item)
+    if len(fields) == 1 and len(value) != 1:  # A wrapper, such as `cuda::std::array`.
+        value = [value]
+    if len(value) != len(fields) or (not fields and struct.size_bytes > 1):
+        raise Mismatch(f"needs {len(fields)} values ({', '.join(item.name for item in fields)}), but got {len(value)}")
+    return list(zip(fields, value))
+
+
+def _wrong_count(entry: Entry, given: int) -> ArgumentError:
+    expected = len(entry.types)
+    missing = ", ".join(f"`{item.declaration}`" for item in entry.parameters[given:])
+    return ArgumentError(
+        f"{entry.name} takes {expected} argument{'' if expected == 1 else 's'}, but got {given}"
+        + (f": nothing for {missing}" if missing else "")
+        + f"\n  {entry.signature}"
+    )

@@ -1,0 +1,88 @@
+"""Checks a launch's shape against the device and the kernel."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nbgpu.backend import LaunchShape
+from nbgpu.compiler.build import Entry
+from nbgpu.errors import ArgumentError, LaunchError
+from nbgpu.faults import Dim
+from nbgpu.info import Info
+from nbgpu.runtime.scalars import Mismatch, to_integer
+
+ANY_SIZE = range(-(2**127), 2**127)
+
+
+def dimensions(kernel: str, keyword: str, value: Any) -> Dim:
+    if value is None:
+        raise ArgumentError(
+            f"{kernel}: the launch needs {keyword}\n  Call it as {kernel}(..., grid_dim=blocks, "
+            "block_dim=threads_per_block)."
+        )
+    sizes = (
+        list(value) if isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim) else [value]
+    )
+    if not 1 <= len(sizes) <= 3:
+        raise ArgumentError(f"{kernel}: {keyword} takes one to three numbers, but got {len(sizes)}")
+    x, y, z = [*(_whole(kernel, keyword, size) for size in sizes), 1, 1][:3]
+    return x, y, z
+
+
+def launch_shape(entry: Entry, info: Info, grid_dim: Any, block_dim: Any, shared_mem_bytes: Any) -> LaunchShape:
+    shape = LaunchShape(
+        dimensions(entry.name, "grid_dim", grid_dim),
+        dimensions(entry.name, "block_dim", block_dim),
+        _whole(entry.name, "shared_mem_bytes", shared_mem_bytes or 0),
+    )
+    if problem := _beyond_device(shape, info) or _beyond_kernel(shape, entry, info):
+        raise LaunchError(f"{entry.name}: {problem}")
+    return shape
+
+
+def _whole(kernel: str, keyword: str, value: Any) -> int:
+    try:
+        return to_integer(value, ANY_SIZE)
+    except Mismatch as mismatch:
+        raise ArgumentError(f"{kernel}: {keyword} {mismatch}") from None
+
+
+def _beyond_device(shape: LaunchShape, info: Info) -> str | None:
+    threads = math.prod(shape.block_dim)
+    if threads > info.max_thread_block_size:
+        return (
+            f"block_dim={shape.block_dim} has {threads} threads, but a block holds at most "
+            f"{info.max_thread_block_size}\n"
+            "  Use more blocks of fewer threads."
+        )
+    for keyword, sizes, limits in (
+        ("grid_dim", shape.grid_dim, info.max_grid_dim),
+        ("block_dim", shape.block_dim, info.max_block_dim),
+    ):
+        for axis, size, limit in zip("xyz", sizes, limits):
+            if not 1 <= size <= limit:
+                return f"{keyword}={sizes}, but its {axis} must be from 1 to {limit}"
+    return None
+
+
+def _beyond_kernel(shape: LaunchShape, entry: Entry, info: Info) -> str | None:
+    threads = math.prod(shape.block_dim)
+    registers, static_bytes, _ = entry.resources
+    directives = entry.function.directives
+    if threads > (bound := math.prod(directives.get("maxntid") or [threads])):
+        return f"block_dim={shape.block_dim} has {threads} threads, but its __launch_bounds__ allow {bound}"
+    if (required := directives.get("reqntid")) and (*required, 1, 1)[:3] != shape.block_dim:
+        return f"block_dim={shape.block_dim}, but it was compiled for exactly {(*required, 1, 1)[:3]}"
+    if registers and threads > (most := info.warps_that_fit(registers) * info.warp_size):
+        return (
+            f"it uses {registers} registers per thread, so a block holds at most {most} threads, not {threads}\n"
+            f"  Use smaller blocks, or declare it with __launch_bounds__({threads})."
+        )
+    if not 0 <= shape.shared_mem_bytes <= info.max_shared_bytes_per_block - static_bytes:
+        besides = f", of which the kernel's own arrays take {static_bytes}" if static_bytes else ""
+        return (
+            f"shared_mem_bytes={shape.shared_mem_bytes}, but on the {info.name} a block has "
+            f"0 to {info.max_shared_bytes_per_block} bytes of shared memory{besides}"
+        )
+    return None
