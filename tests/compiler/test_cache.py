@@ -1,0 +1,122 @@
+import concurrent.futures
+import os
+
+import numpy as np
+import pytest
+
+import nbgpu
+from nbgpu.compiler import nvrtc
+
+SOURCE = '#include "outer.h"\n__global__ void k(int* out) { *out = VALUE; }'
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch, simulator):
+    monkeypatch.setenv("NBGPU_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    calls, original = [], nvrtc._compile
+    monkeypatch.setattr(nvrtc, "_compile", lambda *arguments: calls.append(arguments) or original(*arguments))
+    return calls
+
+
+def value_of(source, **options):
+    out = np.zeros(1, np.int32)
+    nbgpu.compile(source, **options).k(out, grid_dim=1, block_dim=1)
+    return out[0]
+
+
+def test_a_plain_kernel_is_compiled_once_in_all(compilations):
+    for _ in range(2):
+        assert value_of("__global__ void k(int* out) { *out = 5; }") == 5
+    assert len(compilations) == 1
+
+
+@pytest.mark.parametrize(
+    "outer", ['#include "deep/inner.h"', "#  include /* why */ <deep/inner.h>", '#define H "deep/inner.h"\n#include H']
+)
+@pytest.mark.parametrize("as_option", [False, True])
+def test_an_edit_to_a_nested_header_is_seen_whatever_its_time(tmp_path, outer, as_option):
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "outer.h").write_text(outer)
+    inner = tmp_path / "deep" / "inner.h"
+    options = {"options": [f"-I{tmp_path}"]} if as_option else {"include_dirs": [tmp_path]}
+    for value in (1, 2, 1):
+        inner.write_text(f"#pragma once\nconstexpr int VALUE = {value};")
+        os.utime(inner, (0, 0))
+        assert value_of(SOURCE, **options) == value
+
+
+def test_a_header_that_appears_is_seen(tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    for folder in (first, second):
+        folder.mkdir()
+    (second / "outer.h").write_text('#if __has_include("extra.h")\n#define VALUE 2\n#else\n#define VALUE 1\n#endif')
+    assert value_of(SOURCE, include_dirs=[first, second]) == 1
+    (first / "extra.h").write_text("")
+    assert value_of(SOURCE, include_dirs=[first, second]) == 2
+    (first / "outer.h").write_text("#define VALUE 3")
+    assert value_of(SOURCE, include_dirs=[first, second]) == 3
+
+
+def test_headers_of_one_name_and_cycles_are_kept_apart(tmp_path):
+    for name, value in (("a", 1), ("b", 20)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "all.h").write_text('#pragma once\n#include "part.h"')
+        (tmp_path / name / "part.h").write_text(f'#pragma once\n#include "all.h"\nconstexpr int {name} = {value};')
+    (tmp_path / "outer.h").write_text(
+        '#include "a/all.h"\n#include "b/all.h"\n#include "b/../a/part.h"\n#define VALUE a+b'
+    )
+    assert value_of(SOURCE, include_dirs=[tmp_path]) == 21
+
+
+def test_a_macro_before_a_precompiled_header_is_not_stale():
+    for value in (1, 2):
+        assert value_of(f"#define V {value}\n#include <cstdio>\n__global__ void k(int* out) {{ *out = V; }}") == value
+        assert value_of("#include <cstdio>\n__global__ void k(int* out) { *out = V; }", defines={"V": value}) == value
+
+
+def test_a_module_does_not_change_with_the_disk(tmp_path):
+    (tmp_path / "outer.h").write_text("#define VALUE 1")
+    module = nbgpu.compile(SOURCE, include_dirs=[tmp_path])
+    (tmp_path / "outer.h").unlink()
+    out = np.zeros(1, np.int32)
+    module.k(out=out, grid_dim=1, block_dim=1)
+    assert out[0] == 1
+
+
+@pytest.mark.parametrize("damage", [lambda data, _: b"", lambda data, _: data[:-9], lambda _, other: other])
+def test_a_damaged_or_foreign_entry_is_a_miss(cache, damage):
+    sources = [f"__global__ void k(int* out) {{ *out = {value}; }}" for value in (1, 2)]
+    assert list(map(value_of, sources)) == [1, 2]
+    entries = {path: path.read_bytes() for path in (cache / "compiled").iterdir()}
+    for (path, data), other in zip(entries.items(), reversed(entries.values())):
+        path.write_bytes(damage(data, other))
+    assert list(map(value_of, sources)) == [1, 2]
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(cache):
+    cache.write_text("a file where the folder should be")
+    assert value_of("__global__ void k(int* out) { *out = 5; }") == 5
+
+
+def test_processes_share_the_cache_and_leave_no_litter(cache, python):
+    script = """
+        import nbgpu, numpy as np
+        for value in range(8):
+            out = np.zeros(1, np.int32)
+            nbgpu.compile("__global__ void k(int* out) { *out = %d; }" % value).k(out, grid_dim=1, block_dim=1)
+            print(*out, end="")
+    """
+    python(script + "\n        import os; os._exit(0)", NBGPU_DEVICE="sim")  # It is killed before it can tidy up.
+    assert list(cache.rglob("*.pch"))
+    for path in (cache / "compiled").iterdir():
+        path.unlink()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        results = list(pool.map(lambda _: python(script, NBGPU_DEVICE="sim"), range(3)))
+    assert {(result.stdout, result.stderr) for result in results} == {("01234567", "")}
+    assert len(list((cache / "compiled").iterdir())) == 8
+    assert not list(cache.rglob("*.pch"))

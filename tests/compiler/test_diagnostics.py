@@ -1,0 +1,108 @@
+import traceback
+
+import pytest
+
+import nbgpu
+
+pytestmark = pytest.mark.usefixtures("simulator")
+
+ERRORS = {
+    "typo": ("__global__ void k(int* x) {\n  x[0] = 1;\n  x[1] = y;\n}", 3, 'identifier "y" is undefined'),
+    "after includes": ("#include <cstdio>\n\n#include <cmath>\n#define N 3\nint x = N y;", 5, "expected"),
+    "unclosed brace": ("__global__ void k(int* x) {\n  x[0] = 1;\n", 2, 'expected a "}"'),
+    "missing header": ('\n#include "nowhere.h"', 2, "-I"),
+    "half": ("\n__global__ void k(half* x) {}", 2, "#include <cuda_fp16.h>"),
+    "smart quote": ("__global__ void k() {\n  printf(\u201chi\u201d);\n}", 2, "left double quotation mark"),
+    "assembler": ('__global__ void k(int* x) {\n\n  asm("foo.b32 %0;" : "=r"(*x));\n}', 3, "foo"),
+    "undefined function": ("__device__ int f(int);\n__global__ void k(int* x) {\n  *x = f(1);\n}", 3, "f(int)"),
+    "shared": (
+        "\n__global__ void k(int* x) { __shared__ int s[99999]; s[*x] = 1; *x = s[3]; }",
+        2,
+        "extern __shared__",
+    ),
+    "in a library": ("#include <array>\n\nstd::array<void, 3>::value_type* p;", 3, "void"),
+    "host function": ("void f(float* p) {\n  cudaMalloc(&p, 4);\n}", 2, "from Python"),
+    "zero byte": ("\nint\0 x;", 2, "UTF-8"),
+}
+
+
+@pytest.mark.parametrize(("source", "line", "words"), ERRORS.values(), ids=ERRORS)
+def test_an_error_names_the_users_line(source, line, words):
+    with pytest.raises(nbgpu.CompileError) as caught:
+        nbgpu.compile(source)
+    assert caught.value.line == line
+    assert words in str(caught.value)
+    assert "nbgpu" not in str(caught.value)
+
+
+def test_an_error_points_at_the_column_and_has_no_frames_of_ours():
+    with pytest.raises(nbgpu.CompileError) as caught:
+        nbgpu.compile("__global__ void k(int* x) {\n    x[1] = y;\n}")
+    assert str(caught.value).splitlines() == [
+        'identifier "y" is undefined',
+        "  source, line 2:   x[1] = y;",
+        "                           ^",
+    ]
+    assert [frame.filename for frame in traceback.extract_tb(caught.tb)] == [__file__]
+
+
+def test_an_error_in_a_header_names_it_and_blames_the_include(tmp_path):
+    (tmp_path / "outer.h").write_text('#include "inner.h"')
+    (tmp_path / "inner.h").write_text("\n\n\nint broken = ;")
+    with pytest.raises(nbgpu.CompileError, match=r"inner\.h, line 4") as caught:
+        nbgpu.compile("\n#include <outer.h>", include_dirs=[tmp_path])
+    assert caught.value.line == 2
+
+
+PROGRAM = """#include <iostream>
+#include <vector>
+template <int N> __global__ void add(float* a, int n) {}
+int main() {
+  std::vector<float> host(8);
+  add<4><<<dim3(2, 3), 256, 64>>>(a, n);
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "line", "launch"),
+    [
+        (PROGRAM, 4, "add[4](a, n, grid_dim=(2, 3), block_dim=256, shared_mem_bytes=64)"),
+        ("#include <helper_cuda.h>\n" + PROGRAM, 5, "add[4](a, n, grid_dim=(2, 3)"),
+        ("__global__ void k() {}\nint main() { return 0; }", 2, "grid_dim="),
+        ("__global__ void k() {}\nvoid run() {\n  k<<<1, 32>>>();\n}", 3, "k(grid_dim=1, block_dim=32)"),
+        ("__global__ void k() {}\nk<<<1, 32>>>();", 2, "k(grid_dim=1, block_dim=32)"),
+    ],
+)
+def test_host_code_gets_the_python_launch(source, line, launch):
+    with pytest.raises(nbgpu.CompileError, match="host code") as caught:
+        nbgpu.compile(source)
+    assert (caught.value.line, launch in str(caught.value)) == (line, True)
+
+
+def test_host_code_that_is_switched_off_is_no_error():
+    source = "__global__ void k() {}\n// int main() { k<<<1, 1>>>(); }\n#if 0\nint main() { k<<<1, 1>>>(); }\n#endif"
+    assert list(nbgpu.compile(source)) == ["k"]
+
+
+def test_warnings_are_shown_even_from_the_cache():
+    for _ in range(2):
+        with pytest.warns(nbgpu.CompileWarning, match=r'(?s)"unused" was declared.*line 2:   int unused;') as caught:
+            nbgpu.compile("__global__ void k() {\n  int unused;\n}")
+        assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"arch": "sm_52"}, "sm_75"),
+        ({"options": ["--bogus"]}, "bogus"),
+        ({"include_dirs": ["no/such/folder"]}, "does not exist"),
+        ({"defines": ["N=1"]}, "dict"),
+        ({"defines": {"a b": 1}}, "macro"),
+        ({"defines": {"N": [1]}}, "C\\+\\+ spelling"),
+    ],
+)
+def test_bad_options_are_named(options, words):
+    with pytest.raises(nbgpu.Error, match=words):
+        nbgpu.compile("", **options)

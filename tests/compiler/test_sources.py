@@ -1,0 +1,102 @@
+import math
+
+import numpy as np
+import pytest
+
+import nbgpu
+
+SOURCE = """#include <stdio.h>
+#include <cuda_runtime.h>
+#define TWICE(x) \\
+  ((x) + (x))
+// Größe
+__global__ void k(int* out) {
+  out[0] = TWICE(21);
+  out[1] = __LINE__;
+  out[2] = sizeof("a\u00a0b");
+}
+"""
+PASTED = {
+    "clean": SOURCE,
+    "crlf": SOURCE.replace("\n", "\r\n"),
+    "cr": SOURCE.replace("\n", "\r"),
+    "byte order mark": "\ufeff" + SOURCE,
+    "no-break spaces": SOURCE.replace(" ", "\u00a0"),
+    "zero-width spaces": SOURCE.replace("(int", "(\u200bint"),
+    "no last newline": SOURCE + "// the end",
+}
+
+
+@pytest.mark.parametrize("text", PASTED.values(), ids=PASTED)
+def test_pasted_source_gives_the_same_result(device, text, tmp_path):
+    (tmp_path / "k.cu").write_bytes(text.encode())
+    for source in (text, tmp_path / "k.cu"):
+        out = np.zeros(3, np.int32)
+        nbgpu.compile(source).k(out, grid_dim=1, block_dim=1)
+        assert out.tolist() == [42, 8, 5]
+
+
+def test_a_file_in_another_encoding_compiles(simulator, tmp_path):
+    (tmp_path / "k.cu").write_bytes("// Größe\n__global__ void k() {}".encode("cp1252"))
+    assert list(nbgpu.compile(tmp_path / "k.cu")) == ["k"]
+
+
+STANDARD = """
+struct Pair { char first; double second; };
+float halve(float value) { return value / 2; }
+__global__ void k(double* out) {
+  uint32_t small = std::min(UINT32_MAX, 7u);
+  constexpr float lowest = -INFINITY;
+  double values[] = {M_PI, FLT_MAX, DBL_EPSILON, lowest, NAN, std::sqrt(2.25), double(INT_MIN), double(small),
+                     sizeof(std::int64_t), offsetof(Pair, second), halve(3), std::abs(-2.5f)};
+  for (int i = 0; i < 12; i++) out[i] = values[i];
+}
+"""
+
+
+@pytest.mark.parametrize(
+    "headers",
+    ["", "math.h cstdint cfloat climits stdlib.h algorithm cassert cuda.h", "limits type_traits cuda/std/cmath"],
+)
+def test_the_standard_library_is_there(device, headers):
+    out = np.zeros(12)
+    nbgpu.compile("".join(f"#include <{name}>\n" for name in headers.split()) + STANDARD).k(
+        out, grid_dim=1, block_dim=1
+    )
+    limits = [np.finfo(np.float32).max, np.finfo(np.float64).eps]
+    np.testing.assert_array_equal(out, [math.pi, *limits, -np.inf, np.nan, 1.5, -(2**31), 7, 8, 8, 1.5, 2.5])
+
+
+def test_defines_take_python_values(device):
+    source = "__global__ void k(T* out) { out[0] = N + X + FLAG + ON + SQUARE(2); }"
+    defines = {"T": np.float64, "N": np.int64(3), "X": 0.5, "FLAG": True, "ON": None, "SQUARE(x)": "x * x"}
+    out = np.zeros(1)
+    nbgpu.compile(source, defines=defines).k(out, grid_dim=1, block_dim=1)
+    assert out[0] == 9.5
+
+
+def test_fast_math_and_architectures(device):
+    source = "__global__ void k(float* x) { *x = sinf(*x) + __CUDA_ARCH__; }"
+    assert "sin.approx" in nbgpu.compile(source, fast_math=True).k.ptx
+    assert "sin.approx" not in nbgpu.compile(source).k.ptx
+    x = np.zeros(1, np.float32)
+    nbgpu.compile(source, arch="sm_75").k(x, grid_dim=1, block_dim=1)
+    assert x[0] == 750
+
+
+def test_code_for_a_newer_gpu_compiles_but_is_not_launched(simulator):
+    kernel = nbgpu.compile("__global__ void k(int* x) { *x = __CUDA_ARCH__; }", arch="sm_100a").k
+    x = np.zeros(1, np.int32)
+    with pytest.raises(nbgpu.LaunchError, match="sm_100a, which the H100"):
+        kernel(x, grid_dim=1, block_dim=1)
+    nbgpu.DeviceContext("sim:B200").enqueue_function(kernel, x, grid_dim=1, block_dim=1)
+    assert x[0] == 1000
+
+
+def test_curand_works_or_says_how_to_install_it(simulator):
+    try:
+        module = nbgpu.compile("#include <curand_kernel.h>\n__global__ void k(curandState* state) {}")
+    except nbgpu.CompileError as error:
+        assert 'pip install "cuda-toolkit[curand' in str(error)
+    else:
+        assert list(module) == ["k"]

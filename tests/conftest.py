@@ -1,0 +1,61 @@
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import nbgpu
+from nbgpu.cuda.driver import find_driver
+
+ROOT = Path(__file__).parent.parent
+SPECS = ["sim", "cuda"] if find_driver().device_count else ["sim"]
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests leave the user's own cache alone, unless NBGPU_CACHE_DIR names one."""
+    os.environ.setdefault("NBGPU_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(params=SPECS)
+def device(request):
+    """The session's device: the simulator, and then again a GPU where there is one."""
+    return nbgpu.set_device(request.param)
+
+
+@pytest.fixture
+def simulator():
+    return nbgpu.set_device("sim")
+
+
+@pytest.fixture(scope="session")
+def kernel_from():
+    """Compiles a source that has one kernel."""
+
+    @functools.cache
+    def compile_once(source, **options):
+        module = nbgpu.compile(source, **options)
+        (name,) = module
+        return module[name]
+
+    return compile_once
+
+
+@pytest.fixture
+def python():
+    """Runs a script in a process of its own."""
+
+    def run(script, **environment):
+        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        command = [sys.executable, "-c", textwrap.dedent(script)]
+        variables = {**os.environ, "PYTHONPATH": paths, **environment}
+        return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120, check=False)
+
+    return run

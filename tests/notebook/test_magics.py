@@ -1,0 +1,167 @@
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+import nbgpu
+from nbgpu.runtime import code
+
+PUT = "__global__ void put(int* out) { *out = VALUE; }"
+
+
+class Notebook:
+    def __init__(self, shell, capsys):
+        self.shell, self.capsys = shell, capsys
+
+    def run(self, cell):
+        self.capsys.readouterr()
+        self.shell.run_cell(cell, store_history=True).raise_error()
+        return self.capsys.readouterr()
+
+    def value(self, kernel="put"):
+        return int(self.run(f"out = np.zeros(1, np.int32); {kernel}(out, grid_dim=1, block_dim=1); print(*out)").out)
+
+
+@pytest.fixture
+def notebook(device, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    notebook = Notebook(InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}})), capsys)
+    notebook.greeting = notebook.run("%load_ext nbgpu\nimport numpy as np").out
+    yield notebook
+    InteractiveShell.clear_instance()
+    code.HEADER_CELLS.clear()
+
+
+def test_loading_names_the_device_in_one_line(notebook, device):
+    assert notebook.greeting == f"nbgpu is using {device}.\n"
+    assert notebook.run("%gpu_device").out == notebook.greeting
+    assert "B200 (sm_100)" in notebook.run("%gpu_device sim:B200  # Blackwell").out
+    with pytest.raises(nbgpu.ArgumentError, match="not a device"):
+        notebook.run("%gpu_device tpu")
+    assert nbgpu.context().info.name == "B200"
+
+
+def test_an_edited_cell_takes_effect_and_a_broken_one_does_no_harm(notebook):
+    for value in (1, 2, 1):
+        assert notebook.run("%%gpu_kernel\n" + PUT.replace("VALUE", str(value))) == ("", "")
+        assert notebook.value() == value
+    with pytest.raises(nbgpu.CompileError):
+        notebook.run("%%gpu_kernel\n" + PUT)
+    assert notebook.value() == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("-D VALUE=3", 3),
+        ("-DVALUE", 1),
+        ('-D VALUE="1 + 2" --fast-math', 3),
+        ("-D VALUE={size*2}  # twice", 8),
+        ("-D VALUE={ {'a': size}['a'] + 1 }", 5),
+        ("-D VALUE={text}", 10),
+        ("-D T={np.int16} -D VALUE=sizeof(T)", 2),
+        ("-D\u00a0VALUE=__CUDA_ARCH__ --arch sm_75", 750),
+    ],
+)
+def test_options(notebook, options, expected):
+    notebook.run("size, text = 4, '7 + 3'")
+    notebook.run(f"%%gpu_kernel {options}\n{PUT}")
+    assert notebook.value() == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("-D VALUE={sise}", "NameError"),
+        ("--fats", "--fast-math"),
+        ("-D", "expected one"),
+        ("put", "'put'"),
+        ("-D X={", "unmatched"),
+        ('-D X="', "quote"),
+    ],
+)
+def test_bad_options_are_errors(notebook, options, words):
+    with pytest.raises(nbgpu.ArgumentError, match=words):
+        notebook.run(f"%%gpu_kernel {options}\n{PUT}")
+
+
+def test_the_body_is_never_expanded(notebook):
+    notebook.run("size = 4")
+    notebook.run(
+        '%%gpu_kernel\n__global__ void put(int* out) { int size = 2; int x{size}; *out = x + sizeof("$size"); }'
+    )
+    assert notebook.value() == 8
+
+
+@pytest.mark.parametrize("blank_lines", [0, 2])
+def test_lines_count_as_in_the_editor(notebook, blank_lines):
+    with pytest.raises(nbgpu.CompileError) as caught:
+        notebook.run("\n" * blank_lines + "%%gpu_kernel\n\n" + PUT)
+    assert caught.value.line == 3 + blank_lines
+    assert f"In [2], line {3 + blank_lines}:   {PUT}" in str(caught.value)
+
+
+def test_a_traceback_shows_only_the_users_lines(notebook):
+    notebook.run("%%gpu_kernel -D VALUE=1\n" + PUT)
+    with pytest.raises(nbgpu.ArgumentError) as caught:
+        notebook.run("def go():\n    put(3, grid_dim=1, block_dim=1)\ngo()")
+    message, *callers = caught.value._render_traceback_()
+    assert "`int* out` needs" in message
+    assert callers[:2] == [
+        "Called from line 2 in go:   put(3, grid_dim=1, block_dim=1)",
+        "Called from line 3:   go()",
+    ]
+
+
+def test_warnings_show_each_time(notebook):
+    for _ in range(2):
+        assert "line 2:" in notebook.run("%%gpu_kernel\n__global__ void k() { int unused; }").err
+    assert "--header" in notebook.run("%%gpu_kernel\n__device__ int helper() { return 1; }").err
+
+
+def test_kernels_never_run_a_stale_header(notebook):
+    notebook.run("%%gpu_kernel --header inner.h\n#define VALUE 1")
+    notebook.run('%%gpu_kernel --header outer.h\n#include "inner.h"\n__constant__ int base;')
+    body = (
+        '#include "outer.h"\n' + PUT + "\ntemplate <int N> __global__ void add(int* out) { *out = base + VALUE + N; }"
+    )
+    notebook.run("%%gpu_kernel\n" + body)
+    notebook.run("alias, instance = put, add[10]; put.module.variable('base')[...] = 100")
+    assert [notebook.value(name) for name in ("put", "alias", "instance")] == [1, 1, 111]
+    notebook.run("%%gpu_kernel --header inner.h\n#define VALUE 2")
+    assert [notebook.value(name) for name in ("put", "alias", "instance")] == [2, 2, 112]
+    with pytest.raises(nbgpu.CompileError):
+        notebook.run("%%gpu_kernel --header inner.h\n#define VALUE 3\nbroken")
+    with pytest.raises(nbgpu.CompileError):
+        notebook.value("alias")
+    notebook.run("%%gpu_kernel --header inner.h\n#define VALUE 4")
+    assert notebook.value("alias") == 4
+
+
+def test_a_file_compiles_with_its_neighbours(notebook, tmp_path):
+    folder = tmp_path / "my kernels"
+    folder.mkdir()
+    (folder / "value.h").write_text("#define VALUE (6 + MORE)")
+    (folder / "put.cu").write_text('#include "value.h"\n' + PUT)
+    notebook.run('%gpu_kernel "my kernels/put.cu" -D MORE=1')
+    assert notebook.value() == 7
+    notebook.run("import pathlib; folder = pathlib.Path('my kernels')")
+    notebook.run("%%gpu_kernel -I {folder} -D MORE=2\n#include <value.h>\n" + PUT)
+    assert notebook.value() == 8
+    with pytest.raises(nbgpu.CompileError, match=r"cannot read missing\.cu"):
+        notebook.run("%gpu_kernel missing.cu")
+
+
+def test_every_kernel_gets_a_name(notebook):
+    cell = "namespace a { PUT }\n#undef VALUE\n#define VALUE 2\nnamespace b { PUT }\n__global__ void lambda() {}"
+    output = notebook.run("%%gpu_kernel -D VALUE=1\n" + cell.replace("PUT", PUT))
+    assert [notebook.value("a_put"), notebook.value("b_put")] == [1, 2]
+    assert "lambda is called lambda_" in output.err
+
+
+def test_a_question_mark_shows_the_signature(notebook):
+    notebook.run(
+        "%%gpu_kernel\n__global__ void k(const float* x, int n) {}\ntemplate <int N>\n__global__ void t(int* y) {}"
+    )
+    assert "__global__ void k(const float* x, int n)" in notebook.run("k?").out
+    assert "template <int N>\n__global__ void t(int* y)" in notebook.run("t?").out
