@@ -1,12 +1,13 @@
 """What the runtime needs from a device. It speaks in addresses and bytes; shapes and types stay in `runtime/`."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from nbgpu.compiler.assembler import Binary
+from nbgpu.compiler.assembler import Binary, Resources
 from nbgpu.dtypes import Array
 from nbgpu.errors import DeviceError
-from nbgpu.faults import Dim
+from nbgpu.faults import Dim, Names
 from nbgpu.info import Info
 
 
@@ -14,6 +15,7 @@ class LaunchShape(NamedTuple):
     grid_dim: Dim
     block_dim: Dim
     shared_mem_bytes: int = 0
+    cooperative: bool = False
 
 
 class Memory(Protocol):
@@ -27,10 +29,11 @@ class Memory(Protocol):
 
 
 Shortcut = Callable[[], Sequence[int]]
+NamesFor = Callable[[bytes], Names]  # Takes the packed arguments of a launch.
 
 
 class Launcher(Protocol):
-    """One kernel, ready to run. Either way of launching may raise a `Fault`."""
+    """One kernel, ready to run. Either way of launching may raise a `KernelFault`."""
 
     def launch(self, shape: LaunchShape, arguments: bytearray) -> None: ...
 
@@ -46,7 +49,7 @@ class Image(Protocol):
 
     def variable(self, symbol: str) -> Memory: ...
 
-    def launcher(self, symbol: str) -> Launcher: ...
+    def launcher(self, symbol: str, names_for: NamesFor) -> Launcher: ...
 
 
 class Backend(Protocol):
@@ -79,3 +82,13 @@ def out_of_memory(size_bytes: int, shortage: str) -> DeviceError:
         f"out of memory: {size_bytes:,} bytes were asked for, but {shortage}\n"
         "  Delete buffers that you no longer need, or work in smaller pieces."
     )
+
+
+def resident_blocks(shape: LaunchShape, resources: Resources, info: Info) -> int:
+    """Returns how many of a launch's blocks the device runs at once."""
+    blocks, _ = info.residency(
+        threads_per_block=math.prod(shape.block_dim),
+        registers_per_thread=resources.registers,
+        shared_mem_bytes=resources.shared_bytes + shape.shared_mem_bytes,
+    )
+    return info.sm_count * max(blocks, 1)

@@ -1,7 +1,7 @@
 """What went wrong in a kernel, and its wording.
 
-A back end knows addresses and PTX. It raises a `Fault`; the runtime, which knows the user's names and source, turns
-that into the error that the user sees. So both back ends report the same bug in the same words.
+A back end knows addresses and PTX, and finds a `Fault`. The runtime knows the user's `Names` and source. Together they
+make the error that the user sees, so both back ends report the same bug in the same words.
 """
 
 import math
@@ -59,6 +59,7 @@ class ArrayName(NamedTuple):
     name: str  # Empty where the compiler keeps none.
     element_bytes: int = 0  # Zero if unknown.
     shape: tuple[int, ...] | None = None  # Where it is declared with one; () for a plain variable, 0 if open.
+    is_of_numbers: bool = False  # As opposed to structs, or unknown.
 
 
 class Names(Protocol):
@@ -67,11 +68,14 @@ class Names(Protocol):
     @property
     def kernel(self) -> str: ...
 
-    def array(self, place: Place) -> ArrayName: ...
+    def array(self, place: Place, site: Site) -> ArrayName: ...
 
     def line(self, site: Site) -> int | None: ...
 
     def quote(self, site: Site) -> list[str]: ...
+
+    def excuses(self, site: Site) -> bool:
+        """Says whether the user has declared a race there to be harmless."""
 
 
 class Fault(Exception):
@@ -101,7 +105,7 @@ class BadAccess(ThreadFault):
 
     def explain(self, names: Names) -> errors.Error:
         extent, offset, width, *_ = self.place
-        array = names.array(self.place)
+        array = names.array(self.place, self.site)
         if extent.space == "null":
             subject = f"{element(self.place, array)}, but {array.name} is" if array.name else "through"
             return self.report(errors.OutOfBounds, names, f"{self.verb} {subject} a null pointer")
@@ -123,6 +127,7 @@ class BadAccess(ThreadFault):
     def _overrun(self, array: ArrayName) -> list[str]:
         extent = self.place.extent
         count = extent.size_bytes // (array.element_bytes or self.place.element_bytes)
+        count = math.prod(array.shape or ()) if array.shape and array.shape[0] else count
         size = f"{count} element{'' if count == 1 else 's'}"
         if array.shape and len(array.shape) > 1:
             sizes = (count // math.prod(array.shape[1:]), *array.shape[1:])
@@ -163,7 +168,9 @@ class FailedAssert(ThreadFault):
 
     def explain(self, names: Names) -> errors.Error:
         headline = "traps" if self.condition is None else f"fails assert({self.condition})"
-        return self.report(errors.DeviceAssert, names, headline)
+        is_grid_sync = self.condition is None and any("cooperative_groups" in file for file, _ in self.site.trace)
+        cure = ["To use `grid.sync()`, launch with cooperative=True."] if is_grid_sync else []
+        return self.report(errors.DeviceAssert, names, headline, *cure)
 
 
 @dataclass(eq=False)

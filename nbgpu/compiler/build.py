@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,7 @@ from nbgpu.compiler.declarations import Declaration, declarations
 from nbgpu.compiler.mangling import demangle, function_name, simple_parameters
 from nbgpu.compiler.nvrtc import Request
 from nbgpu.compiler.source import Source
-from nbgpu.compiler.standard import MARK_KERNEL
+from nbgpu.compiler.standard import MARK_KERNEL, UNSHARED_FILE
 from nbgpu.compiler.unit import Unit
 from nbgpu.errors import CompileError
 from nbgpu.ptx.program import Function, parse
@@ -54,6 +55,10 @@ class Build:
 
     def variable_type(self, variable: Variable) -> CppType | None:
         return None
+
+    def local_variables(self, names: Collection[str]) -> list[Parameter]:
+        """Returns the variables inside functions, shared ones included, that have one of these names."""
+        return []
 
 
 class CppBuild(Build):
@@ -99,20 +104,34 @@ class CppBuild(Build):
     def variable_type(self, variable: Variable) -> CppType | None:
         return self._debug_info.variable(variable.name)
 
+    def local_variables(self, names: Collection[str]) -> list[Parameter]:
+        return self._unshared_debug_info.local_variables(names) if self._unshared_debug_info else []
+
     @functools.cached_property
     def _debug_info(self) -> "DebugInfo":
         """Costs a second compilation, so everything that can do without it does."""
+        return self._describe(self._request)
+
+    @functools.cached_property
+    def _unshared_debug_info(self) -> "DebugInfo | None":
+        """Costs a third, and serves only the wording of a fault."""
+        try:
+            return self._describe(self._request._replace(headers=(*self._request.headers, UNSHARED_FILE)))
+        except CompileError:
+            return None
+
+    def _describe(self, request: Request) -> "DebugInfo":
         from nbgpu.compiler.dwarf import DebugInfo  # pyelftools is slow to import.
 
-        return DebugInfo(parse(self._run([self._ptx_only, *{"-G"} - set(self.unit.options.flags)]).ptx))
+        return DebugInfo(parse(self._run([self._ptx_only, *{"-G"} - set(self.unit.options.flags)], request).ptx))
 
     @property
     def _ptx_only(self) -> str:
         return f"-arch={self._arch.replace('sm_', 'compute_')}"
 
-    def _run(self, flags: list[str]) -> Output:
+    def _run(self, flags: list[str], request: Request | None = None) -> Output:
         try:
-            return nvrtc.run(self.unit, self._request, flags)
+            return nvrtc.run(self.unit, request or self._request, flags)
         except nvrtc.Failure as failure:
             log = str(failure)
         raise diagnostics.error_from(log, self.unit, lambda: self._ptx_with_lines() if "ptxas" in log else "")

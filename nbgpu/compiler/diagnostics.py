@@ -21,7 +21,11 @@ OTHER = re.compile(
     r"(?:ptxas.*?(?:line (?P<line>\d+); )?)?(?P<severity>[Ee]rror|fatal|warning)\s*(?:#[\w-]+)?: (?P<text>.*)"
 )
 PLACE = re.compile(r"at line (\d+)(?: of (.*))?")
-NOISE = re.compile(r"PCH|precompiled header|Ptx assembly aborted|Error in parsing name expression|^Stack size for")
+# Textbooks write `+=` on volatile data, which C++20 frowned on and C++23 allows again.
+NOISE = re.compile(
+    r"volatile.* is deprecated|PCH|precompiled header|Ptx assembly aborted|Error in parsing name expression|"
+    r"^Stack size for"
+)
 MOST_SHOWN = 10
 HINTS = {
     r"curand\w*\.h": 'Install cuRAND\'s headers, then restart Python: pip install "cuda-toolkit[curand]=={version}.*"',

@@ -3,6 +3,7 @@
 import inspect
 import io
 import re
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,15 @@ class DebugInfo:
         sections: dict[str, Any] = {name: None for name in inspect.signature(DWARFInfo).parameters if name != "config"}
         sections.update({f"{name}_sec": _section(program, name) for name in ("debug_info", "debug_abbrev")})
         self._symbols: dict[str, Entry] = {}
+        self._locals: list[Entry] = []
         self._structs: dict[int, Struct] = {}
         if "debug_info" in program.sections:
             for unit in DWARFInfo(DwarfConfig(True, "x64", 8), **sections).iter_CUs():
                 for entry in unit.iter_DIEs():
                     if symbol := _text(entry, "MIPS_linkage_name") or _text(entry, "linkage_name"):
                         self._symbols[symbol] = entry
+                    elif _tag(entry) == "variable":
+                        self._locals.append(entry)
 
     def parameters(self, symbol: str) -> list[Parameter] | None:
         if symbol not in self._symbols:
@@ -37,6 +41,10 @@ class DebugInfo:
 
     def variable(self, symbol: str) -> CppType | None:
         return self._type(_target(self._symbols[symbol])) if symbol in self._symbols else None
+
+    def local_variables(self, names: Collection[str]) -> list[Parameter]:
+        entries = [entry for entry in self._locals if _text(entry, "name") in names]
+        return [Parameter(_text(entry, "name"), self._complete(_target(entry))) for entry in entries]
 
     def _complete(self, entry: Entry) -> CppType:
         return self._type(entry) or Struct("void", 0)

@@ -28,7 +28,11 @@ PRELUDE = f"""
 """
 PRELUDE_FILE = "/nbgpu/marks.h"
 
+# Debug information leaves out a function's shared arrays. With this, they are described as local ones.
+UNSHARED_FILE = "/nbgpu/unshared.h"
+
 HEADERS = {
+    UNSHARED_FILE: "#undef __shared__\n#define __shared__\n",
     PRELUDE_FILE: PRELUDE,
     **{name: "\n" for stem in C_HEADERS for name in (f"{stem}.h", f"c{stem}")},
     **dict.fromkeys(HOST_HEADERS, "\n"),

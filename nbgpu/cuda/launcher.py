@@ -7,7 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver as api
 
-from nbgpu.backend import LaunchShape, Shortcut
+from nbgpu.backend import LaunchShape, NamesFor, Shortcut
 from nbgpu.compiler.assembler import Binary
 from nbgpu.cuda import printing
 from nbgpu.cuda.gpu import FATAL, Gpu
@@ -38,7 +38,7 @@ class GpuImage:
             address, size_bytes = self.gpu.call(api.cuModuleGetGlobal, self.module, symbol.encode())
         return GpuMemory(int(address), size_bytes, self)
 
-    def launcher(self, symbol: str) -> "GpuLauncher":
+    def launcher(self, symbol: str, names_for: NamesFor) -> "GpuLauncher":
         return GpuLauncher(self, symbol)
 
 
@@ -75,6 +75,12 @@ class GpuLauncher:
         configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = shape.block_dim
         configuration.sharedMemBytes = shape.shared_mem_bytes
         configuration.hStream = self._gpu.stream
+        attributes = []
+        if shape.cooperative:
+            attributes.append(api.CUlaunchAttribute())
+            attributes[-1].id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            attributes[-1].value.cooperative = 1
+        configuration.attrs, configuration.numAttrs = attributes, len(attributes)
         pinned = (ctypes.c_char * len(arguments)).from_buffer(arguments)
         start = ctypes.addressof(pinned)
         pointers = (ctypes.c_void_p * len(self._offsets))(*[start + offset for offset in self._offsets])

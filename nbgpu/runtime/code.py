@@ -18,7 +18,8 @@ from nbgpu.compiler.unit import Unit, snapshot
 from nbgpu.errors import CompileWarning, LaunchError
 from nbgpu.ptx.program import parse
 from nbgpu.ptx.syntax import Variable
-from nbgpu.runtime.launch import LoadedKernel, Twin
+from nbgpu.runtime.launch import LoadedKernel
+from nbgpu.runtime.mirrors import Mirror
 
 HEADER_CELLS: dict[str, Source] = {}
 ALL_CODE: "weakref.WeakSet[Code]" = weakref.WeakSet()
@@ -42,7 +43,7 @@ class Code:
         self._lock = threading.RLock()
         self._builds: dict[tuple[str, Request], Build] = {}
         self._images: dict[tuple[Backend, Build], Image] = {}
-        self._kernels: dict[tuple[Backend, Entry], LoadedKernel] = {}
+        self._kernels: dict[tuple[Backend, Entry, Backend | None], LoadedKernel] = {}
         self._variables: dict[tuple[Backend, str, int, str], tuple[Image, Memory]] = {}
         self._shown: set[str] = set()
         self.target = parse(origin).target if isinstance(origin, str) else origin.options.arch
@@ -82,18 +83,20 @@ class Code:
                         _warn(text)
             return self._builds[arch, request]
 
-    def load(self, backend: Backend, entry: Entry) -> LoadedKernel:
+    def load(self, backend: Backend, entry: Entry, home: Backend | None = None) -> LoadedKernel:
+        """With a `home`, the kernel works on copies of that device's variables, and of any device's buffers."""
         with self._lock:
-            if (backend, entry) not in self._kernels:
+            if (backend, entry, home) not in self._kernels:
                 image, program = self._image(backend, entry.build), entry.build.binary.program
-                twins = []
+                mirrors = []
                 for symbol in sorted(program.reachable(entry.symbol) & program.variables.keys()):
                     if is_shareable(variable := program.variables[symbol]):
-                        owner, original = self._variable(backend, entry.build, variable)
+                        owner, original = self._variable(home or backend, entry.build, variable)
                         if owner is not image:
-                            twins.append(Twin(original, image.variable(symbol), variable.space == "const"))
-                self._kernels[backend, entry] = LoadedKernel(entry, backend, image, twins)
-            return self._kernels[backend, entry]
+                            copy = image.variable(symbol)
+                            mirrors.append(Mirror(home or backend, original, backend, copy, variable.space == "const"))
+                self._kernels[backend, entry, home] = LoadedKernel(entry, backend, image, mirrors, home is not None)
+            return self._kernels[backend, entry, home]
 
     def variable(self, backend: Backend, build: Build, variable: Variable) -> Memory:
         with self._lock:

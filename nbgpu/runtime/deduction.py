@@ -54,7 +54,7 @@ def choose(
     compiled = [entry for entry in base.entries.values() if entry.name == name]
     declared = template_declarations(base, name)
     refusals: list[ArgumentError] = []
-    if not given and (entry := _best(compiled, backend, args, named, refusals, exact=bool(declared))):
+    if not given and (entry := _best(compiled, args, named, refusals, exact=bool(declared))):
         return entry
     if compiled and not declared:
         raise ArgumentError(
@@ -71,7 +71,7 @@ def choose(
                 raise
             continue
         new = [entry for entry in build.entries.values() if entry.name == name and entry.symbol not in base.entries]
-        if entry := (new[0] if new else _best(compiled, backend, args, named, refusals)):
+        if entry := (new[0] if new else _best(compiled, args, named, refusals)):
             return entry
     spelled = templates.spell(name, given)
     raise ArgumentError(
@@ -99,7 +99,6 @@ def _attempts(types: list[Argument]) -> list[list[Argument]]:
 
 def _best(
     entries: list[Entry],
-    backend: Backend,
     args: Sequence[Any],
     named: Mapping[str, Any],
     refusals: list[ArgumentError],
@@ -109,7 +108,7 @@ def _best(
     costs = {}
     for entry in entries:
         try:
-            Packing(entry, backend, args, named)
+            Packing(entry, None, args, named)
         except ArgumentError as refusal:
             refusals.append(refusal)
             continue

@@ -23,12 +23,12 @@ def open_backend(spec: str | None) -> tuple[Backend, str]:
         raise ArgumentError(f"{spec!r} is not a device\n  Choose one like cuda, cuda:1, sim, sim:B200 or sim:sm_80.")
     with LOCK:
         if match["sim"]:
-            return _simulator(Info.from_name(match["model"] or DEFAULT_MODEL)), ""
+            return simulator_like(Info.from_name(match["model"] or DEFAULT_MODEL)), ""
         from nbgpu.cuda.driver import USE_SIMULATOR, find_driver
 
         driver, ordinal = find_driver(), int(match["ordinal"] or 0)
         if spec is None and driver.absence:
-            return _simulator(Info.from_name(DEFAULT_MODEL)), driver.absence
+            return simulator_like(Info.from_name(DEFAULT_MODEL)), driver.absence
         if ordinal >= driver.device_count:
             reason = driver.absence or f"the last GPU here is cuda:{driver.device_count - 1}"
             raise DeviceError(f"there is no cuda:{ordinal}: {reason}\n  {USE_SIMULATOR}")
@@ -37,7 +37,7 @@ def open_backend(spec: str | None) -> tuple[Backend, str]:
 
 # Each back end is imported on first use, so that neither pays for loading the other.
 @functools.cache
-def _simulator(info: Info) -> Backend:
+def simulator_like(info: Info) -> Backend:
     from nbgpu.simulator.device import Simulator
 
     return Simulator(info)

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 from nbgpu.backend import Backend
 from nbgpu.compiler import templates
 from nbgpu.compiler.build import Entry
-from nbgpu.compiler.options import cpp_text
+from nbgpu.compiler.options import cpp_text, runs_on
 from nbgpu.errors import ArgumentError, CompileError, entry_point
+from nbgpu.info import Info
 from nbgpu.runtime import deduction
 from nbgpu.runtime.code import ON_EDIT
 from nbgpu.runtime.context import SESSION, DeviceContext, context
+from nbgpu.runtime.devices import simulator_like
 from nbgpu.runtime.packing import LAUNCH_KEYWORDS
 from nbgpu.runtime.shape import dimensions
 
@@ -78,6 +80,14 @@ class Kernel:
         )
 
     @entry_point
+    def simulate(self, /, *args: Any, **named: Any) -> None:
+        """Makes the same launch on the simulator, with all its checks. It takes buffers on any device."""
+        home, target = context()._backend, self.module._code.target
+        if target and not runs_on(target, home.info.compute):
+            home = simulator_like(Info.from_name(target.rstrip("af")))
+        self._launch_for(simulator_like(home.info), home)(*args, **named)
+
+    @entry_point
     def __getitem__(self, arguments: Any) -> "Kernel":
         """Gives a template its arguments: all of them, or the first few if the launch determines the rest."""
         given = self._given + tuple(map(cpp_text, arguments if isinstance(arguments, tuple) else [arguments]))
@@ -102,7 +112,7 @@ class Kernel:
 
     def _forget(self) -> None:
         """Drops what was worked out for the session's device and the current code."""
-        self._launches: dict[Backend, Callable[..., None]] = {}
+        self._launches: dict[tuple[Backend, Backend | None], Callable[..., None]] = {}
         self.__call__ = self._first_call
 
     @entry_point
@@ -113,16 +123,16 @@ class Kernel:
     def _launch_in(self, device: DeviceContext, args: Sequence[Any], named: Mapping[str, Any]) -> None:
         self._launch_for(device._backend)(*args, **named)
 
-    def _launch_for(self, backend: Backend) -> Callable[..., None]:
-        if backend not in self._launches:
+    def _launch_for(self, backend: Backend, home: Backend | None = None) -> Callable[..., None]:
+        if (backend, home) not in self._launches:
             entries = self._entries(backend)
-            is_settled = len(entries) == 1 and (self._given or not self.module._is_template(self.name))
-            self._launches[backend] = (
-                self.module._code.load(backend, entries[0]).launch if is_settled else self._dispatcher(backend)
-            )
-        return self._launches[backend]
+            if len(entries) == 1 and (self._given or not self.module._is_template(self.name)):
+                self._launches[backend, home] = self.module._code.load(backend, entries[0], home).launch
+            else:
+                self._launches[backend, home] = self._dispatcher(backend, home)
+        return self._launches[backend, home]
 
-    def _dispatcher(self, backend: Backend) -> Callable[..., None]:
+    def _dispatcher(self, backend: Backend, home: Backend | None) -> Callable[..., None]:
         """Returns a launch function for a kernel whose arguments decide which code runs."""
         code, name, given = self.module._code, self.name, self._given
         chosen: dict[object, Callable[..., None]] = {}
@@ -132,7 +142,9 @@ class Kernel:
             by_name = {key: value for key, value in named.items() if key not in LAUNCH_KEYWORDS}
             key = (*map(deduction.call_key, (*args, *by_name.values())), *by_name)
             if key not in chosen:
-                chosen[key] = code.load(backend, deduction.choose(code, backend, name, given, args, by_name)).launch
+                chosen[key] = code.load(
+                    backend, deduction.choose(code, backend, name, given, args, by_name), home
+                ).launch
             chosen[key](*args, **named)
 
         return launch

@@ -1,24 +1,30 @@
 """Gives the user's names and lines to what a back end found."""
 
+import re
 import struct
 from collections.abc import Iterator
 
 from nbgpu.compiler.build import Entry
-from nbgpu.compiler.cpp_types import CppType, FixedArray, Pointer, Struct
+from nbgpu.compiler.cpp_types import CppType, FixedArray, Pointer, Scalar, Struct
 from nbgpu.compiler.mangling import demangle
 from nbgpu.compiler.source import Source
 from nbgpu.faults import ArrayName, Place, Site
 
+WIDEST_ALIGNMENT = 16
+EXCUSE = re.compile(r"/[/*].*\brace\s*:\s*ok\b", re.IGNORECASE)
+
 
 class LaunchNames:
-    def __init__(self, entry: Entry, arguments: bytearray) -> None:
+    def __init__(self, entry: Entry, arguments: bytes) -> None:
         self._entry, self._arguments = entry, arguments
         self.kernel = entry.name
 
-    def array(self, place: Place) -> ArrayName:
+    def array(self, place: Place, site: Site) -> ArrayName:
         extent = place.extent
         if extent.symbol:
-            return self._variable(extent.symbol)
+            return self._variable(extent.symbol, extent.size_bytes)
+        if extent.space == "local":
+            return self._local_array(extent.size_bytes, site)
         if extent.space not in ("global", "null"):
             return ArrayName("")
         pointers = [
@@ -41,6 +47,9 @@ class LaunchNames:
         in_source = [item for item in lines if item[0] is self._entry.build.source]
         return [source.quote(line) for source, line in dict.fromkeys([*lines[:1], *in_source[:1]])]
 
+    def excuses(self, site: Site) -> bool:
+        return any(EXCUSE.search(source.line_text(line)) for source, line in self._lines(site))
+
     def _lines(self, site: Site) -> Iterator[tuple[Source, int]]:
         build = self._entry.build
         if build.unit is None:
@@ -56,26 +65,37 @@ class LaunchNames:
         ):
             yield from _pointers_in(kind, offset, name or f"(parameter {number + 1})")
 
-    def _variable(self, symbol: str) -> ArrayName:
+    def _variable(self, symbol: str, size_bytes: int) -> ArrayName:
         function = self._entry.function
         for parameter, described in zip(function.parameters, self._entry.parameters):
             if parameter.name == symbol:
                 return ArrayName(described.name)
         name = demangle(symbol.partition("@")[0]).rpartition("::")[2]
-        variable = self._entry.build.binary.program.variables.get(symbol)
-        if variable and variable.space != "shared" and (kind := self._entry.build.variable_type(variable)):
+        build = self._entry.build
+        variable = build.binary.program.variables.get(symbol)
+        if variable and (kind := build.variable_type(variable)):
             return _named(name, kind)
-        variable = variable or function.body.variables.get(symbol)
         if variable and variable.is_external:
             return ArrayName(name, shape=(0,))
-        return ArrayName(name if name.isidentifier() else "", shape=() if variable and not variable.is_array else None)
+        alike = {_named(*item) for item in build.local_variables([name]) if item.type.size_bytes == size_bytes}
+        return alike.pop() if len(alike) == 1 else ArrayName(name if name.isidentifier() else "")
+
+    def _local_array(self, size_bytes: int, site: Site) -> ArrayName:
+        """Optimized code keeps no names for these. Takes the one array of that size on the line, if there is one."""
+        words = {word for source, line in self._lines(site) for word in re.findall(r"\w+", source.line_text(line))}
+        alike = {
+            _named(*item)
+            for item in self._entry.build.local_variables(words)
+            if isinstance(item.type, FixedArray) and 0 <= size_bytes - item.type.size_bytes < WIDEST_ALIGNMENT
+        }
+        return alike.pop() if len(alike) == 1 else ArrayName("")
 
 
 def _named(name: str, kind: CppType) -> ArrayName:
     shape: tuple[int, ...] = ()
     while isinstance(kind, FixedArray):
         shape, kind = shape + kind.shape, kind.element
-    return ArrayName(name, kind.size_bytes, shape)
+    return ArrayName(name, kind.size_bytes, shape, isinstance(kind, Scalar))
 
 
 def _pointers_in(kind: CppType, offset: int, name: str) -> Iterator[tuple[int, str, Pointer]]:

@@ -17,7 +17,7 @@ from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.elements import device_dtype
 from nbgpu.runtime.scalars import Mismatch, describe, integer_range, scalar_bytes, to_integer
 
-LAUNCH_KEYWORDS = ("grid_dim", "block_dim", "shared_mem_bytes")
+LAUNCH_KEYWORDS = ("grid_dim", "block_dim", "shared_mem_bytes", "cooperative")
 HOST_MEMORY = (np.ndarray, bytes, bytearray, memoryview, array.array, mmap.mmap)
 
 
@@ -61,7 +61,8 @@ def mismatch_error(entry: Entry, parameter: int, mismatch: Mismatch) -> Argument
 class Packing:
     """One launch's arguments. The addresses of host arrays are left for `staging` to fill in."""
 
-    def __init__(self, entry: Entry, backend: Backend, args: Sequence[Any], named: Mapping[str, Any]) -> None:
+    def __init__(self, entry: Entry, backend: Backend | None, args: Sequence[Any], named: Mapping[str, Any]) -> None:
+        """With no `backend`, buffers may be on any device."""
         self._backend = backend
         self.bytes = bytearray(entry.function.parameter_offsets[-1])
         self.host_arguments: list[HostArgument] = []
@@ -105,7 +106,7 @@ class Packing:
         if value is None:
             return 0
         if isinstance(value, DeviceBuffer):
-            if value._backend is not self._backend:
+            if self._backend and value._backend is not self._backend:
                 problem = f"is a buffer on {value._backend.spec}, but the launch is on {self._backend.spec}"
                 raise Mismatch(problem, "Copy it over, with `to_device(buffer)`.")
             device_dtype(slot.type.target, value.dtype, value.size, on_device=True)

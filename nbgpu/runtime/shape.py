@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nbgpu.backend import LaunchShape
+from nbgpu.backend import LaunchShape, resident_blocks
 from nbgpu.compiler.build import Entry
 from nbgpu.errors import ArgumentError, LaunchError
 from nbgpu.faults import Dim
@@ -30,11 +30,14 @@ def dimensions(kernel: str, keyword: str, value: Any) -> Dim:
     return x, y, z
 
 
-def launch_shape(entry: Entry, info: Info, grid_dim: Any, block_dim: Any, shared_mem_bytes: Any) -> LaunchShape:
+def launch_shape(
+    entry: Entry, info: Info, grid_dim: Any, block_dim: Any, shared_mem_bytes: Any, cooperative: Any = False
+) -> LaunchShape:
     shape = LaunchShape(
         dimensions(entry.name, "grid_dim", grid_dim),
         dimensions(entry.name, "block_dim", block_dim),
         _whole(entry.name, "shared_mem_bytes", shared_mem_bytes or 0),
+        bool(cooperative),
     )
     if problem := _beyond_device(shape, info) or _beyond_kernel(shape, entry, info):
         raise LaunchError(f"{entry.name}: {problem}")
@@ -84,5 +87,10 @@ def _beyond_kernel(shape: LaunchShape, entry: Entry, info: Info) -> str | None:
         return (
             f"shared_mem_bytes={shape.shared_mem_bytes}, but on the {info.name} a block has "
             f"0 to {info.max_shared_bytes_per_block} bytes of shared memory{besides}"
+        )
+    if shape.cooperative and math.prod(shape.grid_dim) > (resident := resident_blocks(shape, entry.resources, info)):
+        return (
+            f"a cooperative launch needs all its blocks to run at once, and the {info.name} holds {resident} "
+            f"of these, not {math.prod(shape.grid_dim)}\n  Use fewer blocks, with a grid-stride loop."
         )
     return None

@@ -8,7 +8,7 @@ that does not fit, falls back to the general path, which does the explaining.
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from nbgpu.backend import Shortcut
 from nbgpu.compiler.build import Entry
 from nbgpu.compiler.cpp_types import Pointer, Scalar
 from nbgpu.errors import Error
-from nbgpu.faults import Fault
 from nbgpu.runtime.buffer import DeviceBuffer
 
 MOST_PLANS = 1024
@@ -37,11 +36,8 @@ def launch({parameters}*extra, grid_dim=None, block_dim=None, shared_mem_bytes=0
             except Exception:
                 pass
             else:
-                try:
-                    if not go()[0]:
-                        return
-                except Fault as fault:
-                    explain(fault, arguments)
+                if not go()[0]:
+                    return
         given = [value for value in ({names}) if value is not MISSING]
         general([*given, *extra], named, grid_dim, block_dim, shared_mem_bytes)
     except Error as error:
@@ -61,7 +57,7 @@ class Plans(threading.local):
 
 
 class FastPath:
-    def __init__(self, entry: Entry, general: General, explain: Callable[[Fault, bytearray], NoReturn]) -> None:
+    def __init__(self, entry: Entry, general: General) -> None:
         self._local = Plans()
         names = [f"argument_{index}" for index in range(len(entry.types))]
         codes = ["Q" if isinstance(kind, Pointer) else _code(kind) for kind in entry.types]
@@ -80,9 +76,9 @@ class FastPath:
                 f"{name}._address" if index in self._pointers else name for index, name in enumerate(names)
             ),
         )
-        scope: dict[str, Any] = {"__name__": __name__, "MISSING": MISSING, "Error": Error, "Fault": Fault}
+        scope: dict[str, Any] = {"__name__": __name__, "MISSING": MISSING, "Error": Error}
         scope |= {"local": self._local, "pack": struct.Struct(layout).pack_into, "reals": REALS}
-        scope |= {"general": general, "explain": explain}
+        scope |= {"general": general}
         exec(compile(source, f"<launch of {entry.name}>", "exec"), scope)
         self.launch: Callable[..., None] = scope["launch"]
 

@@ -13,7 +13,7 @@ FUNCTIONS, SHARED, FIRST_PARAMETER, FIRST_LOCAL, FIRST_GLOBAL, END = 0x200, 0x20
 
 SHARED_BASE = (SHARED << WINDOW_BITS) + MIDDLE
 SHARED_TAG_SHIFT = 18
-SHARED_TAGS = 64
+RESERVED_SHARED_TAG = 63  # The part that the driver keeps, in which cooperative groups have their scratch.
 SHARED_MARGIN = 24 << 10  # How far below its tag an overrun still counts as that array's.
 RESERVED_SHARED_BYTES = 1024
 

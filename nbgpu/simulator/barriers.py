@@ -32,7 +32,8 @@ class Wait(NamedTuple):
 class Barrier:
     """One of the sixteen, in every block of a batch."""
 
-    def __init__(self, batch: "Batch") -> None:
+    def __init__(self, batch: "Batch", number: int) -> None:
+        self.number = number
         self.arrived = np.zeros_like(batch.alive)  # For each warp, as bits.
         self.expected = np.zeros(batch.everyone.shape[0], np.int64)  # Zero for the whole block.
         self.waiting: dict[tuple[int, ...], tuple[Wait, list[Group]]] = {}
@@ -53,9 +54,9 @@ class Barriers:
     def arrive(self, group: Group, number: int, expected: Array | None, wait: Wait, *, waits: bool = True) -> None:
         batch, lanes = self._batch, group.lanes
         if waits and expected is None and lanes.count == batch.alive_count and not self._mismatches:
-            self._open([(wait, group)], None)
+            self._open(number, [(wait, group)], None)
             return
-        barrier = self._barriers.get(number) or self._barriers.setdefault(number, Barrier(batch))
+        barrier = self._barriers.get(number) or self._barriers.setdefault(number, Barrier(batch, number))
         if (barrier.arrived[lanes.warps.numbers] & lanes.warps.present).any():  # They are here for the next round.
             self._release(barrier)
         barrier.arrived[lanes.warps.numbers] |= lanes.warps.present
@@ -68,7 +69,7 @@ class Barriers:
             return
         barrier.passed.append(lanes)
         for observer in batch.launch.observers:
-            observer.barrier_arrival(batch, lanes)
+            observer.barrier_arrival(batch, number, lanes)
         batch.schedule(group, wait.next_pc)
 
     def release(self) -> bool:
@@ -103,14 +104,17 @@ class Barriers:
         self._check_in_step(going)
         is_whole = not passed and bool((may_go | (alive == 0))[is_open].all())
         if going:
-            self._open(going, None if is_whole else passed)
+            self._open(barrier.number, going, None if is_whole else passed)
         return bool(going)
 
-    def _open(self, parties: list[tuple[Wait, Group]], passed: list[Lanes] | None) -> None:
+    def _open(self, number: int, parties: list[tuple[Wait, Group]], passed: list[Lanes] | None) -> None:
         batch = self._batch
         for observer in batch.launch.observers:
             observer.barrier(
-                batch, union([group.lanes for _, group in parties]) if parties[1:] else parties[0][1].lanes, passed
+                batch,
+                number,
+                union([group.lanes for _, group in parties]) if parties[1:] else parties[0][1].lanes,
+                passed,
             )
         voters = [(wait.vote, group.lanes, group) for wait, group in parties if wait.vote]
         if voters:

@@ -16,6 +16,7 @@ from nbgpu.simulator.groups import Group, merge
 from nbgpu.simulator.lanes import Grid, Lanes
 from nbgpu.simulator.loops import Loop
 from nbgpu.simulator.memory import Memory
+from nbgpu.simulator.pending import Copies
 from nbgpu.simulator.polling import Pollers, Watch
 from nbgpu.simulator.reports import LaneFault, Standoff
 from nbgpu.simulator.warp_meetings import WarpMeetings
@@ -43,6 +44,7 @@ class Batch:
         self.levels: dict[tuple[int, Routine], Level] = {}
         self.memory = Memory(self)
         self.barriers, self.meetings = Barriers(self), WarpMeetings(self)
+        self.copies = Copies(self.everyone.shape)
         self.pollers, self.watch = Pollers(self), Watch()
         self._ready: dict[tuple[int, ...], list[Group]] = {}
         self._order: list[tuple[int, ...]] = []

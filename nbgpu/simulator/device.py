@@ -7,6 +7,7 @@ from nbgpu.backend import Memory, out_of_memory
 from nbgpu.compiler.assembler import Binary
 from nbgpu.dtypes import Array
 from nbgpu.info import Info
+from nbgpu.simulator.footprint import host_bytes
 from nbgpu.simulator.heap import Allocation, Heap
 from nbgpu.simulator.image import SimulatedImage
 
@@ -24,12 +25,12 @@ class Simulator:
         with self.lock:
             if size_bytes > self.free_bytes():
                 gc.collect()
+            if size_bytes > self.free_bytes():
+                raise out_of_memory(size_bytes, f"the simulator has {self.free_bytes():,} free")
             try:
-                if size_bytes <= self.free_bytes():
-                    return self.heap.allocate(size_bytes)
+                return self.heap.allocate(size_bytes)
             except MemoryError:
                 raise out_of_memory(size_bytes, "this computer, which runs the simulator, has less") from None
-            raise out_of_memory(size_bytes, f"the {self.info.name} has {self.free_bytes():,} free")
 
     def upload(self, destination: Memory, source: Array) -> None:
         self._write(destination, source, None)
@@ -55,7 +56,7 @@ class Simulator:
             pass
 
     def free_bytes(self) -> int:
-        return self.info.memory_bytes - self.heap.used_bytes
+        return min(self.info.memory_bytes, host_bytes()) - self.heap.used_bytes
 
     def _write(self, destination: Memory, content: Array | int, written: Array | None) -> None:
         assert isinstance(destination, Allocation)

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nbgpu.backend import LaunchShape, Shortcut
+from nbgpu.backend import LaunchShape, NamesFor, Shortcut
 from nbgpu.compiler.assembler import Binary
-from nbgpu.faults import NotSimulated, Site
+from nbgpu.faults import Fault, NotSimulated, Site
 from nbgpu.ptx.syntax import Instruction, Symbol, Variable, type_bytes
 from nbgpu.ptx.variables import initial_values
 from nbgpu.simulator import addresses, loops
@@ -32,8 +32,8 @@ class SimulatedImage:
         self._routines: dict[str, Routine] = {}
         self._variables: dict[str, Allocation] = {}
 
-    def launcher(self, symbol: str) -> "SimulatedLauncher":
-        return SimulatedLauncher(self, symbol)
+    def launcher(self, symbol: str, names_for: NamesFor) -> "SimulatedLauncher":
+        return SimulatedLauncher(self, symbol, names_for)
 
     def variable(self, symbol: str) -> Allocation:
         with self.device.lock:
@@ -101,12 +101,20 @@ class SimulatedImage:
 
 
 class SimulatedLauncher:
-    def __init__(self, image: SimulatedImage, symbol: str) -> None:
+    def __init__(self, image: SimulatedImage, symbol: str, names_for: NamesFor) -> None:
+        self._names_for = names_for
         self._image, self._function = image, image.program.functions[symbol]
 
     def launch(self, shape: LaunchShape, arguments: bytearray) -> None:
-        with self._image.device.lock:
-            Launch(self._image, self._function, shape, bytes(arguments)).run()
+        names = self._names_for(bytes(arguments))
+        try:
+            with self._image.device.lock:
+                Launch(self._image, self._function, shape, bytes(arguments), names).run()
+        except Fault as fault:
+            error = fault.explain(names)
+        else:
+            return
+        raise error  # Out here, it does not keep the launch's memory alive: a notebook holds on to its last error.
 
     def shortcut(self, shape: LaunchShape, arguments: bytearray) -> Shortcut:
         def launch() -> tuple[int]:

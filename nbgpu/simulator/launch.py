@@ -1,19 +1,21 @@
 """One launch: its state, and the order in which its blocks run."""
 
 import collections
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nbgpu.backend import LaunchShape
-from nbgpu.faults import Fault, Thread, ThreadFault
+from nbgpu.backend import LaunchShape, resident_blocks
+from nbgpu.faults import Fault, Names, Thread, ThreadFault
 from nbgpu.info import Info
 from nbgpu.ptx.program import Function
 from nbgpu.ptx.provenance import Root
-from nbgpu.simulator import addresses
+from nbgpu.simulator import addresses, footprint
 from nbgpu.simulator.batch import Batch
+from nbgpu.simulator.checks.races import RaceChecker
 from nbgpu.simulator.observers import Observer
 from nbgpu.simulator.origins import Origins
 from nbgpu.simulator.progress import Progress
@@ -23,6 +25,7 @@ from nbgpu.simulator.storage import Region, Storage
 if TYPE_CHECKING:
     from nbgpu.simulator.image import SimulatedImage
 
+WORKSPACE_BYTES = 8  # What `grid.sync()` counts in.
 BATCH_THREADS = 1 << 16
 BATCH_BYTES = 192 << 20
 CALL_DEPTH_ALLOWED_FOR = 16
@@ -40,16 +43,23 @@ class Launch:
     shared: SharedLayout
     workspace_address: int
 
-    def __init__(self, image: "SimulatedImage", function: Function, shape: LaunchShape, arguments: bytes) -> None:
+    def __init__(
+        self, image: "SimulatedImage", function: Function, shape: LaunchShape, arguments: bytes, names: Names
+    ) -> None:
+        self.names, self._arguments = names, arguments
         self.image, self.function, self.shape, self.info = image, function, shape, image.device.info
         self.routine = image.routine(function.name)
         self.threads_per_block, self.block_count = math.prod(shape.block_dim), math.prod(shape.grid_dim)
-        self.shared = SharedLayout(image.shared_variables(function.name), shape.shared_mem_bytes)
+        uses_reserved = "%reserved_smem_offset_1" in image.reachable(function.name)
+        self.shared = SharedLayout(image.shared_variables(function.name), shape.shared_mem_bytes, uses_reserved)
         self.observers: list[Observer] = []
         self.origins = Origins()
         self.ticks = self.slept_ticks = 0  # Together they are the simulated clock.
         self.changes = 0  # Goes up whenever memory changes or a thread ends.
-        self.workspace_address = 0
+        self._workspace = image.device.allocate(WORKSPACE_BYTES) if shape.cooperative else None
+        self.workspace_address = self._workspace.address if self._workspace else 0
+        if self._workspace:
+            image.device.fill(self._workspace, 0)
         self.progress = Progress(function.name, self.block_count)
         self._regions: dict[int, Region | None] = {}
         self._parameters: dict[str, Region] = {}
@@ -60,10 +70,16 @@ class Launch:
     def run(self) -> None:
         batches: collections.deque[Batch] = collections.deque()
         is_complete = False
+        writable = footprint.writable_storage(self)
+        footprint.check_buffers(self, writable)
+        footprint.check_threads(self, self.block_count if self.shape.cooperative else 1)
+        self.observers.append(RaceChecker(self, writable))
         try:
             with np.errstate(all="ignore"), self.progress:
                 self._run_blocks(batches)
             is_complete = True
+        except MemoryError:
+            raise footprint.too_large(self, f"more than this computer's {footprint.host_bytes() >> 30} GiB") from None
         except (Fault, _EnoughSeen):
             if not self._fault:  # Otherwise it is only a consequence.
                 raise
@@ -115,6 +131,15 @@ class Launch:
             if root.is_loaded and root.symbol in self._parameters
         )
 
+    def regions_from(self, roots: Collection[Root]) -> list[Region]:
+        """Returns the global arrays that some roots of an address stand for."""
+        pointers = [
+            int.from_bytes(self._arguments[offset : offset + 8], "little") for offset in self.parameter_words(roots)
+        ]
+        variables = self.image.program.variables
+        pointers += [self.address_of(root.symbol) for root in roots if root.symbol in variables and not root.is_loaded]
+        return [region for pointer in pointers if (region := self.region(pointer >> addresses.WINDOW_BITS))]
+
     def _place_parameters(self, arguments: bytes) -> None:
         storage = Storage("param", len(arguments), is_initialized=True)
         storage.data[: len(arguments)] = np.frombuffer(arguments, np.uint8)
@@ -123,31 +148,28 @@ class Launch:
             region = Region(storage, origin, origin + offset, parameter.size_bytes, parameter.name, is_writable=False)
             self._parameters[parameter.name] = self._regions[addresses.FIRST_PARAMETER + index] = region
 
-    def _blocks_per_batch(self) -> int:
-        """Depends on the kernel and the launch alone, so that a report reads the same on every machine."""
+    @functools.cached_property
+    def block_bytes(self) -> int:
+        """Roughly what the state of one block takes."""
         routines = self.image.routines_of(self.function.name)
         depth = CALL_DEPTH_ALLOWED_FOR if self.image.is_recursive(self.function.name) else 1
         thread_bytes = depth * sum(8 * routine.most_live + 2 * routine.layout.size_bytes for routine in routines)
-        block_bytes = self.threads_per_block * (thread_bytes + 1) + 8 * self.shared.used_bytes
-        return max(min(BATCH_THREADS // self.threads_per_block, BATCH_BYTES // block_bytes), 1)
+        return self.threads_per_block * (thread_bytes + 1) + 8 * self.shared.size_bytes
 
-    def _resident_blocks(self) -> int:
-        registers, static_bytes, _ = self.image.binary.resources[self.function.name]
-        blocks, _ = self.info.residency(
-            threads_per_block=self.threads_per_block,
-            registers_per_thread=registers,
-            shared_mem_bytes=static_bytes + self.shape.shared_mem_bytes,
-        )
-        return self.info.sm_count * max(blocks, 1)
+    def _blocks_per_batch(self) -> int:
+        """Depends on the kernel and the launch alone, so that a report reads the same on every machine."""
+        return max(min(BATCH_THREADS // self.threads_per_block, BATCH_BYTES // self.block_bytes), 1)
 
     def _run_blocks(self, batches: collections.deque[Batch]) -> None:
         """A batch runs to its end if it can. If it waits, another starts, as long as the GPU would have room for it."""
-        started, batch_size, resident = 0, self._blocks_per_batch(), self._resident_blocks()
+        started, batch_size = 0, self._blocks_per_batch()
+        resident = resident_blocks(self.shape, self.image.binary.resources[self.function.name], self.info)
         while batches or started < self.block_count:
             room = min(
                 batch_size, self.block_count - started, resident - sum(batch.running_blocks for batch in batches)
             )
             if room > 0:
+                footprint.check_threads(self, room + sum(batch.everyone.shape[0] for batch in batches))
                 batches.appendleft(Batch(self, range(started, started + room)))
                 started += room
             elif all(batch.watch.is_stuck and batch.watch.is_current(self.changes) for batch in batches):

@@ -1,5 +1,6 @@
 """Turns addresses into places in storage, and refuses those that have none."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,6 +33,12 @@ class Manner:
     order: str = "weak"  # weak, relaxed, acquire, release or acq_rel; or "volatile", as for an atomic that names none.
     scope: str = "gpu"
     used: tuple[bool, ...] = (True,)  # For each element of a vector: the compiler may load more than the code asks for.
+    is_seen: bool = False  # The thread goes on to use what it found.
+    is_landing: bool = False  # It ends an asynchronous copy, which was checked when it began.
+
+    @functools.cached_property
+    def landing(self) -> "Manner":
+        return dataclasses.replace(self, is_landing=True)
 
     @functools.cached_property
     def needed(self) -> range:
@@ -67,6 +74,7 @@ class Memory:
     def __init__(self, batch: "Batch") -> None:
         self._batch = batch
         self.shared = batch.launch.shared.regions(batch.everyone.shape[0])
+        self.shared_storage = self.shared[0].storage
         self._local: list[Region] = []
 
     def place_local(self, storage: Storage, span: range) -> Region:
@@ -87,8 +95,8 @@ class Memory:
         low, high = (base.item(), base.item()) if base.size == 1 else (int(base.min()), int(base.max()))
         region = self.region(low + offset)
         if region and _allows(region, manner, low + offset, high + offset):
-            offset -= region.origin
-            offsets = base + offset
+            shift = offset - region.origin
+            offsets = base + shift
             if not int(np.bitwise_or.reduce(offsets, axis=None)) % manner.width:
                 return [
                     Access(
@@ -98,14 +106,15 @@ class Memory:
                         _same,
                         region,
                         offsets,
-                        range(low + offset, high + offset + manner.width),
+                        range(low + shift, high + shift + manner.width),
                     )
                 ]
-        return self._resolve_each(group, manner, group.lanes.spread(base + offset))
+        return self.resolve_some(group, manner, base + offset, np.ones(group.lanes.count, bool))
 
-    def _resolve_each(self, group: Group, manner: Manner, each: Array) -> list[Access]:
-        accesses, is_bad = [], each % manner.width != 0
-        for places in _by_window(each):
+    def resolve_some(self, group: Group, manner: Manner, pointers: Array, takes_part: Array) -> list[Access]:
+        each, chosen = group.lanes.spread(pointers), np.flatnonzero(takes_part)
+        accesses, is_bad = [], takes_part & (each % manner.width != 0)
+        for places in (chosen[part] for part in _by_window(each[chosen])):
             part = each[places]
             region = self.region(int(part[0]))
             is_bad[places] |= True if region is None else ~_allows(region, manner, part, part)

@@ -21,10 +21,10 @@ class Observer:
     def fence(self, batch: "Batch", lanes: Lanes, scope: str) -> None:
         pass
 
-    def barrier(self, batch: "Batch", waiting: Lanes, arrived: Sequence[Lanes] | None) -> None:
+    def barrier(self, batch: "Batch", number: int, waiting: Lanes, arrived: Sequence[Lanes] | None) -> None:
         """`arrived` is None if whole blocks met. Otherwise it lists the lanes that arrived without waiting."""
 
-    def barrier_arrival(self, batch: "Batch", lanes: Lanes) -> None:
+    def barrier_arrival(self, batch: "Batch", number: int, lanes: Lanes) -> None:
         """These lanes arrive at a barrier, and go on without waiting."""
 
     def warp_barrier(self, batch: "Batch", lanes: Lanes, mask: Array) -> None:

@@ -45,16 +45,15 @@ class Origins:
         )
 
     def check_store(self, access: Access, poisons: list[Array]) -> None:
-        """Scratch memory may hold poison, but a result may not. The padding of a struct is no result."""
-        storage = access.region.storage
-        if storage.space != "global":
+        """Scratch memory may hold poison, but a result may not. Copying a struct copies its padding too."""
+        group, manner, bad = access.group, access.manner, poison.first_of(poisons)
+        if access.region.storage.space != "global" or not bad.any():
             return
-        for index, bad in enumerate(poisons):
-            first = access.offsets + index * access.manner.element_bytes
-            for byte in range(min(access.manner.element_bytes, 8)) if storage.padding is not None else ():
-                is_padding = storage.padding[(first + byte) % len(storage.padding)]  # type: ignore[index, arg-type]
-                bad = bad & ~(is_padding.astype(np.int64) << byte)
-            self.demand(access.group, access.manner.instruction, bad, "is written to global memory", access.lanes)
+        place = group.batch.memory.place(group, manner, access.region.address)
+        array = group.batch.launch.names.array(place, group.frame.site(manner.instruction))
+        if not array.is_of_numbers or (array.element_bytes == 1 and manner.width > 1):
+            bad = poison.first_of([item * (item & poison.COMPUTED != 0) for item in poisons])
+        self.demand(group, manner.instruction, bad, "is written to global memory", access.lanes)
 
     def demand(self, group: Group, instruction: Instruction, bad: Array, use: str, lanes: Lanes | None = None) -> None:
         lanes = lanes or group.lanes
@@ -64,7 +63,7 @@ class Origins:
         value = lanes.first(is_bad)(bad)
         site, place, is_shuffle = list(self._numbers)[(value >> poison.ORIGIN_SHIFT) - 1]
         if place:
-            place = place._replace(offset=value % (1 << poison.ORIGIN_SHIFT) >> poison.OFFSET_SHIFT)
+            place = place._replace(offset=value % poison.COMPUTED >> poison.OFFSET_SHIFT)
         thread = group.batch.first_thread(lanes, is_bad)
         raise UninitializedUse(site, place, is_shuffle, group.frame.site(instruction), use, thread)
 

@@ -14,6 +14,7 @@ from nbgpu.simulator.types import UNITS, bits, uniform
 
 ALL_BYTES = 0xFF
 OFFSET_SHIFT, ORIGIN_SHIFT = 8, 46
+COMPUTED = 1 << ORIGIN_SHIFT - 1  # It has been through arithmetic, so it is no mere copy.
 CLEAN = uniform(0, np.int64)
 # For each set of bad bytes, the same set as a mask of bits.
 BIT_MASKS = np.array(
@@ -32,7 +33,7 @@ def first_of(poisons: Poisons) -> Array:
 
 def whole(poisons: Poisons, *values: Array) -> Array:
     poison = first_of(poisons)
-    return np.where(poison != 0, poison | ALL_BYTES, 0)
+    return np.where(poison != 0, poison | ALL_BYTES | COMPUTED, 0)
 
 
 def bad_bits(poison: Array | None, like: Array) -> Array:

@@ -62,7 +62,7 @@ class UninitializedUse(Fault):
 
     def explain(self, names: Names) -> errors.Error:
         if self.place:
-            headline = f"reads {element(self.place, names.array(self.place))}, which nothing has written"
+            headline = f"reads {element(self.place, names.array(self.place, self.site))}, which nothing has written"
             cure = CURES.get(self.place.extent.space, "")
         elif self.is_shuffle:
             headline = "shuffles from a lane that is not taking part"

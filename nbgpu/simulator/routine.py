@@ -9,7 +9,7 @@ from nbgpu.faults import NotSimulated
 from nbgpu.ptx.program import Function
 from nbgpu.ptx.provenance import Provenance
 from nbgpu.ptx.syntax import Instruction, Register
-from nbgpu.simulator import flow, instructions, loops  # noqa: F401  (`instructions` fills the table.)
+from nbgpu.simulator import flow, idioms, instructions, loops  # noqa: F401  (`instructions` fills the table.)
 from nbgpu.simulator.forms import Control, Form, Run
 from nbgpu.simulator.frames import FrameLayout
 from nbgpu.simulator.groups import Group
@@ -32,6 +32,7 @@ class Routine:
         self.numbers: dict[str, int] = {}
         self._types: dict[int, str] = {}
         self.blocks = flow.basic_blocks(function.body, function.line)
+        idioms.mark_idioms(self.blocks)
         flow.find_liveness(self.blocks, self.numbers)
         self._starts: dict[flow.Block, int] = {}
         count = 0

@@ -16,12 +16,12 @@ class SharedArray(NamedTuple):
 class SharedLayout:
     """An address is the array's true offset, which keeps its banks and alignment, under a tag that gives it bounds."""
 
-    def __init__(self, variables: list[Variable], dynamic_bytes: int) -> None:
+    def __init__(self, variables: list[Variable], dynamic_bytes: int, uses_reserved: bool) -> None:
         self.addresses: dict[str, int] = {}
         self._arrays: dict[int, SharedArray] = {}
         end = addresses.RESERVED_SHARED_BYTES
         for count, variable in enumerate(item for item in variables if not item.is_external):
-            start, tag = end + -end % variable.alignment, min(count + 1, addresses.SHARED_TAGS - 1)
+            start, tag = end + -end % variable.alignment, min(count + 1, addresses.RESERVED_SHARED_TAG - 1)
             end = start + variable.size_bytes
             self.addresses[variable.name] = (tag << addresses.SHARED_TAG_SHIFT) + start
             if tag in self._arrays:  # Out of tags: the last arrays share their bounds.
@@ -32,14 +32,19 @@ class SharedLayout:
         start = end + -end % max([16, *(item.alignment for item in dynamic)])
         self.addresses |= {item.name: start for item in dynamic}
         self._arrays[0] = SharedArray(dynamic[0].name if dynamic else "", start, dynamic_bytes)
-        self.size_bytes = start + dynamic_bytes
-        self.used_bytes: int = self.size_bytes - addresses.RESERVED_SHARED_BYTES
+        self._arrays[addresses.RESERVED_SHARED_TAG] = SharedArray("", 0, addresses.RESERVED_SHARED_BYTES)
+        self._first_byte = 0 if uses_reserved else addresses.RESERVED_SHARED_BYTES
+        self.used_bytes: int = start + dynamic_bytes - addresses.RESERVED_SHARED_BYTES
+        self.size_bytes = start + dynamic_bytes - self._first_byte
 
     def regions(self, blocks: int) -> dict[int, Region]:
         """Returns fresh memory for some blocks, by tag."""
-        storage = Storage("shared", self.used_bytes, blocks)
+        storage = Storage("shared", self.size_bytes, blocks)
+        if self._first_byte == 0:  # The driver clears its part.
+            storage.flags().reshape(blocks, -1)[:, : addresses.RESERVED_SHARED_BYTES] = 1
         regions = {}
         for tag, (symbol, start, size_bytes) in self._arrays.items():
             base = addresses.SHARED_BASE + (tag << addresses.SHARED_TAG_SHIFT)
-            regions[tag] = Region(storage, base + addresses.RESERVED_SHARED_BYTES, base + start, size_bytes, symbol)
+            if start >= self._first_byte:
+                regions[tag] = Region(storage, base + self._first_byte, base + start, size_bytes, symbol)
         return regions

@@ -7,6 +7,7 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.faults import Dim
+from nbgpu.simulator import addresses
 from nbgpu.simulator.lanes import WARP_SIZE
 
 if TYPE_CHECKING:
@@ -64,6 +65,7 @@ REGISTERS: dict[str, Getter] = {
     "%lanemask_ge": lambda batch: -_lane_bit(batch),
     "%dynamic_smem_size": lambda batch: batch.launch.shape.shared_mem_bytes,
     "%total_smem_size": lambda batch: batch.launch.shared.used_bytes,
+    "%reserved_smem_offset_1": lambda batch: addresses.RESERVED_SHARED_TAG << addresses.SHARED_TAG_SHIFT,
     # Where cooperative groups find the counter behind `grid.sync()`.
     "%envreg1": lambda batch: batch.launch.workspace_address >> 32,
     "%envreg2": lambda batch: batch.launch.workspace_address,

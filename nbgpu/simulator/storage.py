@@ -21,7 +21,6 @@ class Storage:
         # One for each byte that holds a value. None if all do. Untouched pages of zeros cost nothing.
         self.written: Array | None = None if is_initialized else np.zeros(self.data.size, np.uint8)
         self.origins: Array | None = None  # For each word that a copy left uninitialized: the poison that it came with.
-        self.padding: Array | None = None  # Which bytes of each element need hold no value.
 
     def first_bytes(self, lanes: Lanes) -> Array | None:
         """Returns where each lane's copy begins."""

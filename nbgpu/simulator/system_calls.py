@@ -106,7 +106,6 @@ def allocate(caller: Caller, size_bytes: int) -> int:
     if not 0 < size_bytes <= HEAP_BYTES - heap.malloc_bytes:
         return 0
     allocation = heap.allocate(size_bytes)
-    allocation.storage.padding = np.ones(1, bool)  # It is scratch memory.
     heap.from_malloc[allocation.address] = allocation
     heap.malloc_bytes += max(size_bytes, SMALLEST_BLOCK_BYTES)
     return allocation.address

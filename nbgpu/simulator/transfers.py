@@ -15,6 +15,14 @@ def read(access: Access) -> Array:
     return access.region.storage.data.view(UNITS[access.manner.width]).take(access.index)
 
 
+def same_bits(first: Array, second: Array) -> Array:
+    if first.itemsize <= 8:
+        return first == second
+    return np.logical_and.reduce(
+        [one == other for one, other in zip(unpack(first, UNITS[8]), unpack(second, UNITS[8]))]
+    )
+
+
 def read_poison(access: Access, count: int) -> list[Array] | None:
     """Returns the poison of each of the access's `count` elements, or None if all were written."""
     storage, width = access.region.storage, access.manner.width

@@ -1,6 +1,7 @@
 """One file for each family of instructions. Importing a family enters it in the table."""
 
 from nbgpu.simulator.instructions import (
+    async_copy,
     atomic,
     barrier,
     bitwise,
@@ -9,6 +10,7 @@ from nbgpu.simulator.instructions import (
     convert,
     floating,
     integer,
+    mbarrier,
     memory,
     move,
     video,
@@ -16,6 +18,7 @@ from nbgpu.simulator.instructions import (
 )
 
 __all__ = [
+    "async_copy",
     "atomic",
     "barrier",
     "bitwise",
@@ -24,6 +27,7 @@ __all__ = [
     "convert",
     "floating",
     "integer",
+    "mbarrier",
     "memory",
     "move",
     "video",

@@ -99,6 +99,7 @@ def atomic(form: Form, family: str, before: str, name: str, between: str, kind: 
     manner = Manner(
         form.instruction, address_operand(address), "updates", count * dtype.itemsize, dtype.itemsize, order, scope
     )
+    manner.is_seen = is_used
     locate = locator(form, manner, space)
     readers = [form.demanding_reader(source, kind, "goes into an atomic") for source in sources]
     writers = [form.writer(result, kind) for result in results] if is_used else []

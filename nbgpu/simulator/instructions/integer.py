@@ -123,11 +123,11 @@ def with_carry(name: str, takes_carry: str, part: str, sets_carry: str, kind: st
     """The carry flag comes and goes as one more operand."""
 
     def compute(*sources: Array) -> tuple[Array, Array]:
-        carry = sources[-1] if takes_carry else np.zeros((1, 1), bool)
+        carry = sources[-1] if takes_carry else np.full((1, 1), name == "sub")
         first = bits(PRODUCTS[part or "lo"](*sources[:2]) if name == "mad" else sources[0])
         second = bits(sources[2 if name == "mad" else 1])
-        if name == "sub":
-            return first - second - carry, (first < second) | ((first == second) & carry)
+        # Hardware subtracts by adding the complement, so its flag means "no borrow". NVIDIA's own code relies on that.
+        second = ~second if name == "sub" else second
         total = first + second + carry
         return total, (total < first) | ((total == first) & carry)
 

@@ -1,5 +1,6 @@
 """Loads, stores and fences."""
 
+import dataclasses
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -36,7 +37,7 @@ def read_modifiers(text: str, default_order: str = "weak") -> Modifiers:
     def find(pattern: str, default: str) -> str:
         return next((word for word in words if re.fullmatch(pattern, word)), default)
 
-    # A load that goes past the first cache, as `__ldcg` does, is the old way to see what other blocks wrote.
+    # `ld.cv` fetches anew each time, as a volatile load does.
     order = find("volatile|relaxed|acquire|release|acq_rel", "volatile" if "cv" in words else default_order)
     return Modifiers(
         find("global|shared|local|const|param", ""),
@@ -73,8 +74,8 @@ def address_operand(operand: Operand) -> Address:
     return operand
 
 
-@effect(rf"ldu?{MODIFIERS}{VALUE}")
-def load(form: Form, text: str, kind: str) -> Run:
+@effect(rf"ldu?(\.unobserved)?{MODIFIERS}{VALUE}")
+def load(form: Form, unobserved: str, text: str, kind: str) -> Run:
     space, order, scope, count = read_modifiers(text)
     results, element_bytes = flatten(form.operands[:1]), DTYPES[kind].itemsize
     if len(results) != count:
@@ -90,11 +91,12 @@ def load(form: Form, text: str, kind: str) -> Run:
         scope,
         used,
     )
+    manner.is_seen = True
     locate, writers = locator(form, manner, space), [form.writer(result, kind) for result in results]
 
     def run(group: Group) -> None:
         accesses = locate(group)
-        for observer in group.batch.launch.observers:
+        for observer in () if unobserved else group.batch.launch.observers:
             for access in accesses:
                 observer.access(access)
         value = assemble(group.lanes, accesses, [transfers.read(access) for access in accesses])
@@ -106,6 +108,23 @@ def load(form: Form, text: str, kind: str) -> Run:
                 else None
             )
             writers[index](group, part, bad)
+
+    return run
+
+
+@effect(rf"observe{MODIFIERS}{VALUE}")
+def observe(form: Form, text: str, kind: str) -> Run:
+    """Not PTX: see `idioms`. It shows an earlier load to the observers, for the lanes that turn out to use it."""
+    size_bytes = DTYPES[kind].itemsize
+    manner = Manner(form.instruction, address_operand(form.operands[0]), "reads", size_bytes, size_bytes)
+    locate, read = locator(form, manner, read_modifiers(text).space), form.reader(form.operands[1], "pred")
+
+    def run(group: Group) -> None:
+        if (selected := read(group)).any():
+            (access,) = locate(group)
+            lanes, pick = group.lanes.select(selected) if selected.size > 1 else (access.lanes, access.pick)
+            for observer in group.batch.launch.observers:
+                observer.access(dataclasses.replace(access, lanes=lanes, pick=pick))
 
     return run
 

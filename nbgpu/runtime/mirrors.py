@@ -1,0 +1,56 @@
+"""Copies of device memory that a launch works on in place of the originals."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from nbgpu.backend import Backend, Memory
+from nbgpu.runtime.packing import Packing
+
+ALIGNMENT = 256
+
+
+class Mirror(NamedTuple):
+    home: Backend
+    original: Memory
+    backend: Backend
+    copy: Memory
+    is_constant: bool
+
+    def fill(self) -> None:
+        _transfer(self.backend, self.copy, self.home, self.original)
+
+    def write_back(self) -> None:
+        if not self.is_constant:
+            _transfer(self.home, self.original, self.backend, self.copy)
+
+
+def mirror_buffers(backend: Backend, packing: Packing) -> list[Mirror]:
+    """Points the arguments to copies of the buffers that are on other devices. Overlap and alignment carry over."""
+    foreign = [(slot, buffer) for slot, buffer in packing.buffers if buffer._backend is not backend]
+    foreign.sort(key=lambda item: (item[1]._backend.spec, item[1].address))
+    mirrors = []
+    while foreign:
+        first = foreign[0][1]
+        start, end, count = first.address - first.address % ALIGNMENT, first.address + first.nbytes, 1
+        for _, buffer in foreign[1:]:
+            if buffer._backend is not first._backend or buffer.address >= end:
+                break
+            end, count = max(end, buffer.address + buffer.nbytes), count + 1
+        whole = backend.allocate(end - start)
+        for slot, buffer in foreign[:count]:
+            copy = whole.view(buffer.address - start, buffer.nbytes)
+            struct.pack_into("<Q", packing.bytes, slot.offset, copy.address)
+            mirrors.append(Mirror(buffer._backend, buffer._memory, backend, copy, slot.type.is_const))
+        foreign = foreign[count:]
+    return mirrors
+
+
+def _transfer(backend: Backend, destination: Memory, source_backend: Backend, source: Memory) -> None:
+    if backend is source_backend:
+        backend.copy(destination, source)
+        return
+    content = np.empty(source.size_bytes, np.uint8)
+    source_backend.download(content, source)
+    backend.upload(destination, content)

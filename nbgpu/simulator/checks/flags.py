@@ -1,0 +1,57 @@
+"""Passes releases from the threads that write a flag to those that read it."""
+
+import numpy as np
+
+from nbgpu.dtypes import Array
+from nbgpu.simulator.checks.order import THREAD, Order
+from nbgpu.simulator.checks.releases import runs_of
+from nbgpu.simulator.memory import Access
+
+BLOCK_SHIFT = 40
+
+
+class Flags:
+    """The releases that the bytes of one storage carry. One that reaches only its own block is kept under that too."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[bool, dict[int, int]] = {False: {}, True: {}}  # By whether they reach beyond the block.
+
+    def publish(self, order: Order, access: Access, wrote: Array | None) -> None:
+        manner, lanes = access.manner, access.lanes
+        is_global, releases = access.region.storage.space == "global", manner.order in ("release", "acq_rel")
+        if not releases and order.fenced(np.zeros(0, np.int64), False) is None:
+            return
+        writers = slice(None) if wrote is None else lanes.spread(wrote)
+        flat = lanes.spread(lanes.flat)[writers]
+        widest = None
+        for is_wide in (True, False) if is_global and manner.scope != "cta" else (False,):
+            saved = order.snapshot(flat) if releases else order.fenced(flat, is_wide)
+            if saved is None:
+                continue
+            has_news = saved[THREAD] > (0 if widest is None else widest)
+            widest = np.full(len(flat), np.iinfo(np.int64).max) if releases else saved[THREAD]
+            keys, nodes = self._keys(access, is_wide)[writers][has_news], self._nodes[is_wide]
+            own_flat, saved = flat[has_news], saved[:, has_news]
+            for places in runs_of(keys) if len(keys) else ():
+                key = int(keys[places[0]])
+                # An atomic passes on what the cell already carried. A store starts afresh.
+                nodes[key] = order.publish(
+                    own_flat[places], saved[:, places], nodes.get(key, 0) * (manner.verb == "updates")
+                )
+
+    def acquire(self, order: Order, access: Access) -> None:
+        for is_wide, nodes in self._nodes.items():
+            if not nodes:
+                continue
+            keys = self._keys(access, is_wide)
+            distinct, which = np.unique(keys, return_inverse=True) if len(keys) > 1 else (keys, np.zeros(1, np.int64))
+            found = np.array([nodes.get(key, 0) for key in distinct.tolist()])
+            if found.any():
+                needs_fence = access.manner.order in ("relaxed", "release")
+                order.acquire(access.lanes.spread(access.lanes.flat), found[which], needs_fence=needs_fence)
+
+    def _keys(self, access: Access, is_wide: bool) -> Array:
+        keys = access.index * access.manner.width
+        if not is_wide:
+            keys = keys | (access.lanes.blocks + access.group.batch.first_block) % (1 << 22) << BLOCK_SHIFT
+        return access.lanes.spread(keys)

@@ -1,0 +1,44 @@
+"""The wording of a data race."""
+
+from dataclasses import dataclass
+
+from nbgpu import errors
+from nbgpu.faults import Fault, Names, Place, Thread, element
+from nbgpu.simulator.checks.events import Deed
+
+PAST = {"reads": "read", "writes": "wrote", "updates": "updated"}
+CURES = {
+    "in flight": "Wait for the copy before touching what it fills, and then for the threads that started it.",
+    "scope": "An atomic with block scope is atomic only within its block: drop the `_block`, or widen the scope.",
+    "same line": "If they all contribute, use an atomic such as `atomicAdd`. Otherwise give each its own element.",
+    "warp": "Put `__syncwarp()` between the two: the lanes of a warp need not run in step.",
+    "block": "Put `__syncthreads()` between the two.",
+    "grid": "Blocks run in any order. Use an atomic or a second launch; or `__threadfence()` before raising a flag.",
+}
+
+
+@dataclass(eq=False)
+class Race(Fault):
+    place: Place
+    later: Deed
+    later_thread: Thread
+    earlier: Deed
+    earlier_thread: Thread
+    relation: str  # A key of CURES.
+
+    def explain(self, names: Names) -> errors.Error:
+        subject = element(self.place, names.array(self.place, self.later.site), whole=False)
+        later_lines, earlier_lines = names.quote(self.later.site), names.quote(self.earlier.site)
+        is_rewrite = later_lines == earlier_lines and "reads" not in (self.later.verb, self.earlier.verb)
+        relation = "same line" if is_rewrite and self.relation in ("warp", "block", "grid") else self.relation
+        earlier = "started to copy into" if relation == "in flight" else PAST[self.earlier.verb]
+        lines = [
+            f"{names.kernel} has a race on {subject}",
+            f"{self.later_thread} {self.later.verb} it",
+            *(f"  {text}" for text in later_lines),
+            f"{self.earlier_thread} {earlier} it, and nothing orders the two",
+            *(f"  {text}" for text in earlier_lines),
+            CURES[relation],
+            "If the algorithm tolerates this race, end either line with `// race: ok`.",
+        ]
+        return errors.DataRace("\n  ".join(lines), names.line(self.later.site))

@@ -1,0 +1,193 @@
+"""Barriers that live in shared memory, behind `cuda::barrier` and `cuda::pipeline`."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from nbgpu import errors
+from nbgpu.dtypes import Array
+from nbgpu.simulator import poison, transfers
+from nbgpu.simulator.forms import Form, Run
+from nbgpu.simulator.groups import Group
+from nbgpu.simulator.instructions.atomic import update_memory
+from nbgpu.simulator.instructions.memory import MODIFIERS, Locator, address_operand, locator, read_modifiers
+from nbgpu.simulator.memory import Access, Manner, assemble
+from nbgpu.simulator.reports import LaneFault, PlainFault
+from nbgpu.simulator.table import Operation, effect, operation
+from nbgpu.simulator.turns import Turns
+from nbgpu.simulator.types import uniform
+
+FIELD_BITS = 20
+FIELD = (1 << FIELD_BITS) - 1
+STATE = np.dtype(np.int64)
+
+
+class State(NamedTuple):
+    """The 64 bits are opaque to kernels, so the layout is ours."""
+
+    pending: Array
+    expected: Array
+    bytes_due: Array  # Modulo the field: bytes may land before they are announced.
+    phase: Array
+
+    @staticmethod
+    def of(raw: Array) -> "State":
+        return State(*(raw >> FIELD_BITS * index & FIELD for index in range(4)))
+
+    def packed(self) -> Array:
+        pending, expected, bytes_due, phase = self
+        return (
+            pending & FIELD
+            | (expected & FIELD) << FIELD_BITS
+            | (bytes_due & FIELD) << 2 * FIELD_BITS
+            | (phase & 1) << 3 * FIELD_BITS
+        )
+
+
+def _advance(raw: Array, arrivals: Array, drops: Array, new_bytes: Array) -> Array:
+    state = State.of(raw)
+    pending, expected, bytes_due = state.pending - arrivals, state.expected - drops, state.bytes_due + new_bytes & FIELD
+    is_complete = (pending == 0) & (bytes_due == 0)
+    return State(np.where(is_complete, expected, pending), expected, bytes_due, state.phase + is_complete).packed()
+
+
+def _apply(data: Array, cells: Array, *changes: Array) -> Array:
+    turns = Turns(cells)
+    totals = [np.add.reduceat(turns.sort(change), turns.starts) for change in changes]
+    own = turns.cells[turns.starts]
+    if (totals[0] > State.of(data[own]).pending).any():  # They span more than one phase.
+        return turns.one_by_one(data, _advance, *changes)
+    arrivals = turns.sort(changes[0])
+    earlier = np.cumsum(arrivals) - arrivals
+    found = data[turns.cells] - (earlier - earlier[turns.starts][turns.run])
+    data[own] = _advance(data[own], *totals)
+    return turns.unsort(found)
+
+
+def _locator(form: Form, index: int, text: str, verb: str, default_order: str) -> Locator:
+    space, order, scope, _ = read_modifiers(text, default_order)
+    manner = Manner(
+        form.instruction, address_operand(form.operands[index]), verb, 8, 8, order, scope, is_seen=verb == "reads"
+    )
+    return locator(form, manner, space)
+
+
+def _observe(form: Form, access: Access) -> None:
+    launch = access.group.batch.launch
+    if poisons := transfers.read_poison(access, 1):
+        launch.origins.demand(
+            access.group, form.instruction, poison.first_of(poisons), "is used as a barrier", access.lanes
+        )
+    for observer in launch.observers:
+        observer.access(access)
+
+
+def _update(form: Form, group: Group, accesses: list[Access], changes: list[Array]) -> Array:
+    found = []
+    for access in accesses:
+        _observe(form, access)
+        found.append(update_memory(access, STATE, _apply, [change.astype(STATE) for change in changes]))
+        for observer in group.batch.launch.observers:
+            observer.atomic_done(access, None)
+    return assemble(group.lanes, accesses, found)
+
+
+@effect(rf"mbarrier\.init{MODIFIERS}\.b64")
+def initialize(form: Form, text: str) -> Run:
+    locate, read = (
+        _locator(form, 0, text, "writes", "weak"),
+        form.demanding_reader(form.operands[1], "u32", "is a barrier's count"),
+    )
+
+    def run(group: Group) -> None:
+        count, zero = read(group).astype(STATE), uniform(0, STATE)
+        if (is_bad := (count < 1) | (count > FIELD)).any():
+            headline, cure = "starts a barrier with a count out of range", f"It must be from 1 to {FIELD}."
+            raise LaneFault(
+                is_bad,
+                form.instruction,
+                functools.partial(PlainFault, kind=errors.BadSync, headline=headline, cure=cure),
+            )
+        value = State(count, count, zero, zero).packed().view(np.uint64)
+        for access in locate(group):
+            for observer in group.batch.launch.observers:
+                observer.access(access, access.pick(value))
+            transfers.write(access, access.pick(value))
+
+    return run
+
+
+@effect(rf"mbarrier\.inval{MODIFIERS}\.b64")
+def invalidate(form: Form, text: str) -> Run:
+    return lambda group: None
+
+
+@effect(rf"mbarrier\.arrive(_drop)?(\.expect_tx)?(?:\.noComplete)?{MODIFIERS}\.b64")
+def arrive(form: Form, drops: str, expects_bytes: str, text: str) -> Run:
+    locate, write = _locator(form, 1, text, "updates", "release"), form.writer(form.operands[0], "b64")
+    read = form.demanding_reader(form.operands[2], "u32", "is counted at a barrier") if form.operands[2:] else None
+
+    def run(group: Group) -> None:
+        one, zero = uniform(1, STATE), uniform(0, STATE)
+        amount = read(group) if read else one
+        arrivals = one if expects_bytes else amount
+        write(
+            group,
+            _update(
+                form, group, locate(group), [arrivals, arrivals if drops else zero, amount if expects_bytes else zero]
+            ),
+        )
+
+    return run
+
+
+@effect(rf"mbarrier\.(expect|complete)_tx{MODIFIERS}\.b64")
+def count_bytes(form: Form, action: str, text: str) -> Run:
+    locate, read = (
+        _locator(form, 0, text, "updates", "relaxed"),
+        form.demanding_reader(form.operands[1], "s32", "is counted at a barrier"),
+    )
+
+    def run(group: Group) -> None:
+        zero = uniform(0, STATE)
+        _update(form, group, locate(group), [zero, zero, read(group) if action == "expect" else -read(group)])
+
+    return run
+
+
+@effect(rf"mbarrier\.(?:test|try)_wait(\.parity)?{MODIFIERS}\.b64")
+def wait(form: Form, by_parity: str, text: str) -> Run:
+    locate, write = _locator(form, 1, text, "reads", "acquire"), form.writer(form.operands[0], "pred")
+    read = form.demanding_reader(form.operands[2], "s32" if by_parity else "s64", "says which phase to wait for")
+
+    def run(group: Group) -> None:
+        phase, accesses = read(group) if by_parity else State.of(read(group)).phase, locate(group)
+        for access in accesses:
+            _observe(form, access)
+        current = State.of(assemble(group.lanes, accesses, [transfers.read(access) for access in accesses]).view(STATE))
+        write(group, current.phase != phase & 1)
+
+    return run
+
+
+@operation(r"mbarrier\.pending_count\.b64")
+def pending_count() -> Operation:
+    return Operation(lambda raw: State.of(raw).pending.astype(np.uint32), ["u32"], ["s64"])
+
+
+@effect(rf"cp\.async\.mbarrier\.arrive(\.noinc)?{MODIFIERS}\.b64")
+def arrive_after_copies(form: Form, counts: str, text: str) -> Run:
+    locate = _locator(form, 0, text, "updates", "release")
+
+    def run(group: Group) -> None:
+        accesses, zero = locate(group), uniform(0, STATE)
+        group.batch.copies.wait(group, None)
+        _update(form, group, accesses, [uniform(bool(counts), STATE), zero, zero])
+
+    return run
+
+
+@effect(r"fence\.proxy\.(?:async|alias)(?:\.global|\.shared::\w+)?|fence\.mbarrier_init\.release\.cluster")
+def proxy_fence(form: Form) -> Run:
+    return lambda group: None

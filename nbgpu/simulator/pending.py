@@ -1,0 +1,64 @@
+"""Asynchronous copies in flight. They land as late as is legal, so that a missing wait shows."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from nbgpu.dtypes import Array
+from nbgpu.simulator import transfers
+from nbgpu.simulator.groups import Group
+from nbgpu.simulator.lanes import Lanes
+from nbgpu.simulator.memory import Access
+
+
+class Copy(NamedTuple):
+    destination: Access
+    value: Array
+    poisons: list[Array] | None
+    commit: Array  # For each lane: how many groups it had committed when it started this copy.
+
+    def part(self, mask: Array) -> "Copy":
+        if mask.all():
+            return self
+        lanes, pick = self.destination.lanes.select(mask)
+        destination = dataclasses.replace(self.destination, lanes=lanes, offsets=pick(self.destination.offsets))
+        return Copy(destination, pick(self.value), self.poisons and list(map(pick, self.poisons)), pick(self.commit))
+
+
+class Copies:
+    def __init__(self, batch_shape: tuple[int, int]) -> None:
+        self._shape = batch_shape
+        self._commits: Array | None = None
+        self.in_flight: list[Copy] = []
+
+    def start(self, destination: Access, value: Array, poisons: list[Array] | None) -> None:
+        for observer in destination.group.batch.launch.observers:
+            observer.access(destination)
+        self.in_flight.append(Copy(destination, value, poisons, destination.lanes.gather(self._counts()).copy()))
+
+    def commit(self, lanes: Lanes) -> None:
+        lanes.scatter(self._counts(), lanes.gather(self._counts()) + 1)
+
+    def wait(self, group: Group, allowed: int | None) -> None:
+        """Lands all but the latest `allowed` groups of these threads' copies; or, with None, all of them."""
+        due = np.zeros(self._shape, np.int64)
+        group.lanes.scatter(
+            due, np.full((1, 1), 1 << 62) if allowed is None else group.lanes.gather(self._counts()) - allowed
+        )
+        copies, self.in_flight = self.in_flight, []
+        for copy in copies:
+            lands = copy.commit < copy.destination.lanes.gather(due)
+            if not lands.all():
+                self.in_flight.append(copy.part(~lands))
+            if lands.any():
+                destination, value, poisons, _ = copy.part(lands)
+                destination = dataclasses.replace(destination, manner=destination.manner.landing)
+                for observer in group.batch.launch.observers:
+                    observer.access(destination, value)
+                transfers.write(destination, value, poisons)
+
+    def _counts(self) -> Array:
+        if self._commits is None:
+            self._commits = np.zeros(self._shape, np.int64)
+        return self._commits

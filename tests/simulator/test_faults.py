@@ -1,0 +1,125 @@
+import _thread
+import threading
+
+import numpy as np
+import pytest
+
+import nbgpu
+
+pytestmark = pytest.mark.usefixtures("simulator")
+ONE = {"grid_dim": 1, "block_dim": 1}
+
+
+def report(kernel, *args, **shape):
+    with pytest.raises(nbgpu.Error) as caught:
+        kernel(*args, **ONE | shape)
+    return type(caught.value), caught.value.line, str(caught.value).splitlines()
+
+
+def test_the_report_of_the_main_job(kernel_from):
+    source = """__global__ void saxpy(float a, const float* x, float* y, int n) {
+      int i = blockIdx.x * blockDim.x + threadIdx.x;
+      y[i] += a * x[i];
+    }"""
+    x, y = np.ones(1000, np.float32), np.ones(1000, np.float32)
+    assert report(kernel_from(source), 2, x, y, 1000, grid_dim=4, block_dim=256) == (
+        nbgpu.OutOfBounds,
+        3,
+        [
+            "saxpy reads x[1000], but x has 1000 elements",
+            "  source, line 3:   y[i] += a * x[i];",
+            "  thread (232, 0, 0) of block (3, 0, 0), and 23 more",
+        ],
+    )
+    assert (y == 1).all()
+    assert report(kernel_from(source), 2, x, y, 1000, grid_dim=400, block_dim=256)[2][2].endswith("and 101399 more")
+
+
+ACCESSES = {
+    "below": ("x[i - 6] = 1", "writes x[-1], but x has 8 elements"),
+    "unsigned wrap": ("x[unsigned(i) - 6] = 1", "writes x[4294967295], but x has 8 elements"),
+    "atomic": ("atomicAdd(x + 2 * i, 1)", "updates x[10], but x has 8 elements"),
+    "vector": ("((int4*)x)[i - 3] = int4{}", "writes x[8:12], but x has 8 elements"),
+    "null": ("*x = absent[i]", "reads absent[5], but absent is a null pointer"),
+    "field": ("view.data[i] = 1", "writes view.data[5], but view.data has 3 elements"),
+    "shared": ("__shared__ volatile int s[5], t[9]; t[i] = 1; s[i] = 1", "writes s[5], but s has 5 elements"),
+    "matrix": (
+        "__shared__ View m[5][3]; m[i][1] = view; view = m[*x][0]; *view.data = 0",
+        "writes m[5][1], but m has 5 by 3",
+    ),
+    "dynamic": ("extern __shared__ volatile int d[]; d[i] = 1", "writes d[5], but d has 0 elements"),
+    "local": (
+        "int a[5] = {}, b[9] = {}; a[*x] = b[x[1]] = 1; *x = a[i] + b[i]",
+        "reads a[5], but a has 5 elements",
+    ),
+    "constant": ("*x = table[i - 3][1]", "reads table[2][1], but table has 2 by 3 elements"),
+    "wild": ("*(int*)(0x7f0000001000 + 4ll * i) = 1", "writes through a pointer to no memory"),
+    "misaligned": ("*(volatile double*)(x + i) = 1", "writes 8 bytes at x[5], whose address is not a multiple of 8"),
+    "assert": ("assert(i < 5)", "fails assert(i < 5)"),
+    "trap": ("if (i) __trap()", "traps"),
+}
+KINDS = {"misaligned": nbgpu.Misaligned, "assert": nbgpu.DeviceAssert, "trap": nbgpu.DeviceAssert}
+
+
+@pytest.mark.parametrize("name", ACCESSES)
+def test_each_kind_of_fault_is_named(kernel_from, name):
+    statement, words = ACCESSES[name]
+    source = f"""struct View {{ double* data; }}; __constant__ short table[2][3];
+    __global__ void k(int* x, const int* absent, View view, int i) {{
+      {statement};
+    }}"""
+    kind, line, text = report(kernel_from(source), np.zeros(8, np.int32), None, (np.zeros(3),), 5)
+    assert (kind, line) == (KINDS.get(name, nbgpu.OutOfBounds), 3)
+    assert words in text[0]
+
+
+def test_the_lowest_thread_is_named_even_if_it_faults_later(kernel_from):
+    source = """__global__ void k(volatile int* x, int* out) {
+      int i = (blockIdx.y * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+      int right = x[i + 1];
+      out[i] = right + x[i - 1];
+    }"""
+    _, line, text = report(
+        kernel_from(source), np.zeros(64, "i4"), np.zeros(64, "i4"), grid_dim=(1, 2), block_dim=(8, 4)
+    )
+    assert (line, text[2]) == (4, "  thread (0, 0, 0) of block (0, 0, 0), and 1 more")
+
+
+def test_a_buffer_passed_twice_and_a_view_keep_their_own_names_and_bounds(kernel_from):
+    kernel = kernel_from("__global__ void k(const int* a, const int* b, int* out, int i) { *out = a[0] + b[i]; }")
+    whole = nbgpu.context().to_device(np.zeros(9, np.int32))
+    kernel(whole[2:5], whole[2:5], whole[8:], 2, **ONE)
+    assert report(kernel, whole[2:5], whole[2:5], whole[8:], 3)[2][0] == "k reads b[3], but b has 3 elements"
+    vectors = kernel_from("__global__ void k(float4* x) { *x = float4{}; }")
+    assert report(vectors, nbgpu.context().to_device(np.zeros(5, np.float32))[1:])[0] is nbgpu.Misaligned
+
+
+@pytest.mark.parametrize("inlining", ["__forceinline__", "__noinline__"])
+def test_a_fault_in_a_header_names_both_lines(tmp_path, inlining):
+    (tmp_path / "get.h").write_text(f"\n{inlining} __device__ int get(int* x, int i) {{ return x[i]; }}")
+    source = '#include "get.h"\n__global__ void k(int* x, int i) {\n  x[0] = get(x, i);\n}'
+    _, line, text = report(nbgpu.compile(source, include_dirs=[tmp_path]).k, np.zeros(2, np.int32), 2)
+    assert (line, text[0]) == (3, "k reads x[2], but x has 2 elements")
+    assert [item.split(":")[0] for item in text[1:3]] == ["  get.h, line 2", "  source, line 3"]
+
+
+def test_an_unknown_instruction_is_named_if_it_is_reached(kernel_from):
+    source = """__global__ void k(float* x, unsigned long long texture) {
+      if (texture)
+        *x = tex1Dfetch<float>(texture, 0);
+    }"""
+    kernel_from(source)(np.zeros(1, np.float32), 0, **ONE)
+    kind, line, text = report(kernel_from(source), np.zeros(1, np.float32), 1)
+    assert (kind, line, text[0]) == (nbgpu.Unsupported, 3, "k uses `tex.1d.v4.f32.s32`, which the simulator cannot run")
+
+
+def test_an_endless_kernel_can_be_interrupted(kernel_from):
+    kernel = kernel_from("__global__ void k(volatile int* x, int step) { while (x[0] != 1) x[1] += step; x[1] = 9; }")
+    x = np.zeros(2, np.int32)
+    threading.Timer(0.3, _thread.interrupt_main).start()
+    with pytest.raises(KeyboardInterrupt):
+        kernel(x, 1, **ONE)
+    assert x.tolist() == [0, 0]
+    x[0] = 1
+    kernel(x, 1, **ONE)
+    assert x.tolist() == [1, 9]
