@@ -24,6 +24,10 @@ class Memory(Protocol):
     address: int
     size_bytes: int
 
+    @property
+    def position(self) -> int:
+        """Like `address`, but two memories overlap exactly if their positions say so."""
+
     def view(self, offset_bytes: int, size_bytes: int) -> "Memory":
         """Returns a part, with bounds of its own, that keeps the whole alive."""
 

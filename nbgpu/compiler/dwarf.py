@@ -1,12 +1,16 @@
 """Reads parameter names and struct layouts from the debug information in PTX."""
 
+import contextlib
+import functools
 import inspect
 import io
+import itertools
 import re
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+from elftools.dwarf.die import DIE
 from elftools.dwarf.dwarfinfo import DebugSectionDescriptor, DwarfConfig, DWARFInfo
 
 from nbgpu.compiler.cpp_types import KNOWN, CppType, Field, FixedArray, Parameter, Pointer, Scalar, Struct, WideInteger
@@ -15,6 +19,7 @@ from nbgpu.ptx.program import Program
 
 Entry = Any  # A pyelftools DIE.
 KINDS = {2: "b", 4: "f", 5: "i", 6: "i"}  # By DW_AT_encoding; the rest are unsigned.
+BYTES_BEFORE_NAME = 24
 TRANSPARENT = ("typedef", "const_type", "volatile_type", "restrict_type")
 
 
@@ -22,29 +27,43 @@ class DebugInfo:
     def __init__(self, program: Program) -> None:
         sections: dict[str, Any] = {name: None for name in inspect.signature(DWARFInfo).parameters if name != "config"}
         sections.update({f"{name}_sec": _section(program, name) for name in ("debug_info", "debug_abbrev")})
-        self._symbols: dict[str, Entry] = {}
-        self._locals: list[Entry] = []
+        self._content = sections["debug_info_sec"].stream.getvalue()
+        self._units: list[Any] = (
+            list(DWARFInfo(DwarfConfig(True, "x64", 8), **sections).iter_CUs()) if self._content else []
+        )
         self._structs: dict[int, Struct] = {}
-        if "debug_info" in program.sections:
-            for unit in DWARFInfo(DwarfConfig(True, "x64", 8), **sections).iter_CUs():
-                for entry in unit.iter_DIEs():
-                    if symbol := _text(entry, "MIPS_linkage_name") or _text(entry, "linkage_name"):
-                        self._symbols[symbol] = entry
-                    elif _tag(entry) == "variable":
-                        self._locals.append(entry)
 
     def parameters(self, symbol: str) -> list[Parameter] | None:
-        if symbol not in self._symbols:
+        function = self._function_near(symbol) or self._find("subprogram", symbol)
+        if function is None:
             return None
-        entries = _children(self._symbols[symbol], "formal_parameter")
+        entries = _children(function, "formal_parameter")
         return [Parameter(_text(entry, "name"), self._complete(_target(entry))) for entry in entries]
 
     def variable(self, symbol: str) -> CppType | None:
-        return self._type(_target(self._symbols[symbol])) if symbol in self._symbols else None
+        entry = self._find("variable", symbol)
+        return None if entry is None else self._type(_target(entry))
 
     def local_variables(self, names: Collection[str]) -> list[Parameter]:
-        entries = [entry for entry in self._locals if _text(entry, "name") in names]
+        entries = [entry for entry in self._entries if _tag(entry) == "variable" and _text(entry, "name") in names]
         return [Parameter(_text(entry, "name"), self._complete(_target(entry))) for entry in entries]
+
+    @functools.cached_property
+    def _entries(self) -> list[Entry]:
+        return [entry for unit in self._units for entry in unit.iter_DIEs()]
+
+    def _find(self, tag: str, symbol: str) -> Entry:
+        return next((entry for entry in self._entries if _tag(entry) == tag and _symbol(entry) == symbol), None)
+
+    def _function_near(self, symbol: str) -> Entry:
+        """Reading all of CUB's entries takes as long as compiling it. This looks just before the name."""
+        for match in re.finditer(re.escape(symbol.encode()) + b"\0", self._content):
+            for unit, distance in itertools.product(self._units, range(1, BYTES_BEFORE_NAME)):
+                with contextlib.suppress(Exception):  # Most offsets are not the start of an entry.
+                    entry = DIE(unit, unit.dwarfinfo.debug_info_sec.stream, match.start() - distance)
+                    if _tag(entry) == "subprogram" and _symbol(entry) == symbol and _spans(entry, match.start()):
+                        return unit.get_DIE_from_refaddr(entry.offset)
+        return None
 
     def _complete(self, entry: Entry) -> CppType:
         return self._type(entry) or Struct("void", 0)
@@ -77,7 +96,7 @@ class DebugInfo:
             if "DW_AT_declaration" in member.attributes:  # Static.
                 continue
             name, kind, offset = _text(member, "name"), self._complete(_target(member)), _offset(member)
-            if name:
+            if name and not name.startswith("__b_"):  # Older compilers name a base class so.
                 struct.fields.append(Field(name, kind, offset, _bits(member), is_union))
             elif isinstance(kind, Struct):  # A base class or an unnamed union lends its fields.
                 struct.fields += [
@@ -88,11 +107,12 @@ class DebugInfo:
 
 
 def _section(program: Program, name: str) -> DebugSectionDescriptor:
-    content = bytearray()
-    for bits, items in re.findall(r"\.b(\d+)\s+([^\n]*)", program.sections.get(name, "")):
-        for item in items.split(","):
-            # Labels become zero: they give addresses, which we do not need.
-            content += (int(item) if item.strip().isdecimal() else 0).to_bytes(int(bits) // 8, "little")
+    def as_bytes(match: re.Match[str]) -> str:
+        # Labels become zero: they give addresses, which we do not need.
+        return ",".join(map(str, (int(match[2]) if match[2].isdecimal() else 0).to_bytes(int(match[1]) // 8, "little")))
+
+    text = re.sub(r"\.b(16|32|64)\s+(\S+)", as_bytes, program.sections.get(name, ""))
+    content = bytes(map(int, text.replace(".b8", ",").replace(",", " ").split()))
     return DebugSectionDescriptor(io.BytesIO(content), name, 0, len(content), 0)
 
 
@@ -116,6 +136,14 @@ def _number(entry: Entry, name: str) -> int:
 def _text(entry: Entry, name: str) -> str:
     attribute = entry.attributes.get(f"DW_AT_{name}")
     return attribute.value.decode(errors="replace") if attribute else ""
+
+
+def _symbol(entry: Entry) -> str:
+    return _text(entry, "MIPS_linkage_name") or _text(entry, "linkage_name")
+
+
+def _spans(entry: Entry, offset: int) -> bool:
+    return "DW_AT_low_pc" in entry.attributes and any(item.offset == offset for item in entry.attributes.values())
 
 
 def _shape(entry: Entry) -> tuple[int, ...]:

@@ -17,6 +17,10 @@ class GpuMemory:
     size_bytes: int
     owner: object = None
 
+    @property
+    def position(self) -> int:
+        return self.address
+
     def view(self, offset_bytes: int, size_bytes: int) -> "GpuMemory":
         return GpuMemory(self.address + offset_bytes, size_bytes, self)
 

@@ -1,5 +1,6 @@
 """The parts of a parsed PTX function."""
 
+import functools
 import re
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -88,11 +89,11 @@ class Instruction:
     trace: tuple[SourceLine, ...]  # Where it came from: the innermost line first, then each call that inlined it.
     line: int  # In the PTX.
 
-    @property
+    @functools.cached_property
     def family(self) -> str:
         return self.opcode.partition(".")[0]
 
-    @property
+    @functools.cached_property
     def has_result(self) -> bool:
         if not self.operands or NO_RESULT.match(self.opcode):
             return False
@@ -100,11 +101,11 @@ class Instruction:
             return isinstance(self.operands[0], Vector)
         return not isinstance(self.operands[0], Address)
 
-    @property
+    @functools.cached_property
     def writes(self) -> list[str]:
         return registers_in(self.operands[0]) if self.has_result else []
 
-    @property
+    @functools.cached_property
     def reads(self) -> list[str]:
         sources = self.operands[1:] if self.has_result else self.operands
         return [name for operand in (self.guard, *sources) for name in registers_in(operand)]

@@ -1,5 +1,6 @@
 """Parses the declarations of variables, and their initial values."""
 
+import ctypes
 import math
 import re
 import struct
@@ -17,12 +18,13 @@ REFERENCE = re.compile(rf"(?:0[xX]([0-9a-fA-F]{{2,16}})\()?(?:generic\()?({NAME}
 def parse_variables(text: str, line: int) -> list[Variable]:
     """Parses one declaration, such as `.shared .align 4 .b8 tile[128]`, without its semicolon."""
     head, _, initializer = text.partition("=")
-    position, alignment, qualifiers = 0, 0, []
+    position, alignment = 0, 0
+    qualifiers: dict[str, None] = {}
     while match := QUALIFIER.match(head, position):
         position = match.end()
         if match[1] and "ptr" not in qualifiers:  # After `.ptr`, it describes what the parameter points to.
             alignment = int(match[1])
-        qualifiers.append(match[2] or "")
+        qualifiers[match[2] or ""] = None
     space = next((word for word in qualifiers if word in SPACES), None)
     kind = next((word for word in qualifiers if type_bytes(word) or word == "pred"), None)
     if space is None or kind is None:
@@ -55,7 +57,7 @@ def initial_values(variable: Variable) -> list[int | tuple[Symbol, int]]:
     """Returns each element's bits, or the symbol whose address it holds and how far right to shift that address."""
     values: list[int | tuple[Symbol, int]] = []
     for item in re.findall(r"[^{},]+", "".join(variable.initializer.split())):
-        if item.isdecimal() and item[0] != "0" and variable.type[0] != "f":  # Nearly all are; tables can be long.
+        if re.fullmatch(r"[1-9][0-9]{0,19}", item) and variable.type[0] != "f":  # Nearly all are; tables can be long.
             values.append(int(item))
         elif match := REFERENCE.fullmatch(item):
             shift = max(int(match[1] or "ff", 16).bit_length() - 8, 0)
@@ -79,5 +81,6 @@ def immediate_bits(number: Immediate, kind: str) -> int:
             "<f" if number.float_bytes == 4 else "<d", int(value).to_bytes(number.float_bytes, "little")
         )
     if kind in ("f32", "f64") or isinstance(value, float):
-        return int.from_bytes(struct.pack("<f" if size == 4 else "<d", value), "little")
+        real = float(value) if abs(value) < 1 << 1023 or isinstance(value, float) else math.inf
+        return int.from_bytes(ctypes.c_float(real) if size == 4 else ctypes.c_double(real), "little")
     return value % (1 << 8 * size)

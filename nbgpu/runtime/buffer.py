@@ -19,11 +19,11 @@ from nbgpu.runtime.scalars import Mismatch, describe, scalar_bytes
 class DeviceBuffer:
     """A C-contiguous array on a device. Make one with `to_device` or `enqueue_create_buffer`."""
 
-    __slots__ = ("__weakref__", "_address", "_backend", "_dtype", "_likeness", "_memory", "_shape")
+    __slots__ = ("__weakref__", "_backend", "_dtype", "_likeness", "_memory", "_packed_address", "_shape")
 
     def __init__(self, backend: Backend, memory: Memory, shape: tuple[int, ...], dtype: DType) -> None:
         self._backend, self._memory, self._shape, self._dtype = backend, memory, shape, dtype
-        self._address = memory.address
+        self._packed_address = memory.address.to_bytes(8, "little")
         # Buffers that agree in this pass the same checks. It is a string because a string remembers its hash.
         self._likeness = f"{backend.spec} {dtype.str} {dtype.type.__name__} {dtype.fields} {memory.size_bytes}"
 
@@ -50,7 +50,7 @@ class DeviceBuffer:
     @property
     def address(self) -> int:
         """The device address, for building tables of pointers. It is valid while this buffer lives."""
-        return self._address
+        return self._memory.address
 
     @entry_point
     def to_numpy(self) -> Array:
@@ -220,7 +220,9 @@ def _copy_to_host(destination: Array, source: Any) -> None:
 
 def _copy_on_device(destination: DeviceBuffer, source: DeviceBuffer) -> None:
     backend, memory = destination._backend, source._memory
-    if abs(destination.address - source.address) < source.nbytes:  # The driver's copy is undefined where they overlap.
+    if (
+        abs(destination._memory.position - memory.position) < source.nbytes
+    ):  # The driver's copy is undefined where they overlap.
         memory = backend.allocate(source.nbytes)
         backend.copy(memory, source._memory)
     backend.copy(destination._memory, memory)

@@ -1,9 +1,10 @@
 """A `__global__` function, as Python calls it."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from nbgpu.backend import Backend
 from nbgpu.compiler import templates
@@ -24,10 +25,12 @@ if TYPE_CHECKING:
 ALL_KERNELS: "weakref.WeakSet[Kernel]" = weakref.WeakSet()
 
 
-class Kernel:
-    # `__call__` is a slot, so that each kernel has a launch function of its own, with no method in between.
-    __slots__ = ("__call__", "__weakref__", "_given", "_instances", "_launches", "module", "name")
-    __call__: Callable[..., None]
+class Kernel(functools.partial[None]):
+    # A `partial` hands its arguments to the launch function without leaving C. A `__call__` method would add a tenth
+    # to the cost of a launch.
+
+    def __new__(cls, *_: Any) -> Self:
+        return super().__new__(cls, cls._first_call)
 
     def __init__(self, module: "Module", name: str, given: tuple[str, ...] = ()) -> None:
         self.module, self.name, self._given = module, name, given
@@ -102,6 +105,10 @@ class Kernel:
             self._instances[given] = instance
         return self._instances[given]
 
+    def __get__(self, *_: Any) -> Self:
+        """As an attribute of a class, it must not turn into a method."""
+        return self
+
     __iter__ = None  # Or Python would try `kernel[0]`, `kernel[1]` and so on.
 
     def __repr__(self) -> str:
@@ -113,11 +120,15 @@ class Kernel:
     def _forget(self) -> None:
         """Drops what was worked out for the session's device and the current code."""
         self._launches: dict[tuple[Backend, Backend | None], Callable[..., None]] = {}
-        self.__call__ = self._first_call
+        self._point_to(self._first_call)
+
+    def _point_to(self, launch: Callable[..., None]) -> None:
+        super().__setstate__((launch, (), {}, vars(self)))  # type: ignore[misc]
 
     @entry_point
     def _first_call(self, /, *args: Any, **named: Any) -> None:
-        launch = self.__call__ = self._launch_for(context()._backend)
+        launch = self._launch_for(context()._backend)
+        self._point_to(launch)
         launch(*args, **named)
 
     def _launch_in(self, device: DeviceContext, args: Sequence[Any], named: Mapping[str, Any]) -> None:

@@ -29,18 +29,22 @@ class Mirror(NamedTuple):
 def mirror_buffers(backend: Backend, packing: Packing) -> list[Mirror]:
     """Points the arguments to copies of the buffers that are on other devices. Overlap and alignment carry over."""
     foreign = [(slot, buffer) for slot, buffer in packing.buffers if buffer._backend is not backend]
-    foreign.sort(key=lambda item: (item[1]._backend.spec, item[1].address))
+    foreign.sort(key=lambda item: (item[1]._backend.spec, item[1]._memory.position))
     mirrors = []
     while foreign:
         first = foreign[0][1]
-        start, end, count = first.address - first.address % ALIGNMENT, first.address + first.nbytes, 1
+        start, end, count = (
+            first._memory.position - first._memory.position % ALIGNMENT,
+            first._memory.position + first.nbytes,
+            1,
+        )
         for _, buffer in foreign[1:]:
-            if buffer._backend is not first._backend or buffer.address >= end:
+            if buffer._backend is not first._backend or buffer._memory.position >= end:
                 break
-            end, count = max(end, buffer.address + buffer.nbytes), count + 1
+            end, count = max(end, buffer._memory.position + buffer.nbytes), count + 1
         whole = backend.allocate(end - start)
         for slot, buffer in foreign[:count]:
-            copy = whole.view(buffer.address - start, buffer.nbytes)
+            copy = whole.view(buffer._memory.position - start, buffer.nbytes)
             struct.pack_into("<Q", packing.bytes, slot.offset, copy.address)
             mirrors.append(Mirror(buffer._backend, buffer._memory, backend, copy, slot.type.is_const))
         foreign = foreign[count:]

@@ -23,7 +23,7 @@ MISSING = object()
 CODES = {"i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q", "b1": "?"}
 CODES |= {"f2": "e", "f4": "f", "f8": "d"}
 # `struct` itself refuses an integer that does not fit, but would take a truth value or a float from anything.
-CONDITIONS = {"?": "({0} is True or {0} is False)"} | dict.fromkeys("efd", "type({0}) in reals")
+CONDITIONS = {"?": "({0} is True or {0} is False)"} | dict.fromkeys("efd", "(type({0}) is float or type({0}) in reals)")
 REALS = frozenset({float, int, np.float16, np.float32, np.float64})
 
 TEMPLATE = """
@@ -60,7 +60,7 @@ class FastPath:
     def __init__(self, entry: Entry, general: General) -> None:
         self._local = Plans()
         names = [f"argument_{index}" for index in range(len(entry.types))]
-        codes = ["Q" if isinstance(kind, Pointer) else _code(kind) for kind in entry.types]
+        codes = ["8s" if isinstance(kind, Pointer) else _code(kind) for kind in entry.types]
         self._pointers = [index for index, kind in enumerate(entry.types) if isinstance(kind, Pointer)]
         self._is_possible = all(codes)
         layout = "<"
@@ -73,7 +73,7 @@ class FastPath:
             conditions=" and ".join(["not (extra or named)", *conditions]) if self._is_possible else "False",
             likenesses=", ".join(f"{names[index]}._likeness" for index in self._pointers),
             values=", ".join(
-                f"{name}._address" if index in self._pointers else name for index, name in enumerate(names)
+                f"{name}._packed_address" if index in self._pointers else name for index, name in enumerate(names)
             ),
         )
         scope: dict[str, Any] = {"__name__": __name__, "MISSING": MISSING, "Error": Error}

@@ -72,6 +72,10 @@ class Barriers:
             observer.barrier_arrival(batch, number, lanes)
         batch.schedule(group, wait.next_pc)
 
+    @property
+    def suspicion(self) -> Standoff | None:
+        return self._mismatches[min(self._mismatches)] if self._mismatches else None
+
     def release(self) -> bool:
         return sum(self._release(barrier) for barrier in self._barriers.values() if barrier.waiting) > 0
 

@@ -11,6 +11,7 @@ from nbgpu.dtypes import Array
 from nbgpu.faults import Site, Thread
 from nbgpu.simulator import special
 from nbgpu.simulator.barriers import SAME_BARRIER, Barriers
+from nbgpu.simulator.checks.report import Race
 from nbgpu.simulator.frames import Frame, Level
 from nbgpu.simulator.groups import Group, merge
 from nbgpu.simulator.lanes import Grid, Lanes
@@ -18,7 +19,7 @@ from nbgpu.simulator.loops import Loop
 from nbgpu.simulator.memory import Memory
 from nbgpu.simulator.pending import Copies
 from nbgpu.simulator.polling import Pollers, Watch
-from nbgpu.simulator.reports import LaneFault, Standoff
+from nbgpu.simulator.reports import LaneFault, Standoff, UninitializedUse
 from nbgpu.simulator.warp_meetings import WarpMeetings
 
 if TYPE_CHECKING:
@@ -164,6 +165,8 @@ class Batch:
             self.launch.ticks += pc + 1 - group.pc
             group.pc = pc
             step.run(group)
+        except (Race, UninitializedUse) as fault:
+            raise self.barriers.suspicion or fault from None  # Barriers out of step would explain it.
         except LaneFault as fault:
             group.pc = pc
             number = self.first_number(group.lanes, fault.mask)

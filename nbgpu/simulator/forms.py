@@ -1,5 +1,6 @@
 """An instruction being decoded: turns its operands into functions that read and write a group's values."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -55,10 +56,7 @@ class Form:
             case Register():
                 return self._register_reader(operand, kind)
             case Immediate():
-                raw = immediate_bits(operand, kind)
-                constant = (
-                    uniform(raw != 0, bool) if kind == "pred" else uniform(raw, UNITS[dtype.itemsize]).view(dtype)
-                )
+                constant = _constant(immediate_bits(operand, kind), kind)
                 return lambda group: constant
             case Symbol(name) if name in special.REGISTERS:
                 return lambda group: group.lanes.gather(group.batch.special(name)).astype(dtype)
@@ -147,6 +145,11 @@ class Form:
             return value if value.dtype is dtype else value.view(dtype)
 
         return read
+
+
+@functools.lru_cache(maxsize=4096)
+def _constant(raw: int, kind: str) -> Array:
+    return uniform(raw != 0, bool) if kind == "pred" else uniform(raw, UNITS[DTYPES[kind].itemsize]).view(DTYPES[kind])
 
 
 def _within(bad: Array | None, value: Array) -> Array | None:

@@ -12,6 +12,10 @@ from nbgpu.simulator.storage import Region, Storage
 class Allocation(Region):
     heap: "Heap | None" = None
 
+    @property
+    def position(self) -> int:
+        return (id(self.storage) << addresses.WINDOW_BITS) + self.span.start
+
     def view(self, offset_bytes: int, size_bytes: int) -> "Allocation":
         assert self.heap is not None
         return self.heap.place(self.storage, self.span.start + offset_bytes, size_bytes)

@@ -37,7 +37,6 @@ TO_INTEGER: dict[str, Callable[[Array], Array]] = {
     "rz": np.trunc,
     "rm": np.floor,
     "rp": np.ceil,
-    "rna": lambda value: np.trunc(value + np.copysign(0.5, value)),
 }
 SPLITTER = 2.0**27 + 1
 # Between these, the error of a float64 product is itself a float64.
@@ -53,8 +52,8 @@ def narrow(value: Array, target: Format, mode: str) -> Array:
     rounded = np.ldexp(TO_INTEGER[mode](np.ldexp(value, -last_place)), last_place)
     overflows = (np.abs(rounded) > target.largest) & np.isfinite(value)
     if overflows.any():
-        highest = np.inf if mode in ("rn", "rna", "rp") else target.largest
-        lowest = -np.inf if mode in ("rn", "rna", "rm") else -target.largest
+        highest = np.inf if mode in ("rn", "rp") else target.largest
+        lowest = -np.inf if mode in ("rn", "rm") else -target.largest
         rounded = np.where(overflows, np.where(value > 0, highest, lowest), rounded)
     return rounded.astype(target.dtype)
 
@@ -167,4 +166,5 @@ def _round_fraction(exact: Fraction) -> tuple[float, float]:
         nearest = float(exact)
     except OverflowError:
         return (math.inf, -1) if exact > 0 else (-math.inf, 1)
-    return nearest, (exact > nearest) - (exact < nearest)
+    error = (exact - Fraction(nearest)).numerator
+    return nearest, (error > 0) - (error < 0)

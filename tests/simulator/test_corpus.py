@@ -1,8 +1,30 @@
 import pytest
 
+import nbgpu
 from tests.simulator.corpus import CASES
+from tests.simulator.corpus.bugs import BUGS
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_correct_kernel_gives_the_right_answer_and_no_alarm(device, name):
     CASES[name].run()
+
+
+@pytest.mark.filterwarnings("ignore::nbgpu.CompileWarning")
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_caught_at_its_line_in_the_same_words_each_time(simulator, name):
+    bug, reports = BUGS[name], set()
+    for _ in range(2):
+        with pytest.raises(bug.kind) as caught:
+            bug.case.run()
+        assert caught.value.line == bug.line, caught.value
+        reports.add(str(caught.value))
+    assert len(reports) == 1
+
+
+@pytest.mark.parametrize("spec", ["sim:B200", "sim:T4"])
+def test_other_architectures_raise_no_alarm(spec):
+    """The compiler writes quite different PTX for these. The slowest to compile are left out."""
+    nbgpu.set_device(spec)
+    for name in CASES.keys() - {"message", "cub_collectives", "groups", "split_barrier", "pipeline", "semaphore"}:
+        CASES[name].run()

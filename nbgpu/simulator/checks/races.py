@@ -71,8 +71,8 @@ class RaceChecker(Observer):
             if kind is Kind.WRITE:
                 self._write(access, history, touch, value)
             else:
+                history.shadow.log(kind, touch)  # First, since block-scoped atomics conflict with their own kind.
                 self._check(access, history, touch, kind)
-                history.shadow.log(kind, touch)
                 if kind is not Kind.READ and manner.is_seen:
                     self._add_witnesses(history.sightings, access, touch, None)
         if kind is Kind.STRONG_READ:
@@ -151,37 +151,41 @@ class RaceChecker(Observer):
         cells, ids = shadow.cells(touch)
         per_lane = len(cells) // lanes.count
         is_writer = None
-        if not access.manner.is_landing:
-            if shadow.may_conflict(Kind.WRITE, touch.span) and len(left := touch.order.unordered(records[cells], ids)):
-                is_twin = np.zeros(lanes.count, bool) if value is None else lanes.spread(_holds(access, value))
-                if len(racing := left[~is_twin[left // per_lane] | (records[cells[left]] < 0)]):
-                    first = racing[0]
-                    if len(
-                        history.twins.unvouched(
-                            touch.order, cells[racing] * shadow.cell_bytes, records[cells[racing]], ids[racing]
-                        )
-                    ):
-                        raise self._race(access, shadow, touch, cells[first], ids[first], records[cells[first]])
-                    left = np.setdiff1d(left, racing)
-                is_writer = np.ones(lanes.count, bool)
-                is_writer[left // per_lane] = False
-            self._check_writers(access, history, touch, is_writer)
+        if not access.manner.is_landing and shadow.may_conflict(Kind.WRITE, touch.span):
+            is_writer = self._check_against_writes(access, history, touch, value, cells, ids)
+        writing = touch
         if is_writer is not None:
-            self._add_twins(access, history, touch, np.flatnonzero(~is_writer))
+            writing = _part(touch, np.flatnonzero(is_writer))
             cells, ids = (array[np.repeat(is_writer, per_lane)] for array in (cells, ids))
         new = ids | touch.event << events.id_bits
         new = -new if value is None else new
         records[cells[::-1]] = new[::-1]  # Of several on one cell, the lowest stays.
         shadow.note_span(Kind.WRITE, touch.span)
-        if value is not None and len(losers := np.flatnonzero(records[cells] != new)):
+        losers = np.flatnonzero(records[cells] != new)
+        if not len(losers) and is_writer is None:
+            shadow.drop_own_reads(touch)
+        if len(cells) and not access.manner.is_landing:
+            self._check(access, history, writing, Kind.WRITE)
+        if is_writer is not None:
+            self._add_twins(access, history, touch, np.flatnonzero(~is_writer))
+        if value is not None and len(losers):
             self._check_same_value(access, history, touch, value, cells[losers], ids[losers], records[cells[losers]])
 
-    def _check_writers(self, access: Access, history: History, touch: Touch, is_writer: Array | None) -> None:
-        if is_writer is None:
-            history.shadow.drop_own_reads(touch)
-            self._check(access, history, touch, Kind.WRITE)
-        elif is_writer.any():
-            self._check(access, history, _part(touch, np.flatnonzero(is_writer)), Kind.WRITE)
+    def _check_against_writes(
+        self, access: Access, history: History, touch: Touch, value: Array | None, cells: Array, ids: Array
+    ) -> Array | None:
+        """An unordered store of the value that is there already is a twin. Returns which lanes are not, if any is."""
+        shadow, lanes = history.shadow, access.lanes
+        old = shadow.records(Kind.WRITE)[0][cells]
+        if not len(left := touch.order.unordered(old, ids)):
+            return None
+        owners = left // (len(cells) // lanes.count)
+        is_twin = np.zeros(lanes.count, bool) if value is None else lanes.spread(_holds(access, value))
+        if len(racing := left[~is_twin[owners] | (old[left] < 0)]):
+            raise self._race(access, shadow, touch, cells[racing[0]], ids[racing[0]], old[racing[0]])
+        is_writer = np.ones(lanes.count, bool)
+        is_writer[owners] = False
+        return is_writer
 
     def _check_same_value(
         self, access: Access, history: History, touch: Touch, value: Array, cells: Array, ids: Array, winners: Array

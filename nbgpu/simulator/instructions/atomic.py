@@ -1,5 +1,6 @@
 """Atomic read-modify-write instructions."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -90,6 +91,9 @@ def update_memory(
 )
 def atomic(form: Form, family: str, before: str, name: str, between: str, kind: str, after: str) -> Run:
     space, order, scope, count = read_modifiers(f"{before}.{between}.{after}", default_order="volatile")
+    # For newer targets the compiler spells `atomicAdd` as relaxed. Only libcu++'s users have chosen that themselves.
+    if order == "relaxed" and not any(re.search(r"cuda[/\\]std", file) for file, _ in form.instruction.trace):
+        order = "volatile"
     results = flatten(form.operands[:1]) if family == "atom" else []
     address, *sources = form.operands[family == "atom" :]
     sources = flatten(sources[: 2 if name == "cas" else 1])

@@ -65,7 +65,9 @@ def _converter(mode: str, modifiers: str, result: str) -> Callable[[Array], Arra
     target, words = FORMATS[result], modifiers.split(".")
 
     def convert(value: Array) -> Array:
-        wide = (flush(value) if "ftz" in words and value.itemsize == 4 else value).astype(np.float64)
+        wide = (
+            canonical(flush(value)) if "ftz" in words and value.itemsize == 4 and result != "f16" else value
+        ).astype(np.float64)
         if mode.endswith("i"):
             wide = TO_INTEGER[mode[:-1]](wide)
         if "satfinite" in words:
@@ -80,9 +82,18 @@ def _converter(mode: str, modifiers: str, result: str) -> Callable[[Array], Arra
     return convert
 
 
-@operation(r"cvt\.f32\.bf16")
-def widen_bfloat() -> Operation:
-    return Operation(lambda value: value.astype(np.uint32) << 16, ["b32"], ["b16"])
+@operation(r"cvt(?:\.r[nzmp])?\.f32\.(bf16|f32)")
+def keep_bits(source: str) -> Operation:
+    return Operation(lambda value: bits(value).astype(np.uint32) << 32 - 8 * value.itemsize, ["b32"], [source])
+
+
+@operation(r"cvt\.rna(\.satfinite)?\.tf32\.f32")
+def to_tensor_float_by_adding(saturates: str) -> Operation:
+    def compute(value: Array) -> Array:
+        rounded = np.where(np.isfinite(value), bits(value) + 0x1000, bits(value)) & 0xFFFFE000
+        return np.where(np.isfinite(rounded.view(np.float32)), rounded, rounded - 0x2000) if saturates else rounded
+
+    return Operation(compute, ["b32"], ["f32"])
 
 
 @operation(rf"cvt(\.r[nzmp]i?)?((?:\.(?:ftz|sat|relu|satfinite))*){FLOAT}{FLOAT}")
@@ -90,7 +101,7 @@ def float_to_float(mode: str, modifiers: str, result: str, source: str) -> Opera
     return Operation(_converter(mode, modifiers, result), [result], [source])
 
 
-@operation(r"cvt\.(rna|rn|rz)((?:\.(?:relu|satfinite))*)\.tf32\.f32")
+@operation(r"cvt\.(rn|rz)((?:\.(?:relu|satfinite))*)\.tf32\.f32")
 def to_tensor_float(mode: str, modifiers: str) -> Operation:
     convert = _converter(mode, modifiers, "tf32")
     return Operation(lambda value: bits(convert(value)) & 0xFFFFE000, ["b32"], ["f32"])

@@ -25,6 +25,7 @@ APPROXIMATE: dict[str, Callable[[Array], Array]] = {
     "lg2": np.log2,
 }
 SMALLEST_NORMAL = {DTYPES[name]: 2.0 ** FORMATS[name].min_exponent for name in ("f64", "f32", "f16", "bf16")}
+NEW_NAN, QUIET = 0xFFF8 << 48, 1 << 51
 HIGH_WORD = 0xFFFFFFFF << 32
 
 
@@ -52,14 +53,40 @@ def rectify(value: Array) -> Array:
     return np.where(np.signbit(value) & ~np.isnan(value), 0, value).astype(value.dtype)
 
 
+def _propagated(result: Array, sources: tuple[Array, ...]) -> Array:
+    """In float64 a NaN passes through, sign and all. A new one is negative."""
+    if not np.isnan(result.max()):
+        return result
+    nan = uniform(NEW_NAN, np.uint64)
+    for source in sources:
+        nan = np.where(np.isnan(source), bits(source) | QUIET, nan)
+    return np.where(np.isnan(result), nan, bits(result)).view(np.float64)
+
+
 def float_operation(
-    function: Callable[..., Array], kind: str, count: int, flushes: str = "", limit: str = ""
+    function: Callable[..., Array],
+    kind: str,
+    count: int,
+    flushes: str = "",
+    limit: str = "",
+    linear_in: tuple[int, ...] = (),
 ) -> Operation:
-    """Adds what float instructions have in common: flushing, clamping, the one NaN, and pairs in one register."""
+    """Adds what float instructions have in common: flushing, clamping, NaNs, and pairs in one register."""
     part = DTYPES[kind.removesuffix("x2")]
 
+    def flushing(*sources: Array) -> Array:
+        flushed = list(map(flush, sources))
+        result = flush(function(*flushed))
+        if linear_in and (is_close := np.abs(result) == SMALLEST_NORMAL[part]).any():
+            # It is flushed if it would be subnormal when rounded to full precision, which twice the result shows.
+            twice = function(*(value + value if index in linear_in else value for index, value in enumerate(flushed)))
+            return np.where(is_close & (np.abs(twice) < 2 * SMALLEST_NORMAL[part]), result * 0, result)
+        return result
+
     def compute(*sources: Array) -> Array:
-        result = flush(function(*map(flush, sources))) if flushes else function(*sources)
+        if kind == "f64":
+            return _propagated(function(*sources), sources)
+        result = (flushing if flushes else function)(*sources)
         return canonical({"sat": saturate, "relu": rectify}[limit](result) if limit else result)
 
     def compute_pair(*sources: Array) -> Array:
@@ -77,13 +104,15 @@ def arithmetic(name: str, mode: str, flushes: str, limit: str, kind: str) -> Ope
         sources = (first, second, zero) if name == "mul" else (first, one, second if name == "add" else -second)
         return rounding.fused(*sources, target, mode)
 
-    return float_operation(PLAIN[name] if mode in ("", "rn") else directed, kind, 2, flushes, limit)
+    return float_operation(
+        PLAIN[name] if mode in ("", "rn") else directed, kind, 2, flushes, limit, (0,) if name == "mul" else ()
+    )
 
 
 @operation(rf"(?:fma|mad){MODE}(\.ftz)?(\.sat|\.relu)?{FLOAT}")
 def fused_multiply_add(mode: str, flushes: str, limit: str, kind: str) -> Operation:
     function = functools.partial(rounding.fused, target=FORMATS[kind.removesuffix("x2")], mode=mode or "rn")
-    return float_operation(function, kind, 3, flushes, limit)
+    return float_operation(function, kind, 3, flushes, limit, (0, 2))
 
 
 @operation(r"div\.(r[nzmp]|full|approx)(\.ftz)?\.(f32|f64)")
@@ -93,7 +122,7 @@ def divide(mode: str, flushes: str, kind: str) -> Operation:
             denominator = np.where(np.abs(denominator) > 2.0**126, denominator * np.inf, denominator)
         return rounding.divide(numerator, denominator, FORMATS[kind], mode if mode[0] == "r" else "rn")
 
-    return float_operation(function, kind, 2, flushes)
+    return float_operation(function, kind, 2, flushes, linear_in=(0,))
 
 
 @operation(r"(rcp|sqrt)\.(r[nzmp])(\.ftz)?\.(f32|f64)")
@@ -107,10 +136,10 @@ def rough_double(name: str) -> Operation:
     """These read and write only the upper 32 bits."""
 
     def function(value: Array) -> Array:
-        result = APPROXIMATE[name]((bits(value) & HIGH_WORD).view(np.float64))
+        result = flush(APPROXIMATE[name](flush((bits(value) & HIGH_WORD).view(np.float64))))
         return np.where(np.isnan(result), 0x7FFFFFFF << 32, bits(result) & HIGH_WORD).view(np.float64)
 
-    return float_operation(function, "f64", 1, "ftz")
+    return Operation(function, ["f64"], ["f64"])
 
 
 @operation(rf"(rcp|sqrt|rsqrt|sin|cos|tanh|ex2|lg2)\.approx(\.ftz)?{FLOAT}")

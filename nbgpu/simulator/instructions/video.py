@@ -31,7 +31,7 @@ def _each_part(function: Callable[..., Array], count: int, signs: str, saturates
     return Operation(compute, ["b32"], ["b32"] * (3 if count > 1 or then else 2))
 
 
-@operation(r"v(add|sub|min|max|absdiff|avrg)([24]?)\.([su])32\.([su])32\.([su])32(\.sat)?(\.add)?")
+@operation(r"(?!vadd\.u32.*sat)v(add|sub|min|max|absdiff|avrg)([24]?)\.([su])32\.([su])32\.([su])32(\.sat)?(\.add)?")
 def arithmetic(name: str, count: str, result: str, first: str, second: str, saturates: str, then: str) -> Operation:
     return _each_part(ARITHMETIC[name], int(count or 1), result + first + second, bool(saturates), then)
 

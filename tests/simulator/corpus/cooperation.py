@@ -411,10 +411,10 @@ __global__ void cub_collectives(int* values, int n, float* total, int* sorted) {
   Load(scratch.load).Load(values, items, n, 1000);
   __syncthreads();
   Sort(scratch.sort).Sort(items);
-  __syncthreads();
+  __syncthreads();  // Sorted.
   float sum = Reduce(scratch.reduce).Sum(float(items[0]), 70);
   if (threadIdx.x == 0) *total = sum;
-  __syncthreads();  // Reduced.
+  __syncthreads();
   Scan(scratch.scan).InclusiveSum(items, items);
   __syncthreads();
   Store(scratch.store).Store(values, items, n);

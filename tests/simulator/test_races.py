@@ -1,0 +1,131 @@
+import random
+
+import numpy as np
+import pytest
+
+import nbgpu
+from nbgpu.simulator import launch
+
+# Runs a script: in each step a thread may read or write a cell, and then all may meet in one way or another.
+PLAYER = """
+__global__ void play(const int* actions, const unsigned* masks, const int* meetings, int steps, int* cells, int* out) {
+  __shared__ int tile[8];
+  int i = blockIdx.x * blockDim.x + threadIdx.x, count = gridDim.x * blockDim.x, sum = 0;
+  if (threadIdx.x < 8) tile[threadIdx.x] = 0;
+  __syncthreads();
+  for (int step = 0; step < steps; step++) {
+    int action = actions[step * count + i], *cell = action % 16 < 8 ? cells + action % 8 : tile + action % 8;
+    if (action / 16 == 1) sum += *cell;
+    if (action / 16 == 2) *cell = 1 + step * count + i;
+    if (action / 16 == 3) atomicAdd(cell, 1 << 20);
+    if (meetings[step] == 1) __syncthreads();
+    if (meetings[step] == 2) __syncwarp(masks[step * count + i]);
+  }
+  out[i] = sum;
+}"""
+BLOCKS, THREADS, STEPS = 2, 64, 6
+READ, WRITE, ATOMIC = 1, 2, 3
+
+
+def script(seed):
+    generator = random.Random(seed)
+    actions, masks = np.zeros((STEPS, BLOCKS * THREADS), np.int32), np.zeros((STEPS, BLOCKS * THREADS), np.uint32)
+    meetings = np.array(generator.choices([0, 1, 2], [1, 2, 4], k=STEPS), np.int32)
+    cast = generator.sample(generator.choice([range(8), range(32), range(64), range(128)]), 4)
+    cells = generator.sample(range(16), 2)
+    for step in range(STEPS):
+        for thread in generator.sample(cast, generator.choice([1, 1, 2])):
+            actions[step, thread] = 16 * generator.choice([READ, READ, WRITE, ATOMIC]) + generator.choice(cells)
+        width = generator.choice([2, 4, 16, 32, 32])
+        masks[step] = (1 << width) - 1 << np.arange(BLOCKS * THREADS) % 32 // width * width
+    return actions, masks, meetings
+
+
+def has_race(actions, masks, meetings):
+    """The textbook method: a full vector clock for every thread, and every pair of accesses compared."""
+    threads = np.arange(BLOCKS * THREADS)
+    clocks, seen = np.eye(len(threads), dtype=int), []
+    for step in range(STEPS):
+        for thread in np.flatnonzero(actions[step]):
+            kind, cell = divmod(actions[step, thread], 16)
+            place = (cell, thread // THREADS if cell >= 8 else None)
+            for other_place, other_kind, other, time in seen:
+                if other_place == place and (kind != other_kind or kind == WRITE) and clocks[thread, other] < time:
+                    return True
+            seen.append((place, kind, thread, clocks[thread, thread]))
+        party = [threads, threads // THREADS, (threads // 32 << 32) + masks[step]][meetings[step]]
+        for members in (party == key for key in np.unique(party)):
+            clocks[members] = clocks[members].max(axis=0)
+        clocks[threads, threads] += 1
+    return False
+
+
+@pytest.mark.parametrize("batch_threads", [THREADS, 1 << 16])
+def test_the_checker_agrees_with_vector_clocks(simulator, kernel_from, monkeypatch, batch_threads):
+    monkeypatch.setattr(launch, "BATCH_THREADS", batch_threads)
+    verdicts = []
+    for seed in range(200):
+        try:
+            memory = np.zeros(8, np.int32), np.zeros(BLOCKS * THREADS, np.int32)
+            kernel_from(PLAYER)(*script(seed), STEPS, *memory, grid_dim=BLOCKS, block_dim=THREADS)
+            verdicts.append(False)
+        except nbgpu.DataRace:
+            verdicts.append(True)
+        assert verdicts[-1] == has_race(*script(seed)), seed
+    assert 20 < sum(verdicts) < 180
+
+
+SHIFT = """__global__ void shift(short* values) {
+  __shared__ short tile[2][64];
+  tile[1][threadIdx.x] = values[threadIdx.x]; %s
+  values[threadIdx.x] = tile[1][threadIdx.x / 32 * 32 ^ 32]; %s
+}"""
+
+
+def test_the_report_gives_both_accesses_and_the_cure(simulator):
+    with pytest.raises(nbgpu.DataRace) as caught:
+        nbgpu.compile(SHIFT % ("", "")).shift(np.ones(64, np.int16), grid_dim=1, block_dim=64)
+    assert str(caught.value).splitlines() == [
+        "shift has a race on tile[1][32]",
+        "  thread (0, 0, 0) of block (0, 0, 0) reads it",
+        "    source, line 4:   values[threadIdx.x] = tile[1][threadIdx.x / 32 * 32 ^ 32];",
+        "  thread (32, 0, 0) of block (0, 0, 0) wrote it, and nothing orders the two",
+        "    source, line 3:   tile[1][threadIdx.x] = values[threadIdx.x];",
+        "  Put `__syncthreads()` between the two.",
+        "  If the algorithm tolerates this race, end either line with `// race: ok`.",
+    ]
+
+
+@pytest.mark.parametrize("comments", [("// race: ok", ""), ("", "// Race: OK, since any value will do")])
+def test_a_comment_on_either_line_excuses_that_race_alone(simulator, comments):
+    kernel = nbgpu.compile(SHIFT % comments).shift
+    kernel(np.ones(64, np.int16), grid_dim=1, block_dim=64)
+    with pytest.raises(nbgpu.OutOfBounds):
+        kernel(np.ones(63, np.int16), grid_dim=1, block_dim=64)
+
+
+@pytest.mark.parametrize(
+    ("body", "races"),
+    [
+        ("((char*)x)[t] = t;", False),
+        ("((char*)x)[t] = t; out[t] = x[t / 4];", True),
+        ("x[t] = t; __syncthreads(); ((char*)x)[255 - t] = 1; out[t] = ((short*)x)[t];", False),
+        ("((int4*)x)[t % 16] = make_int4(1, 2, 3, t % 16);", False),
+        ("((int4*)x)[t % 16] = make_int4(1, 2, 3, t);", True),
+        ("x[t] = 0; out[t] = x[63 - t];", True),  # The data cannot hide a missing barrier.
+        ("x[0] = 1; out[t] = x[0]; if (t == 5) *(volatile int*)x = 2;", True),
+        ("if (x[0] < t) atomicMax(x, t);", False),
+        ("if (t % 9) x[0]++;", True),  # They all store the same value, but each has missed the others'.
+        ("out[t] = x[0]; atomicAdd(x, 1);", True),
+        ("if (atomicAdd(x, 1) == 63) out[t] = x[0];", False),
+        ("atomicAdd(x, 1); if (t == 63) out[0] = x[0];", True),
+    ],
+)
+def test_fine_points(simulator, body, races):
+    kernel = nbgpu.compile(f"__global__ void k(int* x, int* out) {{ int t = threadIdx.x; {body} }}").k
+    try:
+        kernel(np.zeros(64, np.int32), np.zeros(64, np.int32), grid_dim=1, block_dim=64)
+    except nbgpu.DataRace:
+        assert races
+    else:
+        assert not races
