@@ -66,6 +66,7 @@ class Batch:
                 continue
             if not self.pollers.any():
                 raise self._bad_sync()
+            self.copies.land_bulk()
             launch.pause()
             if launch.changes != changes:
                 quiet_rounds, changes = 0, launch.changes

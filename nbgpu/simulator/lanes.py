@@ -91,7 +91,7 @@ class Grid(Lanes):
 
     def scatter(self, array: Array, value: Array) -> None:
         if self.rows is None:
-            array[:, self.columns] = value
+            array[:, slice(None) if self.columns is None else self.columns] = value
         elif self.columns is None:
             array[self.rows] = value
         else:

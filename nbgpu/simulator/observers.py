@@ -30,5 +30,8 @@ class Observer:
     def warp_barrier(self, batch: "Batch", lanes: Lanes, mask: Array) -> None:
         pass
 
+    def warp_exchange(self, batch: "Batch", lanes: Lanes, mask: Array) -> None:
+        """A shuffle, a vote or the like."""
+
     def batch_done(self, batch: "Batch") -> None:
         pass

@@ -1,6 +1,7 @@
 """Asynchronous copies in flight. They land as late as is legal, so that a missing wait shows."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,12 +26,36 @@ class Copy(NamedTuple):
         destination = dataclasses.replace(self.destination, lanes=lanes, offsets=pick(self.destination.offsets))
         return Copy(destination, pick(self.value), self.poisons and list(map(pick, self.poisons)), pick(self.commit))
 
+    def land(self) -> None:
+        destination = dataclasses.replace(self.destination, manner=self.destination.manner.landing)
+        for observer in destination.group.batch.launch.observers:
+            observer.access(destination, self.value)
+        transfers.write(destination, self.value, self.poisons)
+
 
 class Copies:
     def __init__(self, batch_shape: tuple[int, int]) -> None:
         self._shape = batch_shape
         self._commits: Array | None = None
         self.in_flight: list[Copy] = []
+        self._bulk: list[tuple[Copy, Callable[[], object]]] = []
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.in_flight or self._bulk)
+
+    def start_bulk(
+        self, destination: Access, value: Array, poisons: list[Array] | None, announce: Callable[[], object]
+    ) -> None:
+        self.start(destination, value, poisons)
+        self._bulk.append((self.in_flight.pop(), announce))
+
+    def land_bulk(self) -> None:
+        """Lands the bulk copies. The scheduler calls it when threads can do nothing else but wait for them."""
+        bulk, self._bulk = self._bulk, []
+        for copy, announce in bulk:
+            copy.land()
+            announce()
 
     def start(self, destination: Access, value: Array, poisons: list[Array] | None) -> None:
         for observer in destination.group.batch.launch.observers:
@@ -52,11 +77,7 @@ class Copies:
             if not lands.all():
                 self.in_flight.append(copy.part(~lands))
             if lands.any():
-                destination, value, poisons, _ = copy.part(lands)
-                destination = dataclasses.replace(destination, manner=destination.manner.landing)
-                for observer in group.batch.launch.observers:
-                    observer.access(destination, value)
-                transfers.write(destination, value, poisons)
+                copy.part(lands).land()
 
     def _counts(self) -> Array:
         if self._commits is None:

@@ -69,12 +69,16 @@ class Order:
         is_whole = warps.to_lanes(alive[warps.numbers]) & ~mask == 0
         whole_warps = warps.any_bits(is_whole)
         self._warp_barriers[warps.numbers[whole_warps]] = event
-        # Lanes that meet have the same mask, so its lowest bit tells the meetings of one warp apart.
-        meetings = warps.to_lanes(warps.numbers) * WARP_SIZE + np.bitwise_count((mask & -mask) - 1)
+        meetings = _meetings(lanes, mask)
         if not is_whole.all():
             self._meet_in_part(lanes, mask, meetings, event)
         if self._views is not None or self._fences:
             self._share(lanes, lanes.spread(meetings), lanes.spread(previous), event)
+
+    def warp_exchange(self, lanes: Lanes, mask: Array) -> None:
+        """It orders no accesses. But one lane may have seen a flag, and be telling the others."""
+        if self._views is not None:
+            self._share_views(lanes.spread(lanes.flat), lanes.spread(_meetings(lanes, mask)))
 
     def arrive(self, number: int, lanes: Lanes) -> None:
         self._arrivals.setdefault(number, np.zeros_like(self._warp_barriers))[lanes.warps.numbers] = self._events.next()
@@ -148,19 +152,24 @@ class Order:
     def _share(self, lanes: Lanes, meetings: Array, previous: Array, event: int) -> None:
         """After a barrier, each thread knows what any of them knew. If one had just fenced, all count as fenced."""
         flat = lanes.spread(lanes.flat)
-        _, first, which = np.unique(meetings, return_index=True, return_inverse=True)
-        for views in (self._views, self._unfenced_views):
-            if views is not None and len(differing := np.flatnonzero(views[flat] != views[flat[first]][which])):
-                members = np.flatnonzero(np.isin(which, which[differing]))
-                for places in runs_of(which[members]):
-                    own = flat[members[places]]
-                    views[own] = self._releases.join(views[own].tolist())
+        self._share_views(flat, meetings)
+        which = np.unique(meetings, return_inverse=True)[1] if self._fences else meetings
         for saved in self._fences.values():
             has_fenced = np.bincount(which, saved[THREAD, flat] > previous)[which] > 0
             if has_fenced.any():
                 snapshot = self.snapshot(flat[has_fenced])
                 snapshot[THREAD] = event
                 saved[:, flat[has_fenced]] = snapshot
+
+    def _share_views(self, flat: Array, meetings: Array) -> None:
+        for views in (self._views, self._unfenced_views):
+            if views is None or (views[flat] == views[flat[0]]).all():
+                continue
+            _, first, which = np.unique(meetings, return_index=True, return_inverse=True)
+            members = np.flatnonzero(np.isin(which, which[views[flat] != views[flat[first]][which]]))
+            for places in runs_of(which[members]) if len(members) else ():
+                own = flat[members[places]]
+                views[own] = self._releases.join(views[own].tolist())
 
     def _meet_in_part(self, lanes: Lanes, mask: Array, meetings: Array, event: int) -> None:
         if self._pairs is None:
@@ -175,3 +184,8 @@ class Order:
         rows = np.maximum.reduceat(pairs[flat[order]], np.flatnonzero(is_first))
         rows[lanes.spread(mask)[order[is_first], None] >> np.arange(WARP_SIZE) & 1 == 1] = event
         pairs[flat[order]] = rows[np.cumsum(is_first) - 1]
+
+
+def _meetings(lanes: Lanes, mask: Array) -> Array:
+    """Lanes that meet have the same mask, so its lowest bit tells the meetings of one warp apart."""
+    return lanes.warps.to_lanes(lanes.warps.numbers) * WARP_SIZE + np.bitwise_count((mask & -mask) - 1)

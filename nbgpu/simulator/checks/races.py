@@ -95,7 +95,7 @@ class RaceChecker(Observer):
             return
         self._order(batch).block_barrier(waiting)
         if waiting.count == batch.alive_count and (history := self._histories.get(batch.memory.shared_storage)):
-            history.shadow.forget(writes_too=not batch.copies.in_flight)
+            history.shadow.forget(writes_too=not batch.copies.is_busy)
             history.twins.clear()
             history.sightings.clear()
 
@@ -104,6 +104,10 @@ class RaceChecker(Observer):
 
     def warp_barrier(self, batch: Batch, lanes: Lanes, mask: Array) -> None:
         self._order(batch).warp_barrier(lanes, mask, batch.alive)
+
+    def warp_exchange(self, batch: Batch, lanes: Lanes, mask: Array) -> None:
+        if order := self._orders.get(batch):
+            order.warp_exchange(lanes, mask)
 
     def batch_done(self, batch: Batch) -> None:
         self._histories.pop(batch.memory.shared_storage, None)

@@ -7,7 +7,9 @@ import numpy as np
 
 from nbgpu import errors
 from nbgpu.dtypes import Array
+from nbgpu.ptx.syntax import Immediate
 from nbgpu.simulator import poison, transfers
+from nbgpu.simulator.addresses import SHARED_BASE
 from nbgpu.simulator.forms import Form, Run
 from nbgpu.simulator.groups import Group
 from nbgpu.simulator.instructions.atomic import update_memory
@@ -18,6 +20,7 @@ from nbgpu.simulator.table import Operation, effect, operation
 from nbgpu.simulator.turns import Turns
 from nbgpu.simulator.types import uniform
 
+BULK_UNIT = 16
 FIELD_BITS = 20
 FIELD = (1 << FIELD_BITS) - 1
 STATE = np.dtype(np.int64)
@@ -191,3 +194,45 @@ def arrive_after_copies(form: Form, counts: str, text: str) -> Run:
 @effect(r"fence\.proxy\.(?:async|alias)(?:\.global|\.shared::\w+)?|fence\.mbarrier_init\.release\.cluster")
 def proxy_fence(form: Form) -> Run:
     return lambda group: None
+
+
+@effect(r"cp\.async\.bulk\.shared::(?:cta|cluster)\.global\.mbarrier::complete_tx::bytes(?:\.L2::cache_hint)?")
+def bulk_copy(form: Form) -> Run:
+    """`cuda::memcpy_async` becomes this from sm_90 on. Each thread's copy runs as one lane for each 16 bytes."""
+    destination, source = (address_operand(operand) for operand in form.operands[:2])
+    writing = Manner(form.instruction, destination, "writes", BULK_UNIT, BULK_UNIT // 4)
+    reading = Manner(form.instruction, source, "reads", BULK_UNIT, BULK_UNIT // 4)
+    read_destination, read_source, read_size = (
+        form.demanding_reader(operand or Immediate(0), kind, "goes into a copy")
+        for operand, kind in ((destination.base, "u32"), (source.base, "s64"), (form.operands[2], "s32"))
+    )
+    locate_barrier = _locator(form, 3, ".shared", "updates", "release")
+
+    def run(group: Group) -> None:
+        lanes, batch, zero = group.lanes, group.batch, uniform(0, STATE)
+        sizes = read_size(group)
+        counts = np.maximum(lanes.spread(sizes) // BULK_UNIT, 0)
+        if not counts.any():
+            return
+        owners = np.repeat(np.arange(lanes.count), counts)
+        steps = BULK_UNIT * (np.arange(len(owners)) - np.repeat(np.cumsum(counts) - counts, counts))
+        units, barriers = Group(batch, group.frame, lanes.at(owners)[0], group.pc), locate_barrier(group)
+
+        def resolve(manner: Manner, starts: Array, offset: int) -> list[Access]:
+            try:
+                return batch.memory.resolve(units, manner, (lanes.spread(starts)[owners] + steps)[None], offset)
+            except LaneFault as fault:
+                fault.mask = (np.bincount(owners, fault.mask[0], lanes.count) > 0).reshape(lanes.shape)
+                raise
+
+        sources = resolve(reading, read_source(group), source.offset)
+        targets = resolve(writing, read_destination(group), destination.offset + SHARED_BASE)
+        for access in sources:
+            for observer in batch.launch.observers:
+                observer.access(access)
+        value = assemble(units.lanes, sources, [transfers.read(access) for access in sources])
+        for access in targets:
+            announce = functools.partial(_update, form, group, barriers, [zero, zero, -sizes * (access is targets[-1])])
+            batch.copies.start_bulk(access, access.pick(value), None, announce)
+
+    return run

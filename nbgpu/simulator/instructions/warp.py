@@ -26,9 +26,15 @@ def _collective(form: Form, compute: Callable[..., Outcome], results: list[str],
     readers += [
         form.demanding_reader(operand, kind, "picks a lane") for operand, kind in zip(operands[1:], sources[1:])
     ]
+
+    def exchange(group: Group, lanes: Lanes, mask: Array, *inputs: Array) -> Outcome:
+        for observer in group.batch.launch.observers:
+            observer.warp_exchange(group.batch, lanes, mask)
+        return compute(group, lanes, mask, *inputs)
+
     collective = Collective(
         form.instruction,
-        compute,
+        exchange if sources else compute,
         form.demanding_reader(form.operands[-1], "u32", "is used as a mask"),
         readers,
         form.number(operands[0]) if operands else -1,

@@ -374,14 +374,16 @@ __global__ void groups(const int* x, int* out) {
   tile.sync();
   out[i] = cg::reduce(tile, staged[i ^ 7], cg::plus<int>());
   out[128 + i] = cg::inclusive_scan(cg::tiled_partition<64>(block), x[i]);
+  out[384 + i] = cg::reduce(cg::tiled_partition<128>(block), x[i], cg::plus<int>());
   auto alike = cg::binary_partition(cg::tiled_partition<32>(block), x[i] % 2);
   out[256 + i] = cg::reduce(alike, x[i], cg::greater<int>());
 }""")
 def groups(kernel):
-    x, out = numbers(128, high=1000), zeros((3, 128))
+    x, out = numbers(128, high=1000), zeros((4, 128))
     kernel(x, out, grid_dim=1, block_dim=128)
     equal(out[0], np.repeat(x.reshape(-1, 8).sum(1), 8))
     equal(out[1], x.reshape(-1, 64).cumsum(1).ravel())
+    equal(out[3], x.sum())
     equal(out[2], [warp[warp % 2 == value % 2].max() for warp in x.reshape(-1, 32) for value in warp])
 
 

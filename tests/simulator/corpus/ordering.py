@@ -232,6 +232,7 @@ __global__ void double_buffer(const float4* x, float* sums, int tiles) {
   __shared__ float4 stages[2][64];
   int t = threadIdx.x;
   float sum = 0;
+  __pipeline_commit();
   __pipeline_memcpy_async(&stages[0][t], &x[t], 16);
   __pipeline_commit();
   for (int tile = 0; tile < tiles; tile++) {
@@ -256,13 +257,13 @@ def double_buffer(kernel):
 #pragma nv_diag_suppress static_var_with_dynamic_init
 __global__ void split_barrier(const int* x, int* out, int rounds) {
   __shared__ cuda::barrier<cuda::thread_scope_block> barrier;
-  __shared__ int tile[96], ring[96];
+  __shared__ alignas(16) int tile[96], ring[96];
   auto block = cooperative_groups::this_thread_block();
   int t = threadIdx.x, sum = 0;
   if (t == 0) init(&barrier, block.size());
   block.sync();
   for (int round = 0; round < rounds; round++) {
-    cuda::memcpy_async(block, tile, x + 96 * round, sizeof tile, barrier);
+    cuda::memcpy_async(block, tile, x + 96 * round, cuda::aligned_size_t<16>(sizeof tile), barrier);
     ring[t] = t * round;
     auto token = barrier.arrive();
     sum += round;
