@@ -25,6 +25,7 @@ from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.context import DeviceContext, context, set_device
 from nbgpu.runtime.kernel import Kernel
 from nbgpu.runtime.module import Module, compile, load_ptx
+from nbgpu.runtime.streams import DeviceEvent, DeviceGraph, DeviceStream
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,6 +39,9 @@ __all__ = [
     "DeviceBuffer",
     "DeviceContext",
     "DeviceError",
+    "DeviceEvent",
+    "DeviceGraph",
+    "DeviceStream",
     "Error",
     "Info",
     "Kernel",

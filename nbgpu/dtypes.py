@@ -9,6 +9,8 @@ import numpy as np
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
 
+DLPACK_CPU, DLPACK_CUDA = 1, 2  # Kinds of device.
+
 # Where several C++ types share a dtype, the first is the one that a template is instantiated with.
 SCALARS: dict[str, DType] = {
     name: np.dtype(kind)

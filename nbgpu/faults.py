@@ -25,15 +25,12 @@ class Thread(NamedTuple):
     block: Dim
     thread: Dim
 
-    @staticmethod
-    def numbered(block: int, thread: int, grid_dim: Dim, block_dim: Dim) -> "Thread":
-        def unflatten(number: int, size: Dim) -> Dim:
-            return (number % size[0], number // size[0] % size[1], number // (size[0] * size[1]))
-
-        return Thread(unflatten(block, grid_dim), unflatten(thread, block_dim))
-
     def __str__(self) -> str:
         return f"thread {self.thread} of block {self.block}"
+
+
+def unflatten(number: int, size: Dim) -> Dim:
+    return (number % size[0], number // size[0] % size[1], number // (size[0] * size[1]))
 
 
 class Extent(NamedTuple):
@@ -41,7 +38,7 @@ class Extent(NamedTuple):
 
     space: str  # global, shared, local, const or param; "null" or "nowhere" for an address that belongs to nothing.
     start: int = 0
-    size_bytes: int = 0
+    size_bytes: int = 0  # Negative if unknown.
     symbol: str = ""
 
 
@@ -114,6 +111,8 @@ class BadAccess(ThreadFault):
             return self.report(
                 errors.OutOfBounds, names, headline, "It may be uninitialized, freed, or a host address."
             )
+        if extent.size_bytes < 0:
+            return self.report(errors.OutOfBounds, names, f"{self.verb} outside the {extent.space} memory that it has")
         if offset < 0 or offset + width > extent.size_bytes:
             return self.report(errors.OutOfBounds, names, *self._overrun(array))
         if (extent.start + offset) % width:
@@ -171,6 +170,17 @@ class FailedAssert(ThreadFault):
         is_grid_sync = self.condition is None and any("cooperative_groups" in file for file, _ in self.site.trace)
         cure = ["To use `grid.sync()`, launch with cooperative=True."] if is_grid_sync else []
         return self.report(errors.DeviceAssert, names, headline, *cure)
+
+
+@dataclass(eq=False, kw_only=True)
+class BadCall(ThreadFault):
+    is_too_deep: bool  # Otherwise it goes through a bad pointer.
+
+    def explain(self, names: Names) -> errors.Error:
+        if self.is_too_deep:
+            return self.report(errors.KernelFault, names, "overflows its stack", "Recurse less deeply, or use a loop.")
+        headline = "calls through a pointer that leads to no function"
+        return self.report(errors.KernelFault, names, headline, "Take the address in device code, in the same module.")
 
 
 @dataclass(eq=False)

@@ -12,7 +12,8 @@ import nbgpu
 from nbgpu.cuda.driver import find_driver
 
 ROOT = Path(__file__).parent.parent
-SPECS = ["sim", "cuda"] if find_driver().device_count else ["sim"]
+HAS_GPU = find_driver().device_count > 0
+CHECKED = ["sim", "cuda", "cuda-always"] if HAS_GPU else ["sim"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
@@ -24,10 +25,30 @@ def private_cache(tmp_path_factory):
     os.environ.setdefault("NBGPU_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
 
 
-@pytest.fixture(params=SPECS)
+def select(name):
+    spec, _, check = name.partition("-")
+    device = nbgpu.set_device(spec)
+    device.check = check or "auto"
+    return device
+
+
+@pytest.fixture(params=CHECKED + ["cuda-never"] * HAS_GPU)
 def device(request):
-    """The session's device: the simulator, and then again a GPU where there is one."""
-    return nbgpu.set_device(request.param)
+    """The session's device: the simulator, and then a GPU in each mode of checking, where there is one."""
+    return select(request.param)
+
+
+@pytest.fixture(params=CHECKED)
+def checking_device(request):
+    """The same, for kernels that fault."""
+    return select(request.param)
+
+
+@pytest.fixture
+def gpu():
+    if not HAS_GPU:
+        pytest.skip("needs a GPU")
+    return select("cuda")
 
 
 @pytest.fixture

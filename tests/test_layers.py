@@ -8,7 +8,19 @@ import nbgpu
 
 PACKAGE = Path(nbgpu.__file__).parent
 LAYERS = [
-    *("__main__", "cli", "__init__", "notebook", "runtime", "cuda", "simulator", "backend", "compiler", "faults"),
+    *(
+        "__main__",
+        "cli",
+        "__init__",
+        "notebook",
+        "runtime",
+        "cuda",
+        "simulator",
+        "guarding",
+        "backend",
+        "compiler",
+        "faults",
+    ),
     *("ptx", "info", "errors", "dtypes"),
 ]
 ONLY_IN = {"IPython": "notebook", "cuda.bindings.driver": "cuda", "cuda.bindings.nvrtc": "compiler"}

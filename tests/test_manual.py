@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 MANUAL = Path(__file__).parent.parent / "manual"
-CHAPTERS = sorted(MANUAL.glob("*.ipynb"))
+CHAPTERS = sorted([*MANUAL.glob("*.ipynb"), *MANUAL.glob("reference/*.ipynb")])
 
 
 @pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda path: path.stem)

@@ -30,14 +30,14 @@ class Binary:
         return Binary(parse(output.ptx), output.cubin, _resources(output.log))
 
 
-def assemble(ptx: str, arch: str) -> Output:
-    key = cache.key_of(toolkit(), ptx, arch)
+def assemble(ptx: str, arch: str, options: tuple[str, ...] = ()) -> Output:
+    key = cache.key_of(toolkit(), ptx, arch, options)
     if output := cache.load(key):
         return output
     load_linker()
     from cuda.bindings import nvjitlink
 
-    flags = [f"-arch={arch}", "-Xptxas=-v", "-no-cache", "-verbose"]
+    flags = [f"-arch={arch}", "-Xptxas=-v", "-no-cache", "-verbose", *options]
     linker = nvjitlink.create(len(flags), flags)
 
     def fetch(name: str) -> bytes:

@@ -1,15 +1,19 @@
 """A real GPU, as a back end."""
 
+from collections.abc import Sequence
+
 from cuda.bindings import driver as api
 
-from nbgpu.backend import Memory
+from nbgpu.backend import DEFAULT_STREAM, Memory, Step, Stream
 from nbgpu.compiler.assembler import Binary
 from nbgpu.compiler.options import OLDEST_ARCHITECTURE
+from nbgpu.cuda import queues, transfers
+from nbgpu.cuda.checked import Supervisor
 from nbgpu.cuda.driver import USE_SIMULATOR
 from nbgpu.cuda.gpu import Gpu
 from nbgpu.cuda.launcher import GpuImage
-from nbgpu.cuda.memory import Allocator
-from nbgpu.dtypes import Array
+from nbgpu.cuda.memory import Allocator, GpuMemory
+from nbgpu.dtypes import DLPACK_CUDA, Array
 from nbgpu.errors import DeviceError
 
 
@@ -17,50 +21,109 @@ class CudaBackend:
     api = "cuda"
 
     def __init__(self, ordinal: int) -> None:
-        self._gpu = Gpu(ordinal)
-        self.spec = f"cuda:{ordinal}"
-        self.info = self._gpu.info
+        gpu = self._gpu = Gpu(ordinal)
+        self.spec, self.info, self.dlpack_device = f"cuda:{ordinal}", gpu.info, (DLPACK_CUDA, ordinal)
         self.description = f"{self.info.name} ({self.info.arch_name}), {self.spec}"
         if self.info.compute < divmod(OLDEST_ARCHITECTURE, 10):
             problem = (
-                f"the {self.info.name} ({self.info.arch_name}) is older than sm_{OLDEST_ARCHITECTURE}, the "
-                "oldest supported"
+                f"the {self.info.name} is {self.info.arch_name}, and the oldest supported is sm_{OLDEST_ARCHITECTURE}"
             )
             raise DeviceError(f"{problem}\n  {USE_SIMULATOR}")
-        with self._gpu.current():
-            self._allocator = Allocator(self._gpu)
+        with gpu.current():
+            self._allocator = Allocator(gpu)
+        self._supervisor, self._stager = Supervisor(gpu, self._allocator), transfers.Stager(gpu, self._allocator)
 
     def allocate(self, size_bytes: int) -> Memory:
         with self._gpu.current():
             return self._allocator.allocate(size_bytes)
 
-    def upload(self, destination: Memory, source: Array) -> None:
-        self._enqueue(api.cuMemcpyHtoDAsync, destination.address, source.ctypes.data, source.size)
+    def allocate_host(self, size_bytes: int) -> Array:
+        with self._gpu.current():
+            return self._allocator.allocate_host(size_bytes)
 
-    def download(self, destination: Array, source: Memory) -> None:
-        self.synchronize()
-        self._enqueue(api.cuMemcpyDtoHAsync, destination.ctypes.data, source.address, destination.size)
-        self.synchronize()
+    def borrow(self, address: int, size_bytes: int, owner: object) -> Memory:
+        return GpuMemory(address, size_bytes, owner)
 
-    def copy(self, destination: Memory, source: Memory) -> None:
-        self._enqueue(api.cuMemcpyDtoDAsync, destination.address, source.address, source.size_bytes)
+    def lend(self, memory: Memory) -> int:
+        self._allocator.note_lent(memory)
+        return memory.address
 
-    def fill(self, destination: Memory, byte: int) -> None:
-        self._enqueue(api.cuMemsetD8Async, destination.address, byte, destination.size_bytes)
+    def upload(
+        self, destination: Memory, source: Array, stream: Stream = DEFAULT_STREAM, *, waits: bool = True
+    ) -> None:
+        with self._gpu.current():
+            is_pinned = not waits or _is_pinned(source)
+            if source.size >= transfers.SMALLEST_BYTES and not is_pinned:
+                self._gpu.wait(stream)
+                self._stager.upload(destination.address, source.ctypes.data, source.size)
+            elif source.size:
+                # The driver takes its own copy of ordinary memory before it returns, but not of pinned memory.
+                self._gpu.call(api.cuMemcpyHtoDAsync, destination.address, source.ctypes.data, source.size, stream)
+                if waits and is_pinned:
+                    self._gpu.wait(stream)
+
+    def download(
+        self, destination: Array, source: Memory, stream: Stream = DEFAULT_STREAM, *, waits: bool = True
+    ) -> None:
+        with self._gpu.current():
+            if waits:
+                self._gpu.wait(stream)
+            if destination.size >= transfers.SMALLEST_BYTES and waits and not _is_pinned(destination):
+                self._stager.download(destination.ctypes.data, source.address, destination.size)
+            elif destination.size:
+                self._gpu.call(api.cuMemcpyDtoHAsync, destination.ctypes.data, source.address, destination.size, stream)
+                if waits:
+                    self._gpu.call(api.cuStreamSynchronize, stream)
+
+    def copy(self, destination: Memory, source: Memory, stream: Stream = DEFAULT_STREAM) -> None:
+        if source.size_bytes:
+            self._gpu.enter_and_call(
+                api.cuMemcpyDtoDAsync, destination.address, source.address, source.size_bytes, stream
+            )
+
+    def fill(self, destination: Memory, byte: int, stream: Stream = DEFAULT_STREAM) -> None:
+        if destination.size_bytes:
+            self._gpu.enter_and_call(api.cuMemsetD8Async, destination.address, byte, destination.size_bytes, stream)
 
     def load(self, binary: Binary) -> GpuImage:
-        return GpuImage(self._gpu, binary)
+        return GpuImage(self._gpu, self._supervisor, binary)
 
-    def synchronize(self) -> None:
+    def create_stream(self, priority: int) -> queues.GpuQueue:
+        return queues.GpuQueue(self._gpu, priority)
+
+    def create_event(self) -> queues.GpuEvent:
         with self._gpu.current():
             self._gpu.collect()
-            self._gpu.wait()
+        return queues.GpuEvent(self._gpu)
+
+    def create_graph(self, steps: Sequence[Step]) -> Step:
+        return queues.GpuGraph(self._gpu, steps)
+
+    def order(self, later: Stream, earlier: Stream) -> None:
+        with self._gpu.current():
+            queues.order(self._gpu, later, earlier)
+
+    def is_capturing(self, stream: Stream) -> bool:
+        return stream != DEFAULT_STREAM and self._gpu.is_capturing(stream)
+
+    def keep(self, owners: object, stream: Stream) -> None:
+        with self._gpu.current():
+            self._gpu.keep(owners, stream)
+
+    def synchronize(self, stream: Stream | None = None) -> None:
+        with self._gpu.current():
+            self._gpu.collect()
+            self._gpu.wait_for_all() if stream is None else self._gpu.wait(stream)
 
     def free_bytes(self) -> int:
         with self._gpu.current():
             return self._allocator.free_bytes()
 
-    def _enqueue(self, function: object, destination: int, source: int, size_bytes: int) -> None:
-        if size_bytes:
-            with self._gpu.current():
-                self._gpu.call(function, destination, source, size_bytes, self._gpu.stream)
+    def empty_cache(self) -> None:
+        with self._gpu.current():
+            self._allocator.empty_cache()
+
+
+def _is_pinned(array: Array) -> bool:
+    """The driver knows nothing of ordinary memory."""
+    return not api.cuPointerGetAttribute(api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, array.ctypes.data)[0]

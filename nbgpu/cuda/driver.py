@@ -96,3 +96,12 @@ def _broken(problem: str, cure: str | None = None) -> DeviceError:
     return DeviceError(
         f"{problem}\n  {cure or 'See what `nvidia-smi` says; then reboot, or reinstall the driver.'}\n  {USE_SIMULATOR}"
     )
+
+
+def device_of(address: int) -> int:
+    """An empty array's null address counts as the first GPU's."""
+    return (
+        call(api.cuPointerGetAttribute, api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+        if address
+        else 0
+    )

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typing import Any
 
 from cuda.bindings import driver as api
 
+from nbgpu.backend import DEFAULT_STREAM, Stream
 from nbgpu.cuda.driver import call, failure
 from nbgpu.errors import DeviceError
 from nbgpu.info import Info
@@ -24,6 +26,9 @@ FATAL = {
 }
 SPIN_SECONDS = 0.002
 LONGEST_NAP_SECONDS = 0.005
+RECENT_KERNELS = 4
+# Some things can be released only when the whole GPU is idle. They wait until this many bytes' worth have gathered.
+IDLE_GARBAGE_BYTES = 256 << 20
 
 
 class Gpu:
@@ -34,14 +39,15 @@ class Gpu:
         self._context = call(api.cuDevicePrimaryCtxRetain, self.device)
         self._process = os.getpid()
         self._garbage: collections.deque[Callable[[], object]] = collections.deque()
+        self._idle_garbage: collections.deque[tuple[Callable[[], object], int]] = collections.deque()
+        self._kept: collections.deque[tuple[Any, object]] = collections.deque()
+        self._kept_for_graphs: dict[int, object] = {}
+        self._unchecked: dict[str, None] = {}
         self.info = self._describe()
-        with self.current():
-            self.stream = self.call(api.cuStreamCreate, api.CUstream_flags.CU_STREAM_NON_BLOCKING)
 
     def attribute(self, name: str) -> int:
-        return call(
-            api.cuDeviceGetAttribute, getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self.device
-        )
+        key = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return call(api.cuDeviceGetAttribute, key, self.device)
 
     def call(self, function: Any, *arguments: object) -> Any:
         status, *results = function(*arguments)
@@ -49,13 +55,29 @@ class Gpu:
             raise self.failure(status, function.__name__)
         return results[0] if len(results) == 1 else results
 
+    def enter_and_call(self, function: Any, *arguments: object) -> Any:
+        with self.current():
+            return self.call(function, *arguments)
+
+    def note_unchecked(self, kernel: str) -> None:
+        self._unchecked.pop(kernel, None)
+        self._unchecked = dict.fromkeys([*self._unchecked, kernel][-RECENT_KERNELS:])
+
     def failure(self, status: Any, action: str) -> DeviceError:
         if status.name not in FATAL:
             return failure(status, action)
+        suspects = (
+            f"Among those launched without checks: {', '.join(reversed(self._unchecked))}. " if self._unchecked else ""
+        )
+        cure = f'{suspects}To find the line, launch with check="always", or set `nbgpu.context().check = "always"`.'
+        if status.name.endswith("TIMEOUT"):
+            cure = (
+                "This GPU drives a display, and its watchdog ends long kernels. Split the work into shorter launches."
+            )
         return DeviceError(
             f"{failure(status, 'a kernel')}\n"
-            "  This process can no longer use the GPU, through nbgpu or any other library: restart it.\n"
-            "  To find the line at fault, run the launch on the simulator: `%gpu_device sim`."
+            "  This process can no longer use the GPU, through nbgpu, PyTorch or any other library: "
+            f"restart it.\n  {cure}"
         )
 
     @contextlib.contextmanager
@@ -66,28 +88,81 @@ class Gpu:
         previous = int(call(api.cuCtxGetCurrent))
         if previous != int(self._context):
             call(api.cuCtxSetCurrent, self._context)
+        # In any other mode, an allocation of ours would ruin a graph that some library is capturing.
+        _, mode = api.cuThreadExchangeStreamCaptureMode(api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             yield
         finally:
+            if mode is not None:
+                api.cuThreadExchangeStreamCaptureMode(mode)
             if previous not in (0, int(self._context)):
                 api.cuCtxSetCurrent(previous)
 
-    def wait(self) -> None:
-        """Polls, because Ctrl-C cannot reach a thread that waits inside the driver."""
-        start = time.perf_counter()
-        while api.cuStreamQuery(self.stream)[0] == api.CUresult.CUDA_ERROR_NOT_READY:
-            if (waited := time.perf_counter() - start) > SPIN_SECONDS:
-                time.sleep(min(waited / 50, LONGEST_NAP_SECONDS))
-        self.call(api.cuStreamSynchronize, self.stream)
+    def wait(self, stream: Stream = DEFAULT_STREAM) -> None:
+        self.wait_until(api.cuStreamQuery, stream)
+        self.call(api.cuStreamSynchronize, stream)  # This also flushes `printf`.
+
+    def wait_until(self, query: Any, subject: object, meanwhile: Callable[[float], bool] | None = None) -> None:
+        """Polls, because Ctrl-C cannot reach a thread that waits inside the driver.
+
+        `meanwhile` takes the seconds waited so far, and says whether it had something to do.
+        """
+        start = idle_since = time.perf_counter()
+        while (status := query(subject)[0]) == api.CUresult.CUDA_ERROR_NOT_READY:
+            now = time.perf_counter()
+            if meanwhile and meanwhile(now - start):
+                idle_since = now
+            elif now - idle_since > SPIN_SECONDS:
+                time.sleep(min((now - idle_since) / 50, LONGEST_NAP_SECONDS))
+        if status:
+            raise self.failure(status, "waiting for the GPU")
+
+    def wait_for_all(self) -> None:
+        self.wait()
+        doomed = [self._idle_garbage.popleft() for _ in range(len(self._idle_garbage))]
+        self.call(api.cuCtxSynchronize)
+        for release, _ in doomed:
+            release()
+
+    def is_capturing(self, stream: Stream) -> bool:
+        """The default stream counts as captured while any stream that it is ordered with is."""
+        status, capture = api.cuStreamIsCapturing(stream)
+        return status == api.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT or bool(not status and capture)
+
+    def keep(self, owners: object, stream: Stream) -> None:
+        if self.is_capturing(stream):  # We cannot know when that graph will go.
+            self._kept_for_graphs[id(owners)] = owners
+            return
+        event = self.call(api.cuEventCreate, api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self.call(api.cuEventRecord, event, stream)
+        self._kept.append((event, owners))
+        self._drop_finished()
 
     def release_later(self, owner: object, release: Callable[[], object]) -> None:
         """A finalizer may run on any thread at any moment, so it only leaves a note for `collect`."""
         weakref.finalize(owner, self._garbage.append, release).atexit = False
 
+    def release_when_idle(self, release: Callable[[], object], weight_bytes: int) -> None:
+        self._idle_garbage.append((release, weight_bytes))
+
     def collect(self) -> None:
+        self._drop_finished()
+        if not self._garbage or self.is_capturing(DEFAULT_STREAM):
+            return
         with contextlib.suppress(IndexError):
             while True:
                 self._garbage.popleft()()
+        if sum(weight for _, weight in list(self._idle_garbage)) > IDLE_GARBAGE_BYTES and not _a_library_is_capturing():
+            self.wait_for_all()
+
+    def _drop_finished(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                event, _ = oldest = self._kept.popleft()
+                if api.cuEventQuery(event)[0] == api.CUresult.CUDA_ERROR_NOT_READY:
+                    self._kept.appendleft(oldest)
+                    return
+                api.cuEventDestroy(event)
 
     def _describe(self) -> Info:
         x, y, z = (self.attribute(f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ")
@@ -106,3 +181,10 @@ class Gpu:
             max_grid_dim=(grid_x, grid_y, grid_z),
             register_file_size=self.attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
         )
+
+
+def _a_library_is_capturing() -> bool:
+    """Waiting for the whole GPU would ruin its graph, and the driver can be asked only about a given stream."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    in_torch = torch is not None and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return in_torch or (cupy is not None and cupy.cuda.get_current_stream().is_capturing())

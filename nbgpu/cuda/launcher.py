@@ -1,91 +1,70 @@
-"""Loads machine code, and launches it."""
+"""A program on a GPU, and the choice between a kernel's plain and guarded copies."""
 
 import contextlib
-import ctypes
 import functools
-from typing import Any
+from collections.abc import Mapping
 
-from cuda.bindings import driver as api
-
-from nbgpu.backend import LaunchShape, NamesFor, Shortcut
-from nbgpu.compiler.assembler import Binary
+from nbgpu.backend import LaunchShape, NamesFor, Shortcut, Stream
+from nbgpu.compiler.assembler import Binary, assemble
+from nbgpu.compiler.mangling import function_name
+from nbgpu.compiler.options import architecture_for
 from nbgpu.cuda import printing
-from nbgpu.cuda.gpu import FATAL, Gpu
-from nbgpu.cuda.memory import GpuMemory
-from nbgpu.errors import LaunchError
+from nbgpu.cuda.checked import CheckedFunction, Supervisor
+from nbgpu.cuda.function import Function, LoadedModule
+from nbgpu.cuda.gpu import Gpu
+from nbgpu.ptx.guards.layout import FUNCTIONS
 
-DEFAULT_SHARED_LIMIT_BYTES = 48 << 10
 
-
-class GpuImage:
-    def __init__(self, gpu: Gpu, binary: Binary) -> None:
-        self.gpu, self.binary = gpu, binary
-        with gpu.current():
-            gpu.collect()
-            if "vprintf" in binary.program.text:
-                # Refused once any kernel has printed; the old size then stays.
-                api.cuCtxSetLimit(api.CUlimit.CU_LIMIT_PRINTF_FIFO_SIZE, printing.BUFFER_BYTES)
-            module = self.module = gpu.call(api.cuModuleLoadData, binary.cubin)
-
-        def unload() -> None:
-            gpu.wait()
-            api.cuModuleUnload(module)
-
-        gpu.release_later(self, unload)
-
-    def variable(self, symbol: str) -> GpuMemory:
-        with self.gpu.current():
-            address, size_bytes = self.gpu.call(api.cuModuleGetGlobal, self.module, symbol.encode())
-        return GpuMemory(int(address), size_bytes, self)
+class GpuImage(LoadedModule):
+    def __init__(self, gpu: Gpu, supervisor: Supervisor, binary: Binary) -> None:
+        self.supervisor = supervisor
+        supervisor.may_use_malloc |= "malloc" in binary.program.prototypes
+        if (
+            names := binary.program.address_taken
+        ):  # The driver does not tell where they are, and guarded copies must know.
+            table = f"\n.visible .global .align 8 .u64 {FUNCTIONS}[{len(names)}] = {{{', '.join(names)}}};\n"
+            cubin = assemble(binary.program.text + table, architecture_for(gpu.info.compute)).cubin
+            binary = Binary(binary.program, cubin, binary.resources)
+        super().__init__(gpu, binary)
 
     def launcher(self, symbol: str, names_for: NamesFor) -> "GpuLauncher":
-        return GpuLauncher(self, symbol)
+        return GpuLauncher(self, symbol, names_for)
 
 
 class GpuLauncher:
-    def __init__(self, image: GpuImage, symbol: str) -> None:
-        self._image, self._gpu = image, image.gpu
-        program = image.binary.program
-        self._offsets = program.functions[symbol].parameter_offsets[:-1]
-        self._prints = "vprintf" in program.reachable(symbol)
-        self._shared_limit_bytes = DEFAULT_SHARED_LIMIT_BYTES - image.binary.resources[symbol].shared_bytes
-        with self._gpu.current():
-            self._function = self._gpu.call(api.cuModuleGetFunction, image.module, symbol.encode())
+    def __init__(self, image: GpuImage, symbol: str, names_for: NamesFor) -> None:
+        self._image, self._gpu, self._symbol, self._names_for = image, image.gpu, symbol, names_for
+        self._prints = "vprintf" in image.binary.program.reachable(symbol)
+        self._plain = Function(image, symbol)
 
-    def launch(self, shape: LaunchShape, arguments: bytearray) -> None:
-        gpu = self._gpu
-        with gpu.current(), printing.forwarded() if self._prints else contextlib.nullcontext():
-            if shape.shared_mem_bytes > self._shared_limit_bytes:
-                limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                gpu.call(api.cuFuncSetAttribute, self._function, limit, shape.shared_mem_bytes)
-                self._shared_limit_bytes = shape.shared_mem_bytes
-            (status,) = self._bind(shape, arguments)()
-            if status:
-                error = gpu.failure(status, "the launch")
-                raise error if status.name in FATAL else LaunchError(str(error))
-            if self._prints:
-                gpu.wait()
+    def launch(self, shape: LaunchShape, arguments: bytearray, stream: Stream, sizes: Mapping[int, int] | None) -> None:
+        gpu, fault = self._gpu, None
+        with gpu.current():
+            prints_now = self._prints and not gpu.is_capturing(stream)
+            if self._prints and not prints_now:
+                printing.RECORDED.get([]).append(self._symbol)
+            checked = None if sizes is None else self._checked  # Compiled before any output is diverted.
+            with printing.forwarded() if prints_now else contextlib.nullcontext():
+                if checked and sizes is not None:
+                    fault = checked.launch(shape, arguments, stream, sizes)
+                else:
+                    gpu.note_unchecked(self._name)
+                    self._plain.launch(shape, arguments, stream)
+                if prints_now:
+                    gpu.wait(stream)
+        if fault:
+            raise fault.explain(self._names_for(bytes(arguments)))
 
-    def shortcut(self, shape: LaunchShape, arguments: bytearray) -> Shortcut | None:
-        return None if self._prints else self._bind(shape, arguments)
+    def shortcut(self, shape: LaunchShape, arguments: bytearray, stream: Stream) -> Shortcut | None:
+        if self._prints:
+            return None
+        self._gpu.note_unchecked(self._name)
+        return self._plain.bind(shape, arguments, stream)
 
-    def _bind(self, shape: LaunchShape, arguments: bytearray) -> Any:
-        configuration = api.CUlaunchConfig()
-        configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = shape.grid_dim
-        configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = shape.block_dim
-        configuration.sharedMemBytes = shape.shared_mem_bytes
-        configuration.hStream = self._gpu.stream
-        attributes = []
-        if shape.cooperative:
-            attributes.append(api.CUlaunchAttribute())
-            attributes[-1].id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-            attributes[-1].value.cooperative = 1
-        configuration.attrs, configuration.numAttrs = attributes, len(attributes)
-        pinned = (ctypes.c_char * len(arguments)).from_buffer(arguments)
-        start = ctypes.addressof(pinned)
-        pointers = (ctypes.c_void_p * len(self._offsets))(*[start + offset for offset in self._offsets])
-        launch: Any = functools.partial(
-            api.cuLaunchKernelEx, configuration, self._function, ctypes.addressof(pointers), 0
-        )
-        launch.keep_alive = (pinned, pointers, self)
-        return launch
+    @functools.cached_property
+    def _name(self) -> str:
+        return function_name(self._symbol)
+
+    @functools.cached_property
+    def _checked(self) -> CheckedFunction:
+        return CheckedFunction(self._image, self._image.supervisor, self._symbol)

@@ -1,6 +1,7 @@
 """Brings a kernel's `printf` to `sys.stdout`. The driver writes to descriptor 1, which a notebook does not show."""
 
 import contextlib
+import contextvars
 import ctypes
 import os
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 BUFFER_BYTES = 64 << 20  # The driver's default of 1 MB silently drops the oldest lines.
 STANDARD_OUTPUT = 1
 LOCK = threading.Lock()
+RECORDED: contextvars.ContextVar[list[str]] = contextvars.ContextVar("recorded")
 
 
 @contextlib.contextmanager
@@ -29,3 +31,13 @@ def forwarded() -> Iterator[None]:
             os.close(original)
             capture.seek(0)
             print(capture.read().decode(errors="replace"), end="", flush=True)
+
+
+@contextlib.contextmanager
+def noticing() -> Iterator[list[str]]:
+    """Gathers the kernels that print among those that this thread records into a graph."""
+    token = RECORDED.set([])
+    try:
+        yield RECORDED.get()
+    finally:
+        RECORDED.reset(token)

@@ -57,6 +57,11 @@ class Info:
         return 256 if self.compute < (8, 0) else 128
 
     @property
+    def max_cluster_size(self) -> int:
+        """Above 8 is not portable."""
+        return 1 if self.compute < (9, 0) else 16 if self.compute < (11, 0) else 8
+
+    @property
     def max_shared_bytes_per_block(self) -> int:
         return self.shared_memory_per_multiprocessor - self.reserved_shared_bytes
 

@@ -122,7 +122,8 @@ class _Parser:
             guard = _operands(match["guard"], scopes, line)[0] if match["guard"] else None
             if guard is not None and not isinstance(guard, Register):
                 raise malformed(f"the guard {match['guard'][:60]} is not a register", line)
-            self.body.instructions.append(Instruction(match["opcode"], operands, guard, trace, line))
+            span = (match.end() - len(match[0].lstrip()), match.end())
+            self.body.instructions.append(Instruction(match["opcode"], operands, guard, trace, line, span))
         return self.body
 
 

@@ -12,7 +12,8 @@ from nbgpu.ptx.variables import parse_variables
 COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:[^"\\\n]|\\.)*+"?', re.DOTALL)
 ITEM = re.compile(
     rf"""\s*+(?:
-      \.(?:version|address_size)\s+[\d.]+
+      \.version\s+(?P<major>\d{{1,4}})\.(?P<minor>\d{{1,4}})
+    | \.address_size\s+\d+
     | \.target\s+(?P<target>\w+)(?:\s*,\s*\w+)*+
     | \.file\s+(?P<file>\d{{1,9}})\s+"(?P<path>(?:[^"\\\n]|\\.)*+)"(?:\s*,\s*\d+)*+
     | \.section\s+\.(?P<section>\w+)\s*\{{(?P<contents>[^}}]*)\}}
@@ -26,6 +27,7 @@ ITEM = re.compile(
     )""",
     re.VERBOSE | re.ASCII,
 )
+MOVED = re.compile(rf"mov\.\w+\s+[^,;]{{1,99}},\s*({NAME})")
 BRACE = re.compile(r"[{}]")
 DIRECTIVE = re.compile(r"\.(\w+)([\s\d,]*)")
 
@@ -40,6 +42,7 @@ class Function:
     text: str  # The body.
     line: int  # Where the body starts.
     files: dict[int, str]
+    header: str
 
     @functools.cached_property
     def body(self) -> Body:
@@ -66,7 +69,9 @@ class Function:
 @dataclass(eq=False)
 class Program:
     text: str
+    version: tuple[int, int] = (0, 0)
     target: str = ""
+    prototypes: dict[str, str] = field(default_factory=dict)
     functions: dict[str, Function] = field(default_factory=dict)
     variables: dict[str, Variable] = field(default_factory=dict)
     sections: dict[str, str] = field(default_factory=dict)
@@ -75,6 +80,27 @@ class Program:
     def kernels(self) -> list[Function]:
         return [function for function in self.functions.values() if function.is_kernel]
 
+    @functools.cached_property
+    def address_taken(self) -> list[str]:
+        """The functions that something holds a pointer to."""
+        callable_names = [name for name, function in self.functions.items() if not function.is_kernel]
+        if not callable_names:
+            return []
+        names = {name for item in self.variables.values() for name in re.findall(NAME, item.initializer)}
+        names.update(name for item in self.functions.values() for name in MOVED.findall(item.text))
+        return [name for name in callable_names if name in names]
+
+    def is_recursive(self, kernel: str) -> bool:
+        reached = self.reachable(kernel) & self.functions.keys()
+        return any(name in self.reachable(callee) for name in reached for callee in self.callees(name))
+
+    def callees(self, name: str) -> set[str]:
+        function = self.functions[name]
+        return {
+            *(function.mentions & self.functions.keys()),
+            *(self.address_taken if ".callprototype" in function.text else ()),
+        }
+
     def reachable(self, entry: str) -> set[str]:
         """Returns the names that a kernel can reach, through calls and through tables of addresses."""
         seen, unvisited = {entry}, [entry]
@@ -82,9 +108,7 @@ class Program:
             name = unvisited.pop()
             found: frozenset[str] = frozenset()
             if function := self.functions.get(name):
-                found = function.mentions
-                if ".callprototype" in function.text:  # A pointer may have come from another kernel.
-                    found |= {other.name for other in self.functions.values() if not other.is_kernel}
+                found = function.mentions | self.callees(name)
             elif variable := self.variables.get(name):
                 found = frozenset(re.findall(NAME, variable.initializer))
             unvisited += found - seen
@@ -116,6 +140,10 @@ def parse(original: str) -> Program:
             body = text[position : _closing_brace(text, position, line)]
             program.functions[match["name"]] = _function(match, body, line, files)
             position, line = position + len(body) + 1, line + body.count("\n")
+        elif match["opener"]:
+            program.prototypes[match["name"]] = match[0][:-1].strip()
+        elif match["major"]:
+            program.version = (int(match["major"]), int(match["minor"]))
         elif match["variable"]:
             program.variables.update({item.name: item for item in parse_variables(match["variable"], line)})
         elif match["file"]:
@@ -146,4 +174,14 @@ def _function(header: re.Match[str], body: str, line: int, files: dict[int, str]
         for name, numbers in DIRECTIVE.findall(header["directives"])
     }
     parameters, results = variables(header["parameters"]), variables(header["results"])
-    return Function(header["name"], header["kind"] == "entry", parameters, results, directives, body, line, files)
+    return Function(
+        header["name"],
+        header["kind"] == "entry",
+        parameters,
+        results,
+        directives,
+        body,
+        line,
+        files,
+        header[0][:-1].strip(),
+    )

@@ -20,6 +20,7 @@ class Root(NamedTuple):
     symbol: str
     offset: int = 0
     is_loaded: bool = False
+    is_part: bool = False  # It is the local array at `offset` in the frame of that name.
 
 
 UNKNOWN = Root("")  # It came from memory, or from a call.
@@ -50,7 +51,7 @@ class Provenance:
         for instruction in body.instructions:
             results = instruction.writes
             if (offset := stack_offset(instruction)) is not None:
-                self._roots[results[0]].add(Root(frame, offset))
+                self._roots[results[0]].add(Root(frame, offset, is_part=True))
             elif instruction.family in CARRIERS and len(results) == 1:
                 for source in instruction.operands[CARRIERS[instruction.family]]:
                     if isinstance(source, Register):

@@ -88,6 +88,7 @@ class Instruction:
     guard: Register | None
     trace: tuple[SourceLine, ...]  # Where it came from: the innermost line first, then each call that inlined it.
     line: int  # In the PTX.
+    span: tuple[int, int] = (0, 0)  # In its function's text.
 
     @functools.cached_property
     def family(self) -> str:
@@ -124,6 +125,7 @@ class Variable:
     is_external: bool = False
     initializer: str = ""
     line: int = 0
+    declaration: str = ""
 
 
 @dataclass

@@ -48,6 +48,7 @@ def parse_variables(text: str, line: int) -> list[Variable]:
                 is_external="extern" in qualifiers,
                 initializer=initializer.strip(),
                 line=line,
+                declaration=text,
             )
         )
     return variables

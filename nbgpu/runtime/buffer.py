@@ -1,6 +1,7 @@
 """An array in a device's memory."""
 
 import contextlib
+import functools
 import math
 import operator
 from collections.abc import Iterator
@@ -9,11 +10,23 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nbgpu import dtypes
-from nbgpu.backend import Backend, Memory
-from nbgpu.compiler.cpp_types import KNOWN, Scalar
-from nbgpu.dtypes import Array, DType
+from nbgpu.backend import DEFAULT_STREAM, Backend, Memory
+from nbgpu.dtypes import DLPACK_CPU, Array, DType
 from nbgpu.errors import ArgumentError, entry_point
-from nbgpu.runtime.scalars import Mismatch, describe, scalar_bytes
+from nbgpu.runtime import dlpack
+from nbgpu.runtime.ordering import LEGACY_STREAM, refuse_in_capture
+
+UNORDERED = -1  # A DLPack consumer that takes care of the order itself.
+WIDEST_ALIGNMENT = 128
+
+
+def alignment_of(address: int) -> int:
+    return min(address & -address, WIDEST_ALIGNMENT)
+
+
+@functools.lru_cache(maxsize=256)
+def _spell(dtype: DType) -> str:
+    return f"{dtype.str} {dtype.type.__name__} {dtype.fields}"
 
 
 class DeviceBuffer:
@@ -25,7 +38,7 @@ class DeviceBuffer:
         self._backend, self._memory, self._shape, self._dtype = backend, memory, shape, dtype
         self._packed_address = memory.address.to_bytes(8, "little")
         # Buffers that agree in this pass the same checks. It is a string because a string remembers its hash.
-        self._likeness = f"{backend.spec} {dtype.str} {dtype.type.__name__} {dtype.fields} {memory.size_bytes}"
+        self._likeness = f"{backend.spec} {_spell(dtype)} {memory.size_bytes} {alignment_of(memory.address)}"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,6 +68,7 @@ class DeviceBuffer:
     @entry_point
     def to_numpy(self) -> Array:
         """Waits for queued work, and returns a copy of the contents."""
+        refuse_in_capture(self._backend, "reading a buffer")
         array = np.empty(self._shape, self._dtype)
         self._backend.download(dtypes.as_bytes(array), self._memory)
         return array
@@ -64,7 +78,7 @@ class DeviceBuffer:
         """Gives the contents as a NumPy array, and copies them back when the `with` block ends without an error."""
         array = self.to_numpy()
         yield array
-        copy(self, array)
+        self[...] = array
 
     @entry_point
     def reshape(self, *shape: Any) -> "DeviceBuffer":
@@ -79,6 +93,43 @@ class DeviceBuffer:
         if copy is False:
             raise ValueError("a DeviceBuffer cannot become a NumPy array without a copy")
         return np.asarray(self.to_numpy(), dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """The simulator's buffers are the CPU's."""
+        return self._backend.dlpack_device
+
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        backend = self._backend
+        if not dlpack.can_describe(self._dtype):
+            raise BufferError(f"DLPack cannot describe {self._dtype} elements")
+        if dl_device is not None and tuple(dl_device) != backend.dlpack_device:
+            if copy is False or dl_device[0] != DLPACK_CPU:
+                raise BufferError(f"this buffer is on {backend.spec}")
+            array = self.to_numpy()
+            return dlpack.make(array, array.ctypes.data, self._shape, self._dtype, (DLPACK_CPU, 0), max_version)
+        memory = backend.allocate(self.nbytes) if copy else self._memory
+        if copy:
+            backend.copy(memory, self._memory)
+        if stream not in (None, UNORDERED, DEFAULT_STREAM, LEGACY_STREAM) and not backend.is_capturing(stream):
+            backend.order(stream, DEFAULT_STREAM)
+        return dlpack.make(memory, backend.lend(memory), self._shape, self._dtype, backend.dlpack_device, max_version)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._backend.dlpack_device[0] == DLPACK_CPU:
+            raise AttributeError("a simulated buffer is not on a GPU: use DLPack")
+        self._backend.synchronize(DEFAULT_STREAM)  # PyTorch and JAX would ignore a stream.
+        data = (self._backend.lend(self._memory) if self.size else 0, False)
+        return {
+            "shape": self._shape,
+            "typestr": self._dtype.str,
+            "descr": self._dtype.descr,
+            "data": data,
+            "strides": None,
+            "version": 3,
+        }
 
     def __len__(self) -> int:
         if not self._shape:
@@ -96,7 +147,9 @@ class DeviceBuffer:
 
     @entry_point
     def __setitem__(self, index: Any, value: Any) -> None:
-        (fill if np.isscalar(value) else copy)(self._view(index), value)
+        from nbgpu.runtime import copies  # It builds on this class.
+
+        (copies.fill if np.isscalar(value) else copies.copy)(self._view(index), value)
 
     def __repr__(self) -> str:
         return f"DeviceBuffer(shape={self._shape}, dtype={self._dtype}, device={self._backend.spec!r})"
@@ -127,6 +180,12 @@ class DeviceBuffer:
 
 
 def create(backend: Backend, shape: Any, dtype: Any) -> DeviceBuffer:
+    sizes, element, size_bytes = check_layout(shape, dtype)
+    return DeviceBuffer(backend, backend.allocate(size_bytes), sizes, element)
+
+
+def check_layout(shape: Any, dtype: Any) -> tuple[tuple[int, ...], DType, int]:
+    """Returns the shape, the type and the size in bytes."""
     try:
         element = np.dtype(dtype)
     except (TypeError, ValueError):
@@ -140,89 +199,4 @@ def create(backend: Backend, shape: Any, dtype: Any) -> DeviceBuffer:
     if dtype is None or element.hasobject or not element.itemsize or element.base.kind == "U":
         raise ArgumentError(f"a device cannot hold {dtype} elements\n  Use a type such as np.float32.")
     element = dtypes.native(element.base)
-    return DeviceBuffer(backend, backend.allocate(math.prod(sizes) * element.itemsize), sizes, element)
-
-
-def host_array(values: Any) -> Array:
-    try:
-        return np.asarray(values)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ArgumentError(f"cannot make an array of {describe(values)}: {error}") from None
-
-
-def copy(destination: Any, source: Any) -> None:
-    if not isinstance(destination, DeviceBuffer | np.ndarray):
-        raise ArgumentError(f"the destination must be a DeviceBuffer or a NumPy array, but got {describe(destination)}")
-    if not isinstance(source, DeviceBuffer | np.ndarray):
-        source = _typed_like(host_array(source), destination.dtype)
-    if dtypes.native(source.dtype) != dtypes.native(destination.dtype):
-        cure = f"Convert them first, with .astype({dtypes.spell(destination.dtype)})."
-        raise ArgumentError(f"cannot copy {source.dtype} elements to {destination.dtype} ones\n  {cure}")
-    if source.size != destination.size or (
-        min(source.ndim, destination.ndim) > 1 and source.shape != destination.shape
-    ):
-        raise ArgumentError(f"cannot copy shape {source.shape} to shape {destination.shape}")
-    if isinstance(destination, np.ndarray):
-        _copy_to_host(destination, source)
-    elif isinstance(source, DeviceBuffer) and source._backend is destination._backend:
-        _copy_on_device(destination, source)
-    else:
-        destination._backend.upload(
-            destination._memory, dtypes.as_bytes(np.ascontiguousarray(source, destination.dtype))
-        )
-
-
-def fill(buffer: DeviceBuffer, value: Any) -> None:
-    pattern = _element_bytes(buffer.dtype, value)
-    backend, memory = buffer._backend, buffer._memory
-    if len(set(pattern)) == 1 or not buffer.size:
-        backend.fill(memory, pattern[0])
-        return
-    first = np.frombuffer(pattern * min(buffer.size, 4096), np.uint8)
-    backend.upload(memory.view(0, first.size), first)
-    done = first.size
-    while more := min(done, memory.size_bytes - done):
-        backend.copy(memory.view(done, more), memory.view(0, more))
-        done += more
-
-
-def _element_bytes(dtype: DType, value: Any) -> bytes:
-    kind = KNOWN.get(dtypes.CPP_NAMES.get(dtype, ""))
-    try:
-        if isinstance(kind, Scalar):
-            return scalar_bytes(kind, value)
-        element = np.zeros((), dtype)
-        element[()] = value
-        return element.tobytes()
-    except Mismatch as mismatch:
-        raise ArgumentError(f"an element of {dtype} {mismatch}") from None
-    except (TypeError, ValueError, OverflowError):
-        raise ArgumentError(f"an element of {dtype} cannot hold {describe(value)}") from None
-
-
-def _typed_like(values: Array, dtype: DType) -> Array:
-    """A list has no type of its own: it takes the destination's, unless that would change a whole number."""
-    if values.dtype.kind not in "biuf" or dtype.names:
-        return values
-    with np.errstate(all="ignore"):
-        converted = values.astype(dtype)
-    return converted if dtype.kind not in "biu" or np.array_equal(converted, values) else values
-
-
-def _copy_to_host(destination: Array, source: Any) -> None:
-    if not destination.flags.writeable:
-        raise ArgumentError("the destination is read-only")
-    if isinstance(source, DeviceBuffer) and destination.flags.c_contiguous and destination.dtype == source.dtype:
-        source._backend.download(dtypes.as_bytes(np.asarray(destination)), source._memory)
-    else:
-        np.asarray(destination)[...] = np.asarray(source).reshape(destination.shape)
-
-
-def _copy_on_device(destination: DeviceBuffer, source: DeviceBuffer) -> None:
-    backend, memory = destination._backend, source._memory
-    if (
-        abs(destination._memory.position - memory.position) < source.nbytes
-    ):  # The driver's copy is undefined where they overlap.
-        memory = backend.allocate(source.nbytes)
-        backend.copy(memory, source._memory)
-    backend.copy(destination._memory, memory)
+    return sizes, element, math.prod(sizes) * element.itemsize

@@ -1,16 +1,22 @@
 """A device to work on, and the session's own."""
 
+import gc
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbgpu.backend import Backend
+from nbgpu.dtypes import Array
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.info import Info
-from nbgpu.runtime import buffer
+from nbgpu.runtime import buffer, copies
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.devices import open_backend
+from nbgpu.runtime.history import check_mode
+from nbgpu.runtime.ordering import refuse_in_capture
 from nbgpu.runtime.scalars import describe
+from nbgpu.runtime.shortcut import forget_plans
+from nbgpu.runtime.streams import DeviceEvent, DeviceGraph, DeviceStream
 
 
 class MemoryInfo(NamedTuple):
@@ -21,18 +27,30 @@ class MemoryInfo(NamedTuple):
 class DeviceContext:
     """A GPU or a simulator. `spec` is like "cuda", "cuda:1", "sim" or "sim:B200"; None takes the default device.
 
-    Methods that begin with `enqueue_` may return before their work is done. Work always runs in the order of the calls.
+    Methods that begin with `enqueue_` may return before their work is done. Work given no stream runs in order.
     """
 
     @entry_point
     def __init__(self, spec: str | None = None) -> None:
         self._backend: Backend
         self._backend, self._why_simulated = open_backend(spec)
+        self._check = "auto"
 
     @property
     def api(self) -> str:
         """Is "cuda" or "sim"."""
         return self._backend.api
+
+    @property
+    def check(self) -> str:
+        """Which launches on a GPU run with guards: "auto", "always" or "never". The simulator checks them all."""
+        return self._check
+
+    @check.setter
+    @entry_point
+    def check(self, mode: str) -> None:
+        self._check = check_mode(mode)
+        forget_plans()
 
     @property
     def info(self) -> Info:
@@ -44,24 +62,51 @@ class DeviceContext:
         return buffer.create(self._backend, shape, dtype)
 
     @entry_point
+    def enqueue_create_host_buffer(self, shape: Any, dtype: Any) -> Array:
+        """Returns a NumPy array in pinned memory, which a stream can copy to and from in the background."""
+        return copies.create_pinned(self._backend, shape, dtype)
+
+    @entry_point
     def to_device(self, array: Any) -> DeviceBuffer:
         """Returns a new buffer that holds a copy of `array`."""
-        source = array if isinstance(array, DeviceBuffer) else buffer.host_array(array)
+        source, loans = copies.take(array, "source")
+        source = source if isinstance(source, DeviceBuffer) else copies.host_array(source)
         result = buffer.create(self._backend, source.shape, source.dtype)
-        buffer.copy(result, source)
+        copies.copy(result, array if loans else source)
         return result
 
     @entry_point
-    def enqueue_copy(self, dst: Any, src: Any) -> None:
-        """Copies between buffers and NumPy arrays of one type and size. A NumPy array is done with on return."""
-        buffer.copy(dst, src)
+    def enqueue_copy(self, dst: Any, src: Any, stream: Any = None) -> None:
+        """Copies between arrays of one type and size. One on the host is done with on return, unless it is a host
+        buffer and a `stream` is given."""
+        copies.copy(dst, src, stream)
 
     @entry_point
-    def enqueue_memset(self, dst: DeviceBuffer, value: Any = 0) -> None:
+    def enqueue_memset(self, dst: Any, value: Any = 0, stream: Any = None) -> None:
         """Sets every element of a buffer to `value`."""
-        if not isinstance(dst, DeviceBuffer):
-            raise ArgumentError(f"enqueue_memset needs a DeviceBuffer, but got {describe(dst)}")
-        buffer.fill(dst, value)
+        copies.fill(dst, value, stream)
+
+    @entry_point
+    def create_stream(self, priority: int = 0) -> DeviceStream:
+        """A lower `priority` is more urgent."""
+        if not isinstance(priority, int) or abs(priority) > 1000:
+            raise ArgumentError(f"priority must be a small whole number, but got {describe(priority)}")
+        return DeviceStream(self._backend, priority)
+
+    @entry_point
+    def create_event(self) -> DeviceEvent:
+        return DeviceEvent(self._backend)
+
+    def capture(self) -> DeviceGraph:
+        """Returns a graph that records this thread's launches and copies during a `with` block."""
+        return DeviceGraph(self._backend)
+
+    @entry_point
+    def empty_cache(self) -> None:
+        """Gives the memory that freed buffers left in the pool back to the driver, for other libraries to use."""
+        refuse_in_capture(self._backend, "emptying the cache")
+        gc.collect()
+        self._backend.empty_cache()
 
     @entry_point
     def enqueue_function(self, kernel: Any, /, *args: Any, **named: Any) -> None:
@@ -73,6 +118,7 @@ class DeviceContext:
     @entry_point
     def synchronize(self) -> None:
         """Waits for all queued work."""
+        refuse_in_capture(self._backend, "synchronize()")
         self._backend.synchronize()
 
     @entry_point

@@ -1,5 +1,6 @@
 """Picks the overload, or the instance of a template, that suits a call's arguments."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,16 +10,20 @@ from nbgpu import dtypes
 from nbgpu.backend import Backend
 from nbgpu.compiler import templates
 from nbgpu.compiler.build import Build, Entry
-from nbgpu.compiler.cpp_types import Pointer, Scalar, dtype_of
+from nbgpu.compiler.cpp_types import KNOWN, Pointer, Scalar, dtype_of
 from nbgpu.compiler.declarations import Declaration
 from nbgpu.compiler.templates import Argument
 from nbgpu.errors import ArgumentError, CompileError
+from nbgpu.runtime import foreign
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.code import Code
 from nbgpu.runtime.packing import Packing, in_order
+from nbgpu.runtime.scalars import Mismatch
 
 
 def argument_type(value: Any) -> Argument:
+    with contextlib.suppress(Mismatch):  # The launch itself will say what is wrong with it.
+        value = loan.array if (loan := foreign.borrow(value)) else value
     if isinstance(value, DeviceBuffer | np.ndarray):
         name = dtypes.CPP_NAMES.get(dtypes.native(value.dtype))
         return Argument(f"{name}*" if name else "")
@@ -36,9 +41,11 @@ def argument_type(value: Any) -> Argument:
 
 def call_key(value: Any) -> object:
     """Returns as much of an argument as the choice of a kernel depends on."""
-    if isinstance(value, DeviceBuffer | np.ndarray):
-        return value.dtype
-    return argument_type(value) if type(value) is int else type(value)
+    if type(value) is int:
+        return -(2**31) <= value < 2**31, value < 2**63
+    if hasattr(value, "dtype"):
+        return type(value), value.dtype
+    return type(value) if isinstance(value, float | dict | tuple | None) else argument_type(value)
 
 
 def template_declarations(build: Build, name: str) -> list[Declaration]:
@@ -126,8 +133,8 @@ def _best(
 
 
 def _cost(kind: object, value: Any) -> int:
-    if isinstance(kind, Pointer) and hasattr(value, "dtype"):
-        return 0 if kind.target and dtype_of(kind.target) == dtypes.native(value.dtype) else 100
+    if isinstance(kind, Pointer) and (name := argument_type(value).type).endswith("*"):
+        return 0 if kind.target and dtype_of(kind.target) == dtype_of(KNOWN[name[:-1]]) else 100
     natural = dtypes.SCALARS.get(argument_type(value).type)
     if isinstance(kind, Scalar) and natural is not None:
         return 0 if kind.dtype == natural else 1 if kind.dtype.kind == natural.kind else 3

@@ -88,7 +88,7 @@ class Kernel(functools.partial[None]):
         home, target = context()._backend, self.module._code.target
         if target and not runs_on(target, home.info.compute):
             home = simulator_like(Info.from_name(target.rstrip("af")))
-        self._launch_for(simulator_like(home.info), home)(*args, **named)
+        self._prepare(simulator_like(home.info), home, lambda: "always")(*args, **named)
 
     @entry_point
     def __getitem__(self, arguments: Any) -> "Kernel":
@@ -119,7 +119,7 @@ class Kernel(functools.partial[None]):
 
     def _forget(self) -> None:
         """Drops what was worked out for the session's device and the current code."""
-        self._launches: dict[tuple[Backend, Backend | None], Callable[..., None]] = {}
+        self._launches: weakref.WeakKeyDictionary[DeviceContext, Callable[..., None]] = weakref.WeakKeyDictionary()
         self._point_to(self._first_call)
 
     def _point_to(self, launch: Callable[..., None]) -> None:
@@ -127,23 +127,28 @@ class Kernel(functools.partial[None]):
 
     @entry_point
     def _first_call(self, /, *args: Any, **named: Any) -> None:
-        launch = self._launch_for(context()._backend)
+        launch = self._launch_for(context())
         self._point_to(launch)
         launch(*args, **named)
 
     def _launch_in(self, device: DeviceContext, args: Sequence[Any], named: Mapping[str, Any]) -> None:
-        self._launch_for(device._backend)(*args, **named)
+        self._launch_for(device)(*args, **named)
 
-    def _launch_for(self, backend: Backend, home: Backend | None = None) -> Callable[..., None]:
-        if (backend, home) not in self._launches:
-            entries = self._entries(backend)
-            if len(entries) == 1 and (self._given or not self.module._is_template(self.name)):
-                self._launches[backend, home] = self.module._code.load(backend, entries[0], home).launch
-            else:
-                self._launches[backend, home] = self._dispatcher(backend, home)
-        return self._launches[backend, home]
+    def _launch_for(self, device: DeviceContext) -> Callable[..., None]:
+        if (launch := self._launches.get(device)) is None:
+            reference = weakref.proxy(device)
+            launch = self._launches[device] = self._prepare(device._backend, None, lambda: reference.check)
+        return launch
 
-    def _dispatcher(self, backend: Backend, home: Backend | None) -> Callable[..., None]:
+    def _prepare(self, backend: Backend, home: Backend | None, default_check: Callable[[], str]) -> Callable[..., None]:
+        entries = self._entries(backend)
+        if len(entries) == 1 and (self._given or not self.module._is_template(self.name)):
+            return self.module._code.load(backend, entries[0], home).bind(default_check)
+        return self._dispatcher(backend, home, default_check)
+
+    def _dispatcher(
+        self, backend: Backend, home: Backend | None, default_check: Callable[[], str]
+    ) -> Callable[..., None]:
         """Returns a launch function for a kernel whose arguments decide which code runs."""
         code, name, given = self.module._code, self.name, self._given
         chosen: dict[object, Callable[..., None]] = {}
@@ -155,7 +160,7 @@ class Kernel(functools.partial[None]):
             if key not in chosen:
                 chosen[key] = code.load(
                     backend, deduction.choose(code, backend, name, given, args, by_name), home
-                ).launch
+                ).bind(default_check)
             chosen[key](*args, **named)
 
         return launch

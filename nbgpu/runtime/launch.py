@@ -1,13 +1,16 @@
 """One compiled kernel on one device."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nbgpu.backend import Backend, Image
+from nbgpu.backend import Backend, Image, Stream
 from nbgpu.compiler.build import Entry
+from nbgpu.errors import LaunchError
+from nbgpu.runtime.history import Features, History, check_mode
 from nbgpu.runtime.mirrors import Mirror, mirror_buffers
 from nbgpu.runtime.names import LaunchNames
+from nbgpu.runtime.ordering import Route, Uses
 from nbgpu.runtime.packing import LAUNCH_KEYWORDS, Packing
 from nbgpu.runtime.shape import launch_shape
 from nbgpu.runtime.shortcut import FastPath
@@ -19,28 +22,63 @@ class LoadedKernel:
         self, entry: Entry, backend: Backend, image: Image, variables: Sequence[Mirror], borrows: bool
     ) -> None:
         """`variables` are those that `image` holds only a copy of. If it `borrows`, it takes any device's buffers."""
-        self.entry, self._backend, self._variables, self._borrows = entry, backend, variables, borrows
-        self._launcher = image.launcher(entry.symbol, functools.partial(LaunchNames, entry))
-        self._fast_path = FastPath(entry, self._launch)
-        self.launch = self._fast_path.launch
+        self.entry, self.backend, self.variables, self.borrows = entry, backend, variables, borrows
+        self.launcher = image.launcher(entry.symbol, functools.partial(LaunchNames, entry))
+        self.history = History()
+
+    def bind(self, default_check: Callable[[], str]) -> Callable[..., None]:
+        """Returns the function that launches it for one context."""
+        return _Caller(self, default_check).fast_path.launch
+
+
+class _Caller:
+    def __init__(self, kernel: LoadedKernel, default_check: Callable[[], str]) -> None:
+        self._kernel, self._default_check = kernel, default_check
+        self.fast_path = FastPath(kernel.entry, self._launch)
 
     def _launch(
         self, args: Sequence[Any], named: Mapping[str, Any], grid_dim: Any, block_dim: Any, shared_mem_bytes: Any
     ) -> None:
-        entry, backend = self.entry, self._backend
+        kernel = self._kernel
+        entry, backend = kernel.entry, kernel.backend
         options = {name: value for name, value in named.items() if name in LAUNCH_KEYWORDS}
         by_name = {name: value for name, value in named.items() if name not in options}
-        packing = Packing(entry, None if self._borrows else backend, args, by_name)
-        shape = launch_shape(entry, backend.info, grid_dim, block_dim, shared_mem_bytes, **options)
+        mode = self._default_check() if options.get("check") is None else check_mode(options["check"])
+        packing = Packing(entry, None if kernel.borrows else backend, args, by_name)
+        shape = launch_shape(entry, backend.info, grid_dim, block_dim, shared_mem_bytes, options)
+        own = [*packing.own_buffers, *packing.host_arguments, *kernel.variables]
+        route = Route(
+            backend, None if kernel.borrows else options.get("stream"), Uses(packing.loans, packing.written_loans, own)
+        )
+        if route.is_captured and (packing.host_arguments or kernel.borrows):
+            raise LaunchError(
+                f"{entry.name}: a launch with arrays on the host cannot be captured in a graph\n  Pass buffers."
+            )
+
         staging = Staging(entry, backend, packing) if packing.host_arguments else None
-        mirrors = [*self._variables, *(mirror_buffers(backend, packing) if self._borrows else ())]
-        for mirror in mirrors:
-            mirror.fill()
-        self._launcher.launch(shape, packing.bytes)
-        for mirror in mirrors:
-            mirror.write_back()
+        mirrors = [*kernel.variables, *(mirror_buffers(backend, packing) if kernel.borrows else ())]
+        features = Features(shape, *packing.features())
+        is_checked = not route.is_captured and (
+            mode == "always" or (mode == "auto" and (bool(staging) or kernel.history.is_new(features)))
+        )
+
+        def step(stream: Stream) -> None:
+            for mirror in mirrors:
+                mirror.fill(stream)
+            kernel.launcher.launch(shape, packing.bytes, stream, packing.sizes if is_checked else None)
+            for mirror in mirrors:
+                mirror.write_back(stream)
+
+        route.run(step, kernel)
         if staging:
             staging.finish()
-        key = None if named or mirrors else self._fast_path.key(args, grid_dim, block_dim, shared_mem_bytes)
-        if key and (shortcut := self._launcher.shortcut(shape, packing.bytes)):
-            self._fast_path.remember(key, packing.bytes, shortcut)
+            return
+        if is_checked:
+            kernel.history.add(features)
+        is_repeatable = route.is_direct and not (by_name or mirrors) and mode != "always"
+        key = self.fast_path.key(args, (grid_dim, block_dim, shared_mem_bytes), options) if is_repeatable else None
+        if key and (go := kernel.launcher.shortcut(shape, packing.bytes, route.stream)):
+            history = kernel.history
+            self.fast_path.remember(
+                key, packing.bytes, go, history.integers_seen(features), history.integer_ranges(features, mode)
+            )

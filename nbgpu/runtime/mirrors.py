@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbgpu.backend import Backend, Memory
+from nbgpu.backend import Backend, Memory, Stream
 from nbgpu.runtime.packing import Packing
 
 ALIGNMENT = 256
@@ -18,12 +18,12 @@ class Mirror(NamedTuple):
     copy: Memory
     is_constant: bool
 
-    def fill(self) -> None:
-        _transfer(self.backend, self.copy, self.home, self.original)
+    def fill(self, stream: Stream) -> None:
+        _transfer(self.backend, self.copy, self.home, self.original, stream)
 
-    def write_back(self) -> None:
+    def write_back(self, stream: Stream) -> None:
         if not self.is_constant:
-            _transfer(self.home, self.original, self.backend, self.copy)
+            _transfer(self.home, self.original, self.backend, self.copy, stream)
 
 
 def mirror_buffers(backend: Backend, packing: Packing) -> list[Mirror]:
@@ -51,10 +51,12 @@ def mirror_buffers(backend: Backend, packing: Packing) -> list[Mirror]:
     return mirrors
 
 
-def _transfer(backend: Backend, destination: Memory, source_backend: Backend, source: Memory) -> None:
+def _transfer(backend: Backend, destination: Memory, source_backend: Backend, source: Memory, stream: Stream) -> None:
     if backend is source_backend:
-        backend.copy(destination, source)
+        backend.copy(destination, source, stream)
         return
     content = np.empty(source.size_bytes, np.uint8)
+    source_backend.synchronize()  # Another library may have work queued on it.
     source_backend.download(content, source)
     backend.upload(destination, content)
+    backend.synchronize()

@@ -13,11 +13,22 @@ from nbgpu.compiler.build import Entry
 from nbgpu.compiler.cpp_types import CppType, Field, FixedArray, Pointer, Scalar, Struct, WideInteger
 from nbgpu.dtypes import Array, DType
 from nbgpu.errors import ArgumentError
-from nbgpu.runtime.buffer import DeviceBuffer
+from nbgpu.runtime import foreign
+from nbgpu.runtime.buffer import DeviceBuffer, alignment_of
 from nbgpu.runtime.elements import device_dtype
+from nbgpu.runtime.ordering import Loan
 from nbgpu.runtime.scalars import Mismatch, describe, integer_range, scalar_bytes, to_integer
 
-LAUNCH_KEYWORDS = ("grid_dim", "block_dim", "shared_mem_bytes", "cooperative")
+LAUNCH_KEYWORDS = (
+    "grid_dim",
+    "block_dim",
+    "cluster_dim",
+    "shared_mem_bytes",
+    "stream",
+    "cooperative",
+    "dependent",
+    "check",
+)
 HOST_MEMORY = (np.ndarray, bytes, bytearray, memoryview, array.array, mmap.mmap)
 
 
@@ -67,6 +78,11 @@ class Packing:
         self.bytes = bytearray(entry.function.parameter_offsets[-1])
         self.host_arguments: list[HostArgument] = []
         self.buffers: list[tuple[Slot, DeviceBuffer]] = []
+        self.own_buffers: list[DeviceBuffer] = []
+        self.loans: list[Loan] = []
+        self.written_loans: list[Loan] = []
+        self.sizes: dict[int, int] = {}  # The bytes behind each pointer, by its offset.
+        self._integers: list[int] = []
         if named:
             args = in_order(entry.name, [item.name for item in entry.parameters], args, named)
         if len(args) != len(entry.types):
@@ -79,11 +95,20 @@ class Packing:
             except Mismatch as mismatch:
                 raise mismatch_error(entry, self._parameter, mismatch) from None
 
+    def features(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+        """Returns what decides where a kernel's accesses fall: sizes, alignments and integers."""
+        starts = (int.from_bytes(self.bytes[offset : offset + 8], "little") for offset in self.sizes)
+        # Which pointers have a size at all counts with the alignments, so that like is compared with like.
+        return tuple(self.sizes.values()), (*map(alignment_of, starts), *self.sizes), tuple(self._integers)
+
     def _put(self, kind: CppType, offset: int, value: Any, path: str) -> None:
         try:
             match kind:
                 case Scalar():
-                    self._write(offset, scalar_bytes(kind, value))
+                    content = scalar_bytes(kind, value)
+                    self._write(offset, content)
+                    if kind.dtype.kind in "biu":
+                        self._integers.append(int.from_bytes(content, "little", signed=kind.dtype.kind == "i"))
                 case Pointer():
                     self._write_integer(offset, 8, self._address(Slot(offset, self._parameter, path, kind), value))
                 case WideInteger():
@@ -104,10 +129,24 @@ class Packing:
 
     def _address(self, slot: Slot, value: Any) -> int:
         if value is None:
+            self.sizes[slot.offset] = 0
             return 0
+        if loan := foreign.borrow(value):
+            if loan.is_read_only and not slot.type.is_const:
+                raise Mismatch(
+                    "may be written, but the array is read-only", "Pass a buffer, or make the pointer `const`."
+                )
+            self.loans.append(loan)
+            self.written_loans += [] if slot.type.is_const else [loan]
+            value = loan.array
         if isinstance(value, DeviceBuffer):
+            self.own_buffers += [] if loan else [value]
+            self.sizes[slot.offset] = value.nbytes
             if self._backend and value._backend is not self._backend:
-                problem = f"is a buffer on {value._backend.spec}, but the launch is on {self._backend.spec}"
+                problem = (
+                    f"is {'an array' if loan else 'a buffer'} on {value._backend.spec}, but the launch is on "
+                    f"{self._backend.spec}"
+                )
                 raise Mismatch(problem, "Copy it over, with `to_device(buffer)`.")
             device_dtype(slot.type.target, value.dtype, value.size, on_device=True)
             self.buffers.append((slot, value))
@@ -115,14 +154,15 @@ class Packing:
         if isinstance(value, HOST_MEMORY):
             host = np.asarray(value if isinstance(value, np.ndarray) else memoryview(value))
             layout = device_dtype(slot.type.target, host.dtype, host.size, on_device=False)
+            self.sizes[slot.offset] = host.size * layout.itemsize
             self.host_arguments.append(HostArgument(slot, host, layout))
             return 0
-        if slot.type.takes_integers:
-            return to_integer(value, integer_range(64, True, either_sign=True))
-        if isinstance(value, np.uint64) and slot.path:  # A NumPy record's pointer field, from `buffer.address`.
-            return int(value)
+        # A NumPy record's pointer field holds a `buffer.address`.
+        if slot.type.takes_integers or (isinstance(value, np.uint64) and slot.path):
+            self._integers.append(to_integer(value, integer_range(64, True, either_sign=True)))
+            return self._integers[-1]
         cure = "Make it one with np.array(...)." if isinstance(value, list | tuple | range) else ""
-        raise Mismatch(f"needs a NumPy array, a DeviceBuffer or None, but got {describe(value)}", cure)
+        raise Mismatch(f"needs an array, a DeviceBuffer or None, but got {describe(value)}", cure)
 
     def _put_array(self, element: CppType, shape: tuple[int, ...], offset: int, value: Any, path: str) -> None:
         if not shape:

@@ -1,6 +1,7 @@
 """Checks a launch's shape against the device and the kernel."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -31,15 +32,24 @@ def dimensions(kernel: str, keyword: str, value: Any) -> Dim:
 
 
 def launch_shape(
-    entry: Entry, info: Info, grid_dim: Any, block_dim: Any, shared_mem_bytes: Any, cooperative: Any = False
+    entry: Entry, info: Info, grid_dim: Any, block_dim: Any, shared_mem_bytes: Any, options: Mapping[str, Any]
 ) -> LaunchShape:
+    declared, given = entry.function.directives.get("reqnctapercluster"), options.get("cluster_dim")
     shape = LaunchShape(
         dimensions(entry.name, "grid_dim", grid_dim),
         dimensions(entry.name, "block_dim", block_dim),
         _whole(entry.name, "shared_mem_bytes", shared_mem_bytes or 0),
-        bool(cooperative),
+        None
+        if declared is None and given is None
+        else dimensions(entry.name, "cluster_dim", declared if given is None else given),
+        bool(options.get("cooperative")),
+        bool(options.get("dependent")),
     )
-    if problem := _beyond_device(shape, info) or _beyond_kernel(shape, entry, info):
+    if (
+        problem := _beyond_device(shape, info)
+        or _beyond_kernel(shape, entry, info)
+        or _bad_cluster(shape, declared, info)
+    ):
         raise LaunchError(f"{entry.name}: {problem}")
     return shape
 
@@ -93,4 +103,19 @@ def _beyond_kernel(shape: LaunchShape, entry: Entry, info: Info) -> str | None:
             f"a cooperative launch needs all its blocks to run at once, and the {info.name} holds {resident} "
             f"of these, not {math.prod(shape.grid_dim)}\n  Use fewer blocks, with a grid-stride loop."
         )
+    return None
+
+
+def _bad_cluster(shape: LaunchShape, declared: tuple[int, ...] | None, info: Info) -> str | None:
+    cluster_dim = shape.cluster_dim
+    if cluster_dim is None:
+        return None
+    if declared and (*declared, 1, 1)[:3] != cluster_dim:
+        return f"cluster_dim={cluster_dim}, but it was compiled for {(*declared, 1, 1)[:3]}"
+    if info.max_cluster_size == 1:
+        return f"clusters need sm_90 or later, and the {info.name} is {info.arch_name}"
+    if min(cluster_dim) < 1 or math.prod(cluster_dim) > info.max_cluster_size:
+        return f"cluster_dim={cluster_dim}, but on the {info.name} a cluster holds 1 to {info.max_cluster_size} blocks"
+    if any(blocks % each for blocks, each in zip(shape.grid_dim, cluster_dim)):
+        return f"grid_dim={shape.grid_dim} counts blocks, and must be a multiple of cluster_dim={cluster_dim}"
     return None

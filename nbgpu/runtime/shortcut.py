@@ -1,22 +1,26 @@
 """The fast launch path: a function written for one signature.
 
-The general path checks a launch, and leaves a plan for it under the launch's shape and the likenesses of its buffers.
+The general path checks a launch, and leaves a plan for it under the launch's shape and the likenesses of its arrays.
 A later call that finds a plan has only to pack its arguments and call the driver. Anything else, including any value
 that does not fit, falls back to the general path, which does the explaining.
 """
 
+import contextlib
+import functools
 import struct
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import numpy as np
 
-from nbgpu.backend import Shortcut
 from nbgpu.compiler.build import Entry
 from nbgpu.compiler.cpp_types import Pointer, Scalar
 from nbgpu.errors import Error
 from nbgpu.runtime.buffer import DeviceBuffer
+from nbgpu.runtime.foreign import TO_READ, TO_WRITE
 
 MOST_PLANS = 1024
 MISSING = object()
@@ -29,15 +33,21 @@ REALS = frozenset({float, int, np.float16, np.float32, np.float64})
 TEMPLATE = """
 def launch({parameters}*extra, grid_dim=None, block_dim=None, shared_mem_bytes=0, **named):
     try:
-        if {conditions}:
-            try:
-                arguments, go = local.plans[grid_dim, block_dim, shared_mem_bytes, {likenesses}]
-                pack(arguments, 0, {values})
-            except Exception:
-                pass
+        try:
+            if {all_buffers} and not named:
+                arguments, go, seen, {bounds} = local.plans[grid_dim, block_dim, shared_mem_bytes, {likenesses}]
+                pack(arguments, 0, {buffer_values})
             else:
-                if not go()[0]:
-                    return
+                {glances}
+                key = (grid_dim, block_dim, shared_mem_bytes, {keys} *named.items())
+                arguments, go, seen, {bounds} = local.plans[key]
+                pack(arguments, 0, {values})
+            is_known = {conditions} and ({in_bounds} or ({integers}) in seen)
+        except Exception:
+            pass
+        else:
+            if is_known and not go()[0]:
+                return
         given = [value for value in ({names}) if value is not MISSING]
         general([*given, *extra], named, grid_dim, block_dim, shared_mem_bytes)
     except Error as error:
@@ -47,57 +57,90 @@ def launch({parameters}*extra, grid_dim=None, block_dim=None, shared_mem_bytes=0
 """
 
 General = Callable[[Sequence[Any], Mapping[str, Any], Any, Any, Any], None]
+ALL_PATHS: "weakref.WeakSet[FastPath]" = weakref.WeakSet()
 
 
 class Plans(threading.local):
     """Each thread packs into memory of its own, since the driver reads it with the interpreter's lock released."""
 
     def __init__(self) -> None:
-        self.plans: dict[tuple[Any, ...], tuple[bytearray, Shortcut]] = {}
+        self.plans: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+
+def forget_plans() -> None:
+    for path in list(ALL_PATHS):
+        path.scope["local"] = Plans()
 
 
 class FastPath:
     def __init__(self, entry: Entry, general: General) -> None:
-        self._local = Plans()
-        names = [f"argument_{index}" for index in range(len(entry.types))]
-        codes = ["8s" if isinstance(kind, Pointer) else _code(kind) for kind in entry.types]
         self._pointers = [index for index, kind in enumerate(entry.types) if isinstance(kind, Pointer)]
+        codes = ["8s" if isinstance(kind, Pointer) else _code(kind) for kind in entry.types]
         self._is_possible = all(codes)
         layout = "<"
         for code, offset in zip(codes, entry.function.parameter_offsets) if self._is_possible else ():
             layout += "x" * (offset - struct.calcsize(layout)) + code
-        conditions = [CONDITIONS[code].format(name) for name, code in zip(names, codes) if code in CONDITIONS]
-        source = TEMPLATE.format(
-            parameters="".join(f"{name}=MISSING, " for name in names) + ("/, " if names else ""),
-            names="".join(f"{name}, " for name in names),
-            conditions=" and ".join(["not (extra or named)", *conditions]) if self._is_possible else "False",
-            likenesses=", ".join(f"{names[index]}._likeness" for index in self._pointers),
-            values=", ".join(
-                f"{name}._packed_address" if index in self._pointers else name for index, name in enumerate(names)
-            ),
+        written = frozenset(
+            index for index, kind in enumerate(entry.types) if isinstance(kind, Pointer) and not kind.is_const
         )
-        scope: dict[str, Any] = {"__name__": __name__, "MISSING": MISSING, "Error": Error}
-        scope |= {"local": self._local, "pack": struct.Struct(layout).pack_into, "reals": REALS}
-        scope |= {"general": general}
-        exec(compile(source, f"<launch of {entry.name}>", "exec"), scope)
-        self.launch: Callable[..., None] = scope["launch"]
+        self.scope: dict[str, Any] = {"__name__": __name__, "MISSING": MISSING, "Error": Error, "reals": REALS}
+        self.scope |= {"DeviceBuffer": DeviceBuffer, "to_read": TO_READ, "to_write": TO_WRITE}
+        self.scope |= {"local": Plans(), "pack": struct.Struct(layout).pack_into, "general": general}
+        exec(_write_function(tuple(codes), written), self.scope)
+        self.launch: Callable[..., None] = self.scope["launch"]
+        ALL_PATHS.add(self)
 
-    def key(self, args: Sequence[Any], *shape: Any) -> tuple[Any, ...] | None:
+    def key(self, args: Sequence[Any], shape: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, ...] | None:
         """Returns what a plan for this launch would be kept under, if it can have one."""
-        if not self._is_possible or not all(isinstance(args[index], DeviceBuffer) for index in self._pointers):
-            return None
-        key = (*shape, *(args[index]._likeness for index in self._pointers))
-        try:
+        with contextlib.suppress(KeyError, TypeError):  # An array of another kind, or a dimension given as a list.
+            key = (*shape, *(TO_READ[type(args[index])](args[index])[0] for index in self._pointers), *options.items())
             hash(key)
-        except TypeError:  # A dimension given as a list.
-            return None
-        return key
+            return key if self._is_possible else None
+        return None
 
-    def remember(self, key: tuple[Any, ...], arguments: bytearray, shortcut: Shortcut) -> None:
-        if len(self._local.plans) >= MOST_PLANS:
-            self._local.plans.clear()
-        self._local.plans[key] = (arguments, shortcut)
+    def remember(
+        self,
+        key: tuple[Any, ...],
+        arguments: bytearray,
+        go: object,
+        seen: object,
+        ranges: Sequence[tuple[float, float]],
+    ) -> None:
+        """The plan holds for the integer arguments that are in `ranges`, and for the combinations of them in `seen`."""
+        plans = self.scope["local"].plans
+        if len(plans) >= MOST_PLANS:
+            plans.clear()
+        plans[key] = (arguments, go, seen, *(bound for pair in ranges for bound in pair))
 
 
 def _code(kind: object) -> str:
     return CODES.get(kind.dtype.str[1:], "") if isinstance(kind, Scalar) else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _write_function(codes: tuple[str, ...], written: frozenset[int]) -> CodeType:
+    names = [f"argument_{index}" for index in range(len(codes))]
+    pointers = [name for name, code in zip(names, codes) if code == "8s"]
+    integers = [name for name, code in zip(names, codes) if code and code in "bBhHiIqQ?"]
+    tables = {name: "to_write" if index in written else "to_read" for index, name in enumerate(names)}
+
+    def listed(pattern: str, subjects: Sequence[str]) -> str:
+        return "".join(pattern.format(name) + ", " for name in subjects)
+
+    source = TEMPLATE.format(
+        parameters=listed("{}=MISSING", names) + ("/, " if names else ""),
+        names=listed("{}", names),
+        all_buffers=" and ".join(f"type({name}) is DeviceBuffer" for name in pointers) or "True",
+        bounds=listed("{0}_low, {0}_high", integers),
+        likenesses=listed("{}._likeness", pointers),
+        buffer_values=", ".join(f"{name}._packed_address" if name in pointers else name for name in names),
+        glances="; ".join(f"{name}_key, {name}_address = {tables[name]}[type({name})]({name})" for name in pointers),
+        keys=listed("{}_key", pointers),
+        values=", ".join(f"{name}_address" if name in pointers else name for name in names),
+        conditions=" and ".join(
+            ["not extra", *(CONDITIONS[code].format(name) for name, code in zip(names, codes) if code in CONDITIONS)]
+        ),
+        in_bounds=" and ".join(f"{name}_low <= {name} <= {name}_high" for name in integers) or "True",
+        integers=listed("{}", integers),
+    )
+    return compile(source, "<launch>", "exec")

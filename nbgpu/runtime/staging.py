@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from nbgpu.backend import Backend, Memory
+from nbgpu.backend import DEFAULT_STREAM, Backend, Memory
 from nbgpu.compiler.build import Entry
 from nbgpu.dtypes import Array, as_bytes
 from nbgpu.runtime.packing import HostArgument, Packing, mismatch_error
@@ -19,21 +19,21 @@ OVERLAP_EFFORT = 10**6
 class Staging:
     def __init__(self, entry: Entry, backend: Backend, packing: Packing) -> None:
         self._entry, self._backend = entry, backend
-        self.memories: dict[int, Memory] = {}  # By the offset of the pointer among the arguments.
+        self._memories: list[Memory] = []
         self._results: dict[int, tuple[HostArgument, Memory]] = {}
         for argument in packing.host_arguments:
             if _is_written(argument):
                 self._check_writable(argument)
         for group in self._groups(packing.host_arguments):
             for argument, memory in zip(group, self._upload(group)):
-                self.memories[argument.slot.offset] = memory
+                self._memories.append(memory)
                 struct.pack_into("<Q", packing.bytes, argument.slot.offset, memory.address)
                 if _is_written(argument):
                     self._results[id(memory)] = (argument, memory)
 
     def finish(self) -> None:
         """Waits for the launch. The user's arrays change only after it has ended well."""
-        self._backend.synchronize()
+        self._backend.synchronize(DEFAULT_STREAM)
         for (_, array, dtype), memory in self._results.values():
             if array.flags.c_contiguous and array.dtype == dtype:
                 self._backend.download(as_bytes(array), memory)

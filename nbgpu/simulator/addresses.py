@@ -14,6 +14,7 @@ FUNCTIONS, SHARED, FIRST_PARAMETER, FIRST_LOCAL, FIRST_GLOBAL, END = 0x200, 0x20
 SHARED_BASE = (SHARED << WINDOW_BITS) + MIDDLE
 SHARED_TAG_SHIFT = 18
 RESERVED_SHARED_TAG = 63  # The part that the driver keeps, in which cooperative groups have their scratch.
+RANK_SHIFT, RANK_FIELD = 24, 0x1F  # One more than the rank of the block that is meant; zero for the thread's own.
 SHARED_MARGIN = 24 << 10  # How far below its tag an overrun still counts as that array's.
 RESERVED_SHARED_BYTES = 1024
 

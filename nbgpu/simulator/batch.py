@@ -12,6 +12,7 @@ from nbgpu.faults import Site, Thread
 from nbgpu.simulator import special
 from nbgpu.simulator.barriers import SAME_BARRIER, Barriers
 from nbgpu.simulator.checks.report import Race
+from nbgpu.simulator.clusters import ClusterBarrier
 from nbgpu.simulator.frames import Frame, Level
 from nbgpu.simulator.groups import Group, merge
 from nbgpu.simulator.lanes import Grid, Lanes
@@ -45,6 +46,7 @@ class Batch:
         self.levels: dict[tuple[int, Routine], Level] = {}
         self.memory = Memory(self)
         self.barriers, self.meetings = Barriers(self), WarpMeetings(self)
+        self.cluster_barrier = ClusterBarrier(self)
         self.copies = Copies(self.everyone.shape)
         self.pollers, self.watch = Pollers(self), Watch()
         self._ready: dict[tuple[int, ...], list[Group]] = {}
@@ -63,6 +65,8 @@ class Batch:
             while self._order:
                 self._execute(merge(self._ready.pop(heapq.heappop(self._order))))
             if not self.alive_count or self.meetings.release() or self.barriers.release():
+                continue
+            if self.cluster_barrier.release():
                 continue
             if not self.pollers.any():
                 raise self._bad_sync()
@@ -183,6 +187,7 @@ class Batch:
     def _waiting_parties(self, block: int | None = None) -> list[tuple[Thread, str, Site]]:
         """Returns where the threads of one block wait: the given one, or else the lowest that has any."""
         places = [(group, wait.instruction, None) for wait, group in self.barriers.waiting()]
+        places += [(group, instruction, None) for instruction, group in self.cluster_barrier.waiting()]
         for collective, groups in self.meetings.waiting.values():
             group = merge(groups)
             places.append((group, collective.instruction, collective.mask(group)))  # type: ignore[arg-type]

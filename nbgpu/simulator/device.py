@@ -2,18 +2,44 @@
 
 import gc
 import threading
+from collections.abc import Sequence
 
-from nbgpu.backend import Memory, out_of_memory
+import numpy as np
+
+from nbgpu.backend import DEFAULT_STREAM, Memory, Step, Stream, out_of_memory
 from nbgpu.compiler.assembler import Binary
-from nbgpu.dtypes import Array
+from nbgpu.dtypes import DLPACK_CPU, Array
+from nbgpu.errors import Unsupported
 from nbgpu.info import Info
 from nbgpu.simulator.footprint import host_bytes
 from nbgpu.simulator.heap import Allocation, Heap
 from nbgpu.simulator.image import SimulatedImage
 
 
+class Instant:
+    """A stream, or an event, on a device where nothing is ever pending."""
+
+    handle = DEFAULT_STREAM
+
+    def record(self, stream: Stream) -> None:
+        pass
+
+    def hold_back(self, stream: Stream) -> None:
+        pass
+
+    def is_done(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def milliseconds_until(self, later: object) -> float:
+        raise Unsupported("the simulator has no GPU times to give\n  Time it on a GPU.")
+
+
 class Simulator:
     api = "sim"
+    dlpack_device = (DLPACK_CPU, 0)
 
     def __init__(self, info: Info) -> None:
         self.info, self.spec = info, f"sim:{info.name}"
@@ -32,26 +58,68 @@ class Simulator:
             except MemoryError:
                 raise out_of_memory(size_bytes, "this computer, which runs the simulator, has less") from None
 
-    def upload(self, destination: Memory, source: Array) -> None:
+    def allocate_host(self, size_bytes: int) -> Array:
+        if size_bytes > host_bytes():
+            raise out_of_memory(size_bytes, f"this computer has {host_bytes():,}")
+        return np.zeros(size_bytes, np.uint8)
+
+    def borrow(self, address: int, size_bytes: int, owner: object) -> Memory:
+        raise Unsupported("the simulator cannot work in another library's memory")
+
+    def lend(self, memory: Memory) -> int:
+        assert isinstance(memory, Allocation)
+        memory.storage.written = None  # We will not see what the borrower writes.
+        return memory.storage.data.ctypes.data + memory.span.start
+
+    def upload(
+        self, destination: Memory, source: Array, stream: Stream = DEFAULT_STREAM, *, waits: bool = True
+    ) -> None:
         self._write(destination, source, None)
 
-    def download(self, destination: Array, source: Memory) -> None:
+    def download(
+        self, destination: Array, source: Memory, stream: Stream = DEFAULT_STREAM, *, waits: bool = True
+    ) -> None:
         assert isinstance(source, Allocation)
         with self.lock:
             destination[:] = source.storage.data[source.span]
 
-    def copy(self, destination: Memory, source: Memory) -> None:
+    def copy(self, destination: Memory, source: Memory, stream: Stream = DEFAULT_STREAM) -> None:
         assert isinstance(source, Allocation)
         written = source.storage.written
         self._write(destination, source.storage.data[source.span], None if written is None else written[source.span])
 
-    def fill(self, destination: Memory, byte: int) -> None:
+    def fill(self, destination: Memory, byte: int, stream: Stream = DEFAULT_STREAM) -> None:
         self._write(destination, byte, None)
 
     def load(self, binary: Binary) -> SimulatedImage:
         return SimulatedImage(self, binary)
 
-    def synchronize(self) -> None:
+    def create_stream(self, priority: int) -> "Instant":
+        return Instant()
+
+    def create_event(self) -> "Instant":
+        return Instant()
+
+    def create_graph(self, steps: Sequence[Step]) -> Step:
+        def replay(stream: Stream) -> None:
+            for step in steps:
+                step(stream)
+
+        return replay
+
+    def order(self, later: Stream, earlier: Stream) -> None:
+        pass
+
+    def is_capturing(self, stream: Stream) -> bool:
+        return False
+
+    def keep(self, owners: object, stream: Stream) -> None:
+        pass
+
+    def empty_cache(self) -> None:
+        pass
+
+    def synchronize(self, stream: Stream | None = None) -> None:
         with self.lock:  # Another thread's launch may be running.
             pass
 

@@ -62,7 +62,14 @@ class Heap:
             return None
         origin = addresses.middle_of(number)
         return Allocation(
-            storage, origin, origin + window.start, window.size_bytes, window.symbol, storage.space == "global", self
+            storage,
+            origin,
+            origin + window.start,
+            window.size_bytes,
+            window.symbol,
+            storage.space == "global",
+            None,
+            self,
         )
 
     def retire(self, allocation: Allocation) -> None:

@@ -1,11 +1,12 @@
 """A program on a simulated device: its decoded functions and its variables, each made on first use."""
 
 import functools
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nbgpu.backend import LaunchShape, NamesFor, Shortcut
+from nbgpu.backend import LaunchShape, NamesFor, Shortcut, Stream
 from nbgpu.compiler.assembler import Binary
 from nbgpu.faults import Fault, NotSimulated, Site
 from nbgpu.ptx.syntax import Instruction, Symbol, Variable, type_bytes
@@ -29,6 +30,7 @@ class SimulatedImage:
             for number, name in enumerate(self.program.functions)
         }
         self.reachable = functools.cache(self.program.reachable)
+        self.is_recursive = functools.cache(self.program.is_recursive)
         self._routines: dict[str, Routine] = {}
         self._variables: dict[str, Allocation] = {}
 
@@ -62,14 +64,6 @@ class SimulatedImage:
 
     def routines_of(self, kernel: str) -> list[Routine]:
         return [self.routine(name) for name in self.program.functions if name in self.reachable(kernel)]
-
-    def is_recursive(self, kernel: str) -> bool:
-        functions = self.program.functions
-        return any(
-            name in self.reachable(callee)
-            for name in self.reachable(kernel) & functions.keys()
-            for callee in functions[name].mentions & functions.keys()
-        )
 
     def shared_variables(self, kernel: str) -> list[Variable]:
         declared = [item for item in self.program.variables.values() if item.name in self.reachable(kernel)]
@@ -105,7 +99,8 @@ class SimulatedLauncher:
         self._names_for = names_for
         self._image, self._function = image, image.program.functions[symbol]
 
-    def launch(self, shape: LaunchShape, arguments: bytearray) -> None:
+    def launch(self, shape: LaunchShape, arguments: bytearray, stream: Stream, sizes: Mapping[int, int] | None) -> None:
+        """Every launch is checked, and done on return."""
         names = self._names_for(bytes(arguments))
         try:
             with self._image.device.lock:
@@ -116,9 +111,9 @@ class SimulatedLauncher:
             return
         raise error  # Out here, it does not keep the launch's memory alive: a notebook holds on to its last error.
 
-    def shortcut(self, shape: LaunchShape, arguments: bytearray) -> Shortcut:
+    def shortcut(self, shape: LaunchShape, arguments: bytearray, stream: Stream) -> Shortcut:
         def launch() -> tuple[int]:
-            self.launch(shape, arguments)
+            self.launch(shape, arguments, stream, None)
             return (0,)
 
         return launch

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nbgpu.backend import LaunchShape, resident_blocks
-from nbgpu.faults import Fault, Names, Thread, ThreadFault
+from nbgpu.faults import Fault, Names, Thread, ThreadFault, unflatten
 from nbgpu.info import Info
 from nbgpu.ptx.program import Function
 from nbgpu.ptx.provenance import Root
 from nbgpu.simulator import addresses, footprint
 from nbgpu.simulator.batch import Batch
 from nbgpu.simulator.checks.races import RaceChecker
+from nbgpu.simulator.clusters import Layout
 from nbgpu.simulator.observers import Observer
 from nbgpu.simulator.origins import Origins
 from nbgpu.simulator.progress import Progress
@@ -41,6 +42,7 @@ class Launch:
     info: Info
     shape: LaunchShape
     shared: SharedLayout
+    clusters: Layout
     workspace_address: int
 
     def __init__(
@@ -52,6 +54,7 @@ class Launch:
         self.threads_per_block, self.block_count = math.prod(shape.block_dim), math.prod(shape.grid_dim)
         uses_reserved = "%reserved_smem_offset_1" in image.reachable(function.name)
         self.shared = SharedLayout(image.shared_variables(function.name), shape.shared_mem_bytes, uses_reserved)
+        self.clusters = Layout(shape)
         self.observers: list[Observer] = []
         self.origins = Origins()
         self.ticks = self.slept_ticks = 0  # Together they are the simulated clock.
@@ -94,7 +97,8 @@ class Launch:
             raise fault
 
     def thread(self, block: int, thread: int) -> Thread:
-        return Thread.numbered(block, thread, self.shape.grid_dim, self.shape.block_dim)
+        x, y, z = (self.clusters.block_index(np.array(block), axis).item() for axis in range(3))
+        return Thread((x, y, z), unflatten(thread, self.shape.block_dim))
 
     def record(self, number: tuple[int, int], fault: ThreadFault, count: int) -> None:
         if not self._fault:
@@ -158,7 +162,7 @@ class Launch:
 
     def _blocks_per_batch(self) -> int:
         """Depends on the kernel and the launch alone, so that a report reads the same on every machine."""
-        return max(min(BATCH_THREADS // self.threads_per_block, BATCH_BYTES // self.block_bytes), 1)
+        return max(min(BATCH_THREADS // self.threads_per_block, BATCH_BYTES // self.block_bytes), self.clusters.size)
 
     def _run_blocks(self, batches: collections.deque[Batch]) -> None:
         """A batch runs to its end if it can. If it waits, another starts, as long as the GPU would have room for it."""
@@ -168,6 +172,7 @@ class Launch:
             room = min(
                 batch_size, self.block_count - started, resident - sum(batch.running_blocks for batch in batches)
             )
+            room -= room % self.clusters.size
             if room > 0:
                 footprint.check_threads(self, room + sum(batch.everyone.shape[0] for batch in batches))
                 batches.appendleft(Batch(self, range(started, started + room)))

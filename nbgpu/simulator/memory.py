@@ -85,7 +85,14 @@ class Memory:
     def region(self, address: int) -> Region | None:
         window = address >> addresses.WINDOW_BITS
         if window == addresses.SHARED:
-            return self.shared.get(int(addresses.shared_tag(address)))
+            named, tag = divmod(int(addresses.shared_tag(address)), addresses.RESERVED_SHARED_TAG + 1)
+            region = self.shared.get(tag) if 0 <= named <= self._batch.launch.clusters.size else None
+            if region and named:
+                shift = named << addresses.RANK_SHIFT
+                return dataclasses.replace(
+                    region, origin=region.origin + shift, address=region.address + shift, rank=named - 1
+                )
+            return region
         if 0 <= window - addresses.FIRST_LOCAL < len(self._local):
             return self._local[window - addresses.FIRST_LOCAL]
         return self._batch.launch.region(window)
@@ -94,7 +101,7 @@ class Memory:
         """The addresses are `base + offset`. If any is bad, this raises before anything has been touched."""
         low, high = (base.item(), base.item()) if base.size == 1 else (int(base.min()), int(base.max()))
         region = self.region(low + offset)
-        if region and _allows(region, manner, low + offset, high + offset):
+        if region and region.rank is None and _allows(region, manner, low + offset, high + offset):
             shift = offset - region.origin
             offsets = base + shift
             if not int(np.bitwise_or.reduce(offsets, axis=None)) % manner.width:
@@ -121,7 +128,11 @@ class Memory:
             if region:
                 offsets = part[None] - region.origin
                 span = range(int(offsets.min()), int(offsets.max()) + manner.width)
-                accesses.append(Access(group, manner, *group.lanes.at(places), region, offsets, span, places))
+                lanes, pick = group.lanes.at(places)
+                if region.rank is not None:  # Its bytes lie some rows away from the thread's own.
+                    rows = region.rank - lanes.blocks % self._batch.launch.clusters.size
+                    offsets = offsets + rows * region.storage.stride
+                accesses.append(Access(group, manner, lanes, pick, region, offsets, span, places))
         if is_bad.any():
             place = self.place(group, manner, int(each[np.argmax(is_bad)]))
             fault = functools.partial(BadAccess, verb=manner.verb, place=place)
@@ -131,7 +142,8 @@ class Memory:
     def place(self, group: Group, manner: Manner, address: int) -> Place:
         roots = group.frame.routine.provenance.of(manner.operand)
         region = self.region(address)
-        if address >> addresses.WINDOW_BITS == addresses.SHARED:  # A far overrun leaves its tag, but the code tells.
+        # A far overrun leaves its tag, but the code tells which array was meant.
+        if address >> addresses.WINDOW_BITS == addresses.SHARED and (region is None or region.rank is None):
             meant = [item for item in self.shared.values() if any(root.symbol == item.symbol != "" for root in roots)]
             region = meant[0] if len(meant) == 1 else region
         extent = region.extent if region else Extent("null" if abs(address) < addresses.MIDDLE else "nowhere")

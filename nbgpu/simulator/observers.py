@@ -27,6 +27,12 @@ class Observer:
     def barrier_arrival(self, batch: "Batch", number: int, lanes: Lanes) -> None:
         """These lanes arrive at a barrier, and go on without waiting."""
 
+    def cluster_arrival(self, batch: "Batch", lanes: Lanes, rounds: Array) -> None:
+        """`rounds` counts each lane's arrivals so far."""
+
+    def cluster_departure(self, batch: "Batch", lanes: Lanes, rounds: Array) -> None:
+        pass
+
     def warp_barrier(self, batch: "Batch", lanes: Lanes, mask: Array) -> None:
         pass
 

@@ -41,7 +41,9 @@ class Origins:
         place = group.batch.memory.place(group, access.manner, region.address)
         origin = Origin(group.frame.site(access.manner.instruction), place._replace(width=place.element_bytes))
         return (
-            self._number(origin) | np.maximum(access.offsets + (offset - region.span.start), 0) << poison.OFFSET_SHIFT
+            self._number(origin)
+            | np.maximum(access.offsets % region.storage.stride + (offset - region.span.start), 0)
+            << poison.OFFSET_SHIFT
         )
 
     def check_store(self, access: Access, poisons: list[Array]) -> None:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nbgpu.dtypes import Array
-from nbgpu.faults import Dim
 from nbgpu.simulator import addresses
+from nbgpu.simulator.clusters import coordinate
 from nbgpu.simulator.lanes import WARP_SIZE
 
 if TYPE_CHECKING:
@@ -30,15 +30,14 @@ CLOCKS: dict[str, Getter] = {
 }
 
 
-def _coordinate(number: Array, size: Dim, axis: int) -> Array | int:
-    below = (1, size[0], size[0] * size[1])[axis]
-    return number // below % size[axis] if size[axis] > 1 else 0
-
-
 def _axis(axis: int) -> dict[str, Getter]:
     return {
-        "%tid": lambda batch: _coordinate(batch.everyone.threads, batch.launch.shape.block_dim, axis),
-        "%ctaid": lambda batch: _coordinate(batch.block_numbers, batch.launch.shape.grid_dim, axis),
+        "%tid": lambda batch: coordinate(batch.everyone.threads, batch.launch.shape.block_dim, axis),
+        "%ctaid": lambda batch: batch.launch.clusters.block_index(batch.block_numbers, axis),
+        "%clusterid": lambda batch: batch.launch.clusters.cluster_index(batch.block_numbers, axis),
+        "%cluster_ctaid": lambda batch: batch.launch.clusters.index_in_cluster(batch.block_numbers, axis),
+        "%nclusterid": lambda batch: batch.launch.clusters.count[axis],
+        "%cluster_nctaid": lambda batch: batch.launch.clusters.dim[axis],
         "%ntid": lambda batch: batch.launch.shape.block_dim[axis],
         "%nctaid": lambda batch: batch.launch.shape.grid_dim[axis],
     }
@@ -57,6 +56,9 @@ REGISTERS: dict[str, Getter] = {
     "%nwarpid": lambda batch: batch.launch.info.warps_per_multiprocessor,
     "%smid": lambda batch: batch.block_numbers % batch.launch.info.sm_count,
     "%nsmid": lambda batch: batch.launch.info.sm_count,
+    "%cluster_ctarank": lambda batch: batch.block_numbers % batch.launch.clusters.size,
+    "%cluster_nctarank": lambda batch: batch.launch.clusters.size,
+    "%is_explicit_cluster": lambda batch: batch.launch.shape.cluster_dim is not None,
     "%gridid": lambda batch: 1,
     "%lanemask_eq": _lane_bit,
     "%lanemask_lt": lambda batch: _lane_bit(batch) - 1,

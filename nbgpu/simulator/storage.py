@@ -9,6 +9,7 @@ from nbgpu.faults import Extent
 from nbgpu.simulator.lanes import Lanes
 
 ALIGNMENT = 32  # The widest access.
+HOST_ALIGNMENT = 64  # JAX takes memory without a copy only if it is aligned so.
 
 
 class Storage:
@@ -17,7 +18,8 @@ class Storage:
     def __init__(self, space: str, size_bytes: int, copies: int = 1, *, is_initialized: bool = False) -> None:
         self.space, self.size_bytes, self.copies = space, size_bytes, copies
         self.stride = size_bytes + -size_bytes % ALIGNMENT
-        self.data = np.zeros(self.stride * copies, np.uint8)
+        spacious = np.zeros(self.stride * copies + HOST_ALIGNMENT, np.uint8)
+        self.data = spacious[-spacious.ctypes.data % HOST_ALIGNMENT :][: self.stride * copies]
         # One for each byte that holds a value. None if all do. Untouched pages of zeros cost nothing.
         self.written: Array | None = None if is_initialized else np.zeros(self.data.size, np.uint8)
         self.origins: Array | None = None  # For each word that a copy left uninitialized: the poison that it came with.
@@ -45,6 +47,7 @@ class Region:
     size_bytes: int
     symbol: str = ""
     is_writable: bool = True
+    rank: int | None = None  # For shared memory: which block of the cluster, if the address names one.
 
     @property
     def extent(self) -> Extent:

@@ -1,4 +1,4 @@
-"""What one launch costs the host. Needs a GPU, nvcc and CuPy."""
+"""What one launch costs the host. Needs a GPU, nvcc, CuPy, PyTorch and Triton."""
 
 import ctypes
 import subprocess
@@ -7,7 +7,10 @@ from pathlib import Path
 
 import cupy
 import numpy as np
+import torch
+import triton
 from cuda import core
+from triton import language
 
 import nbgpu
 from tests.benchmarks.measuring import race, report
@@ -72,6 +75,25 @@ def with_cuda_core(x, y):
     return run
 
 
+@triton.jit
+def triton_saxpy(a, x, y, n):
+    i = language.program_id(0) * 256 + language.arange(0, 256)
+    language.store(y + i, language.load(y + i, i < n) + a * language.load(x + i, i < n), i < n)
+
+
+def with_triton(x, y):
+    def run():
+        for _ in range(COUNT):
+            triton_saxpy[(4,)](2.0, x, y, SIZE)
+        torch.cuda.synchronize()
+
+    return run
+
+
+def to_tensor(array):
+    return torch.as_tensor(array, device="cuda")
+
+
 def main():
     device = nbgpu.set_device("cuda")
     entrants = {
@@ -79,6 +101,9 @@ def main():
         "nbgpu": (with_nbgpu, device.to_device),
         "cuda.core": (with_cuda_core, cupy.asarray),
         "CuPy": (with_cupy, cupy.asarray),
+        "nbgpu, CuPy arrays": (with_nbgpu, cupy.asarray),
+        "nbgpu, PyTorch tensors": (with_nbgpu, to_tensor),
+        "Triton, PyTorch tensors": (with_triton, to_tensor),
     }
     contestants, results = {}, []
     for name, (prepare, to_device) in entrants.items():

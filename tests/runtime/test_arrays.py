@@ -72,8 +72,8 @@ def test_a_const_pointer_itself_is_still_written_through(device, kernel_from):
         (np.zeros(4, np.uint32), "needs int32 elements, but got uint32"),
         (np.array([None]), "Python objects"),
         ([1, 2], "np.array"),
-        (3, "needs a NumPy array, a DeviceBuffer or None, but got 3"),
-        (np.int32(3), "needs a NumPy array"),
+        (3, "needs an array, a DeviceBuffer or None, but got 3"),
+        (np.int32(3), "needs an array"),
     ],
 )
 def test_a_wrong_array_is_refused_by_name(device, kernel_from, value, words):

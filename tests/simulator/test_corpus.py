@@ -2,7 +2,7 @@ import pytest
 
 import nbgpu
 from tests.simulator.corpus import CASES
-from tests.simulator.corpus.bugs import BUGS
+from tests.simulator.corpus.bugs import BUGS, GUARDED_BUGS
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -28,3 +28,15 @@ def test_other_architectures_raise_no_alarm(spec):
     nbgpu.set_device(spec)
     for name in CASES.keys() - {"message", "cub_collectives", "groups", "split_barrier", "pipeline", "semaphore"}:
         CASES[name].run()
+
+
+@pytest.mark.filterwarnings("ignore::nbgpu.CompileWarning")
+@pytest.mark.parametrize("name", GUARDED_BUGS)
+def test_guards_on_a_gpu_report_what_the_simulator_does(gpu, name):
+    reports = []
+    for device in (gpu, "sim"):
+        nbgpu.set_device(device)
+        with pytest.raises(BUGS[name].kind) as caught:
+            BUGS[name].case.run()
+        reports.append((caught.value.line, str(caught.value)))
+    assert reports[0] == reports[1]

@@ -18,13 +18,14 @@ class Flags:
 
     def publish(self, order: Order, access: Access, wrote: Array | None) -> None:
         manner, lanes = access.manner, access.lanes
-        is_global, releases = access.region.storage.space == "global", manner.order in ("release", "acq_rel")
+        reaches_others = access.region.storage.space == "global" or access.group.batch.launch.clusters.size > 1
+        releases = manner.order in ("release", "acq_rel")
         if not releases and order.fenced(np.zeros(0, np.int64), False) is None:
             return
         writers = slice(None) if wrote is None else lanes.spread(wrote)
         flat = lanes.spread(lanes.flat)[writers]
         widest = None
-        for is_wide in (True, False) if is_global and manner.scope != "cta" else (False,):
+        for is_wide in (True, False) if reaches_others and manner.scope != "cta" else (False,):
             saved = order.snapshot(flat) if releases else order.fenced(flat, is_wide)
             if saved is None:
                 continue

@@ -23,6 +23,7 @@ class Order:
         self._block_barriers = np.zeros(self._shape[0], np.int64)  # The latest event of each.
         self._warp_barriers = np.zeros(len(batch.alive), np.int64)
         self._arrivals: dict[int, Array] = {}  # For each named barrier: when each warp last arrived.
+        self._cluster_rounds: dict[int, int] = {}  # The release of each round of each cluster's barrier.
         # For each thread: the event up to which it is ordered after each lane of its warp. One row serves all blocks.
         self._pairs: Array | None = None
         self._views: Array | None = None
@@ -95,6 +96,18 @@ class Order:
             node = self._releases.add(event, views[flat[places]].tolist(), ids[places], until[:, places])
             views[flat[places[places < waiting.count]]] = node
         self._share(waiting, waiting.spread(waiting.blocks), np.zeros(waiting.count, np.int64), event)
+
+    def cluster_arrival(self, lanes: Lanes, meetings: Array) -> None:
+        flat, meetings = lanes.spread(lanes.flat), lanes.spread(meetings)
+        saved = self.snapshot(flat)
+        for places in runs_of(meetings):
+            key = int(meetings[places[0]])
+            self._cluster_rounds[key] = self.publish(flat[places], saved[:, places], self._cluster_rounds.get(key, 0))
+
+    def cluster_departure(self, lanes: Lanes, meetings: Array) -> None:
+        distinct, which = np.unique(lanes.spread(meetings), return_inverse=True)
+        nodes = np.array([self._cluster_rounds.get(key, 0) for key in distinct.tolist()])
+        self.acquire(lanes.spread(lanes.flat), nodes[which], needs_fence=False)
 
     def fence(self, lanes: Lanes, is_wide: bool) -> None:
         flat = lanes.spread(lanes.flat)

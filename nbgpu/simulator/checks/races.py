@@ -94,13 +94,24 @@ class RaceChecker(Observer):
             self._order(batch).named_barrier(number, waiting, arrived)
             return
         self._order(batch).block_barrier(waiting)
-        if waiting.count == batch.alive_count and (history := self._histories.get(batch.memory.shared_storage)):
+        is_everyone = waiting.count == batch.alive_count and self._launch.clusters.size == 1
+        if is_everyone and (history := self._histories.get(batch.memory.shared_storage)):
             history.shadow.forget(writes_too=not batch.copies.is_busy)
             history.twins.clear()
             history.sightings.clear()
 
     def barrier_arrival(self, batch: Batch, number: int, lanes: Lanes) -> None:
         self._order(batch).arrive(number, lanes)
+
+    def cluster_arrival(self, batch: Batch, lanes: Lanes, rounds: Array) -> None:
+        self._order(batch).cluster_arrival(
+            lanes, rounds * len(batch.alive) + lanes.blocks // self._launch.clusters.size
+        )
+
+    def cluster_departure(self, batch: Batch, lanes: Lanes, rounds: Array) -> None:
+        self._order(batch).cluster_departure(
+            lanes, rounds * len(batch.alive) + lanes.blocks // self._launch.clusters.size
+        )
 
     def warp_barrier(self, batch: Batch, lanes: Lanes, mask: Array) -> None:
         self._order(batch).warp_barrier(lanes, mask, batch.alive)

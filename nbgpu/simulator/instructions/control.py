@@ -6,7 +6,7 @@ import numpy as np
 
 from nbgpu import errors
 from nbgpu.dtypes import Array
-from nbgpu.faults import FailedAssert, NotSimulated
+from nbgpu.faults import BadCall, FailedAssert, NotSimulated
 from nbgpu.ptx.syntax import Operand, Symbol, Vector
 from nbgpu.simulator import system_calls
 from nbgpu.simulator.forms import Control, Form, Run
@@ -88,21 +88,14 @@ def call(form: Form) -> Control | Run:
 
     def run(group: Group) -> None:
         if group.frame.depth >= MAX_CALL_DEPTH:
-            raise _fault(
-                form,
-                ALL_LANES,
-                f"nests calls more than {MAX_CALL_DEPTH} deep",
-                "A GPU's stack would overflow well before that.",
-            )
+            raise LaneFault(ALL_LANES, form.instruction, functools.partial(BadCall, is_too_deep=True))
         if read_address is None:
             enter(group, callee.name)  # type: ignore[union-attr]
             return
         names = {address: name for name, address in group.batch.launch.image.function_addresses.items()}
         address = read_address(group)
         if (is_bad := ~np.isin(address, list(names))).any():
-            raise _fault(
-                form, is_bad, "calls through a pointer that leads to no function", "Take the address in device code."
-            )
+            raise LaneFault(is_bad, form.instruction, functools.partial(BadCall, is_too_deep=False))
         for target, part in group.by_value(address):
             enter(part, names[target])
 

@@ -103,3 +103,9 @@ BUGS = {
     ),
     "mask leaves the caller out": Bug("votes", "__shfl_up_sync(~0u", "__shfl_up_sync(0xffff", BadSync, "__shfl_up"),
 }
+# Those that guards on a GPU can see. The driver does not say which parts of `malloc`'s heap are in use.
+GUARDED_BUGS = [
+    name
+    for name, bug in BUGS.items()
+    if bug.kind in (OutOfBounds, Misaligned, DeviceAssert) and name != "use after free"
+]

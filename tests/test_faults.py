@@ -6,7 +6,7 @@ import pytest
 
 import nbgpu
 
-pytestmark = pytest.mark.usefixtures("simulator")
+pytestmark = pytest.mark.usefixtures("checking_device")
 ONE = {"grid_dim": 1, "block_dim": 1}
 
 
@@ -57,6 +57,8 @@ ACCESSES = {
     "misaligned": ("*(volatile double*)(x + i) = 1", "writes 8 bytes at x[5], whose address is not a multiple of 8"),
     "assert": ("assert(i < 5)", "fails assert(i < 5)"),
     "trap": ("if (i) __trap()", "traps"),
+    "through a call": ("put(x, i + 3)", "writes x[8], but x has 8 elements"),
+    "either of two": ("*x = *(volatile int*)((*x ? absent : x) + i + 4)", "reads x[9], but x has 8"),
 }
 KINDS = {"misaligned": nbgpu.Misaligned, "assert": nbgpu.DeviceAssert, "trap": nbgpu.DeviceAssert}
 
@@ -64,12 +66,12 @@ KINDS = {"misaligned": nbgpu.Misaligned, "assert": nbgpu.DeviceAssert, "trap": n
 @pytest.mark.parametrize("name", ACCESSES)
 def test_each_kind_of_fault_is_named(kernel_from, name):
     statement, words = ACCESSES[name]
-    source = f"""struct View {{ double* data; }}; __constant__ short table[2][3];
+    source = f"""struct View {{ double* data; }}; __constant__ short table[2][3]; DEFINE_PUT
     __global__ void k(int* x, const int* absent, View view, int i) {{
       {statement};
-    }}"""
+    }}""".replace("DEFINE_PUT", "__noinline__ void put(int* to, int i) { to[i] = 1; }")
     kind, line, text = report(kernel_from(source), np.zeros(8, np.int32), None, (np.zeros(3),), 5)
-    assert (kind, line) == (KINDS.get(name, nbgpu.OutOfBounds), 3)
+    assert (kind, line) == (KINDS.get(name, nbgpu.OutOfBounds), 1 if "put" in statement else 3)
     assert words in text[0]
 
 
@@ -104,6 +106,7 @@ def test_a_fault_in_a_header_names_both_lines(tmp_path, inlining):
 
 
 def test_an_unknown_instruction_is_named_if_it_is_reached(kernel_from):
+    nbgpu.set_device("sim")
     source = """__global__ void k(float* x, unsigned long long texture) {
       if (texture)
         *x = tex1Dfetch<float>(texture, 0);
@@ -114,7 +117,10 @@ def test_an_unknown_instruction_is_named_if_it_is_reached(kernel_from):
 
 
 def test_an_endless_kernel_can_be_interrupted(kernel_from):
-    kernel = kernel_from("__global__ void k(volatile int* x, int step) { while (x[0] != 1) x[1] += step; x[1] = 9; }")
+    kernel = kernel_from(
+        "__global__ void k(volatile int* x, int step) "
+        "{ for (int n = 1 << 26; x[0] != 1 && --n;) x[1] += step; x[1] = 9; }"
+    )
     x = np.zeros(2, np.int32)
     threading.Timer(0.3, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
@@ -123,3 +129,39 @@ def test_an_endless_kernel_can_be_interrupted(kernel_from):
     x[0] = 1
     kernel(x, 1, **ONE)
     assert x.tolist() == [1, 9]
+
+
+def test_other_buffers_keep_their_contents(checking_device, kernel_from):
+    kernel = kernel_from("__global__ void k(int* x) { x[int(blockIdx.x * blockDim.x + threadIdx.x) - 4096] = 9; }")
+    before, target, after = (checking_device.to_device(np.zeros(128, np.int32)) for _ in range(3))
+    for _ in range(2):  # A launch that faulted never counts as seen.
+        assert report(kernel, target, grid_dim=32, block_dim=256)[2][0] == "k writes x[-4096], but x has 128 elements"
+    assert not before.to_numpy().any()
+    assert not after.to_numpy().any()
+
+
+def test_a_pointer_in_a_table_has_its_buffers_bounds(checking_device, kernel_from):
+    kernel, row = (
+        kernel_from("__global__ void k(int** rows, int i) { rows[0][i] = 1; }"),
+        checking_device.to_device([0, 0]),
+    )
+    kernel(np.array([row.address]), 3, **ONE)
+    assert report(kernel, np.array([row.address]), 4)[2][0] == "k writes element 4 of a buffer, but it has 4 elements"
+    assert report(kernel, np.array([0]), 4)[2][0] == "k writes through a null pointer"
+    assert "no memory of the device's" in report(kernel, np.array([0x7E00_0000_0000]), 0)[2][0]
+
+
+def test_threads_that_wait_for_one_that_faulted_do_not_hang(kernel_from):
+    source = """__global__ void k(volatile int* x, int i) {
+      if (blockIdx.x == 0) x[i] = 1;
+      else for (long long end = clock64() + 20000000000; !x[0] && clock64() < end;) {}
+    }"""
+    assert report(kernel_from(source), np.zeros(1, np.int32), 1, grid_dim=2)[:2] == (nbgpu.OutOfBounds, 2)
+
+
+def test_bad_calls(kernel_from):
+    source = """int count(int n) { return n ? count(n + 1) * 3 + count(n / 99999) : 1; }
+    __device__ int (*table[2])(int) = {count};
+    __global__ void k(int* x, int i) { *x = table[i](*x); }"""
+    assert report(kernel_from(source), np.ones(1, np.int32), 0)[2][0] == "k overflows its stack"
+    assert "leads to no function" in report(kernel_from(source), np.ones(1, np.int32), 1)[2][0]

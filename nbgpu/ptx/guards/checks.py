@@ -1,0 +1,211 @@
+"""The PTX that checks one access. Its registers begin with `%g_`, and are declared once in each function."""
+
+from nbgpu.ptx.guards.accesses import SPACE_OF, Touch
+from nbgpu.ptx.guards.layout import (
+    FIND,
+    PAYLOAD_BITS,
+    STATE,
+    TABLE,
+    THREAD_BITS,
+    VALUE_WORDS,
+    Array,
+    Entry,
+    Guarded,
+    GuardSite,
+    Word,
+)
+from nbgpu.ptx.syntax import Address, Immediate, Operand, Register, Symbol, type_bytes
+
+REMEMBERED_RANGES = 3
+REGISTERS = (
+    ".reg .pred %g_ok, %g_test; .reg .b32 %g_site, %g_low, %g_word, %g_turns;\n"
+    ".reg .b64 %g_address, %g_value, %g_start, %g_limit, %g_offset, %g_best, %g_kept, "
+    f"%g_from<{REMEMBERED_RANGES}>, %g_size<{REMEMBERED_RANGES}>;\n"
+    "mov.u32 %g_turns, 0;\n"
+    + "".join(f"mov.u64 %g_from{n}, 0; mov.u64 %g_size{n}, 0;\n" for n in range(REMEMBERED_RANGES))
+)
+FAIL, QUIT = "$nbgpu_fail", "$nbgpu_quit"
+PASSES_BETWEEN_POLLS = 1024
+
+
+def word(index: int) -> str:
+    return f"[{STATE}+{8 * index}]"
+
+
+def spell(operand: Operand | None) -> str:
+    match operand:
+        case Register(name) | Symbol(name):
+            return name.partition("@")[0]
+        case Immediate(value):
+            return str(value)
+    return "0"
+
+
+def _flattened(index: str, size: str, into: str) -> str:
+    steps = [f"mov.u32 %g_word, {index}.z; cvt.u64.u32 {into}, %g_word;"]
+    for axis in "yx":
+        steps.append(f"mov.u32 %g_word, {size}.{axis}; cvt.u64.u32 %g_limit, %g_word; mov.u32 %g_word, {index}.{axis};")
+        steps.append(f"cvt.u64.u32 %g_start, %g_word; mad.lo.u64 {into}, {into}, %g_limit, %g_start;")
+    return "\n".join(steps)
+
+
+ENDING = (
+    f"""
+ret;
+{FAIL}:
+{_flattened("%ctaid", "%nctaid", "%g_best")}
+{_flattened("%tid", "%ntid", "%g_offset")}
+min.u64 %g_best, %g_best, {(1 << 64 - PAYLOAD_BITS - THREAD_BITS) - 2}; shl.b64 %g_best, %g_best, {THREAD_BITS};
+or.b64 %g_best, %g_best, %g_offset; shl.b64 %g_best, %g_best, {PAYLOAD_BITS};
+red.global.add.u64 {word(Word.FAULTS)}, 1;
+ld.volatile.global.u64 %g_start, {word(Word.SITE)}; setp.lt.u64 %g_test, %g_start, %g_best; @%g_test bra {QUIT};
+cvt.u64.u32 %g_offset, %g_site; or.b64 %g_offset, %g_offset, %g_best; red.global.min.u64 {word(Word.SITE)}, %g_offset;
+"""
+    + "".join(
+        f"bfe.u64 %g_offset, %g_value, {PAYLOAD_BITS * part}, {PAYLOAD_BITS}; or.b64 %g_offset, %g_offset, %g_best;\n"
+        f"red.global.min.u64 {word(Word.VALUE + part)}, %g_offset;\n"
+        for part in range(VALUE_WORDS)
+    )
+    + f"{QUIT}:\nexit;\n"
+)
+
+
+class Checks:
+    def __init__(self, guarded: Guarded, table_space: str, elsewhere: set[str]) -> None:
+        """The variables that are `elsewhere` are the plain program's own."""
+        self._guarded, self._table_space, self._elsewhere = guarded, table_space, elsewhere
+        self._label_count = 0
+
+    def label(self) -> str:
+        self._label_count += 1
+        return f"$nbgpu_{self._label_count}"
+
+    def site(self, site: GuardSite) -> int:
+        self._guarded.sites.append(site)
+        return len(self._guarded.sites) - 1
+
+    def fail(self, site: GuardSite, value: str = "0") -> str:
+        return f"mov.u32 %g_site, {self.site(site)}; mov.b64 %g_value, {value}; bra {FAIL};\n"
+
+    def entry(self, into: str, entry: Entry) -> str:
+        index = self._guarded.entries.setdefault(entry, len(self._guarded.entries))
+        return f"ld.{self._table_space}.u64 {into}, [{TABLE}+{8 * index}];\n"
+
+    def poll(self) -> str:
+        """Goes before a branch that closes a loop."""
+        done = self.label()
+        return (
+            f"and.b32 %g_low, %g_turns, {PASSES_BETWEEN_POLLS - 1}; add.u32 %g_turns, %g_turns, 1;\n"
+            f"setp.ne.u32 %g_test, %g_low, 0; @%g_test bra {done};\n"
+            f"ld.volatile.global.u32 %g_low, {word(Word.STOP)}; setp.ne.u32 %g_test, %g_low, 0; @%g_test "
+            f"bra {QUIT};\n{done}:\n"
+        )
+
+    def access(self, touch: Touch, arrays: list[Array], may_be_elsewhere: bool, site: GuardSite) -> str:
+        done, code = self.label(), []
+        if isinstance(count := touch.unless_zero, Register):
+            test = (
+                f"mov.pred %g_test, {spell(count)};"
+                if count.type == "pred"
+                else f"setp.eq.u32 %g_test, {spell(count)}, 0;"
+            )
+            code.append(f"{test} @%g_test bra {done};\n")
+        code.append(self._address(touch.address, touch.space))
+        code.append(
+            f"cvt.u32.u64 %g_low, %g_address; and.b32 %g_low, %g_low, {touch.width - 1}; setp.eq.u32 %g_ok, "
+            "%g_low, 0;\n"
+        )
+        for array in arrays:
+            code.append(
+                self._offset_in(array, touch)
+                + self._limit(array, len(touch.needed))
+                + self._pass_if_inside(touch, done)
+            )
+        if may_be_elsewhere:
+            code.append(self._look_up(touch, done))
+        # From here on the thread has faulted, and only the wording is at stake.
+        if arrays:
+            code.append(self._nearest(arrays, touch, site))
+        else:
+            code.append(self._fail_unrooted(site))
+        return "".join(code) + f"{done}:\n"
+
+    def _address(self, address: Address, space: str) -> str:
+        base = address.base
+        if isinstance(base, Symbol) and base.name in self._elsewhere:
+            return (
+                self.entry("%g_address", Entry(Array("global", base.name)))
+                + f"add.s64 %g_address, %g_address, {address.offset};\n"
+            )
+        if isinstance(base, Register) and type_bytes(base.type) == 4:  # The sum wraps.
+            return f"add.s32 %g_word, {spell(base)}, {address.offset}; cvt.s64.s32 %g_address, %g_word;\n"
+        code = f"mov.u64 %g_address, {spell(base)}; add.s64 %g_address, %g_address, {address.offset};\n"
+        return code + (
+            "cvt.u32.u64 %g_word, %g_address; cvt.s64.s32 %g_address, %g_word;\n" if space == "shared" else ""
+        )
+
+    def _offset_in(self, array: Array, touch: Touch) -> str:
+        space = SPACE_OF.get(array.space, array.space)
+        if array.space == "argument" or array.symbol in self._elsewhere:
+            code = self.entry("%g_start", Entry(array._replace(size_bytes=0)))
+        else:
+            name = spell(Symbol(array.symbol))
+            code = f"add.u64 %g_start, {name}, {array.offset};\n" if name[0] == "%" else f"mov.u64 %g_start, {name};\n"
+            code += "" if touch.space else f"cvta.{space}.u64 %g_start, %g_start;\n"
+        return code + "sub.s64 %g_offset, %g_address, %g_start;\n"
+
+    def _limit(self, array: Array, reach: int) -> str:
+        if array.space in ("argument", "dynamic"):
+            return self.entry("%g_limit", Entry(array, reach))
+        return f"mov.u64 %g_limit, {max(array.size_bytes - reach + 1, 0)};\n"
+
+    def _pass_if_inside(self, touch: Touch, done: str) -> str:
+        first = f"add.s64 %g_start, %g_offset, {touch.needed.start};\n"
+        return first + f"setp.lt.and.u64 %g_test, %g_start, %g_limit, %g_ok; @%g_test bra {done};\n"
+
+    def _look_up(self, touch: Touch, done: str) -> str:
+        """Tries the range that this register was last found in, and then asks."""
+        self._guarded.looks_up = True
+        slot = sum(spell(touch.address.base).encode()) % REMEMBERED_RANGES
+        start, size = f"%g_from{slot}", f"%g_size{slot}"
+        generic = (
+            f"cvta.{touch.space}.u64 %g_best, %g_address;"
+            if touch.space in ("shared", "local", "const")
+            else "mov.u64 %g_best, %g_address;"
+        )
+        inside = (
+            f"sub.s64 %g_offset, %g_best, {start}; sub.s64 %g_limit, {size}, {len(touch.needed) - 1}; max.s64 "
+            "%g_limit, %g_limit, 0;\n"
+        )
+        inside += self._pass_if_inside(touch, done)
+        return (
+            f"{generic}\n{inside}"
+            "{ .param .b64 nbgpu_asked; .param .align 8 .b8 nbgpu_found[16];\n"
+            f"add.s64 %g_start, %g_best, {touch.needed.start}; st.param.b64 [nbgpu_asked], %g_start; call "
+            f"(nbgpu_found), {FIND}, (nbgpu_asked);\n"
+            f"ld.param.b64 {start}, [nbgpu_found]; ld.param.b64 {size}, [nbgpu_found+8]; }}\n{inside}"
+        )
+
+    def _fail_unrooted(self, site: GuardSite) -> str:
+        sites = {space: self.site(site._replace(array=Array(space))) for space in ("shared", "local")}
+        picks = "".join(
+            f"isspacep.{space} %g_test, %g_best; @%g_test mov.u32 %g_site, {number};\n"
+            for space, number in sites.items()
+        )
+        return f"mov.u32 %g_site, {self.site(site)}; mov.b64 %g_value, %g_best;\n{picks}bra {FAIL};\n"
+
+    def _nearest(self, arrays: list[Array], touch: Touch, site: GuardSite) -> str:
+        if len(arrays) == 1:
+            return self._offset_in(arrays[0], touch) + self.fail(site._replace(array=arrays[0]), "%g_offset")
+        code = ["mov.u64 %g_best, -1;\n"]
+        for array in arrays:
+            code.append(self._offset_in(array, touch) + self._limit(array, 1))
+            code.append(
+                "sub.s64 %g_limit, %g_offset, %g_limit; not.b64 %g_start, %g_offset; max.s64 %g_limit, "
+                "%g_limit, %g_start;\n"
+                "max.s64 %g_limit, %g_limit, -1; add.s64 %g_limit, %g_limit, 1; setp.lt.u64 %g_test, "
+                "%g_limit, %g_best;\n"
+                "@%g_test mov.u64 %g_best, %g_limit; @%g_test mov.u64 %g_value, %g_offset;\n"
+                f"@%g_test mov.u32 %g_site, {self.site(site._replace(array=array))};\n"
+            )
+        return "".join(code) + f"bra {FAIL};\n"

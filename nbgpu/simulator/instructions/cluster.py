@@ -1,0 +1,39 @@
+"""A cluster's barrier, and addresses in its other blocks' shared memory."""
+
+import numpy as np
+
+from nbgpu.dtypes import Array
+from nbgpu.simulator.addresses import RANK_FIELD, RANK_SHIFT
+from nbgpu.simulator.forms import Control, Form, Run
+from nbgpu.simulator.groups import Group
+from nbgpu.simulator.table import Operation, effect, operation
+
+
+@effect(r"barrier\.cluster\.arrive(\.release|\.relaxed)?(?:\.aligned)?")
+def arrive(form: Form, order: str) -> Run:
+    return lambda group: group.batch.cluster_barrier.arrive(group, releases=order != "relaxed")
+
+
+@effect(r"barrier\.cluster\.wait(?:\.acquire)?(?:\.aligned)?")
+def wait(form: Form) -> Control:
+    return Control(lambda group: group.batch.cluster_barrier.wait(group, form.instruction, form.targets[0]))
+
+
+@operation(r"mapa(?:\.shared::cluster)?\.(u32|u64)")
+def map_address(kind: str) -> Operation:
+    def compute(address: Array, rank: Array) -> Array:
+        field = address.dtype.type(RANK_FIELD << RANK_SHIFT)
+        return address & ~field | np.minimum(rank + 1, RANK_FIELD).astype(address.dtype) << RANK_SHIFT
+
+    return Operation(compute, [kind], [kind, "u32"])
+
+
+@effect(r"getctarank(?:\.shared::cluster)?\.(u32|u64)")
+def rank_of_address(form: Form, kind: str) -> Run:
+    read, write = form.reader(form.operands[1], "u32"), form.writer(form.operands[0], "u32")
+
+    def run(group: Group) -> None:
+        named, own = read(group) >> RANK_SHIFT & RANK_FIELD, group.lanes.gather(group.batch.special("%cluster_ctarank"))
+        write(group, np.where(named == 0, own, named - 1).astype(np.uint32))
+
+    return run

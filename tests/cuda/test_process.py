@@ -1,0 +1,76 @@
+"""What needs a GPU, and a process of its own or a lot of memory."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import nbgpu
+
+START = """
+import nbgpu, numpy as np
+device = nbgpu.set_device("cuda")
+put = nbgpu.compile("__global__ void put(const long long* index, int* x) { x[*index] = 1; }").put
+index, x = device.to_device([0]), device.to_device(np.zeros(4, np.int32))
+launch = lambda: put(index, x, grid_dim=1, block_dim=1)
+launch()
+"""
+
+
+def test_a_fault_that_reaches_the_driver_is_one_clear_error(gpu, python):
+    result = python(
+        START + "index[0] = 2**40\nlaunch()\ntry: device.synchronize()\nexcept nbgpu.DeviceError as error: print(error)"
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    assert all(
+        words in result.stdout for words in ("ILLEGAL_ADDRESS", "PyTorch", "restart", "checks: put", 'check="always"')
+    )
+
+
+def test_a_process_ends_cleanly_whatever_is_alive(gpu, python):
+    script = """
+stream, host, capsule = device.create_stream(), device.enqueue_create_host_buffer(4, np.int32), x.__dlpack__()
+with device.capture() as graph: launch()
+graph.replay(stream); event = stream.record_event(); launch()
+"""
+    result = python(START + script)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
+def test_a_forked_child_is_told_to_use_spawn(gpu, python):
+    script = """
+import os, sys, warnings
+warnings.simplefilter("ignore")
+if os.fork() == 0:
+    for attempt in (launch, x.to_numpy, lambda: device.to_device([1])):
+        try: attempt()
+        except nbgpu.DeviceError as error: print("spawn" in str(error))
+    del x
+    sys.exit()
+print(os.wait()[1], x[0])
+"""
+    result = python(START + script)
+    assert (result.stdout.split(), result.stderr) == (["True", "True", "True", "0", "1"], "")
+
+
+def test_arrays_past_four_gibibytes(gpu):
+    if gpu.info.memory_bytes < 12 << 30:
+        pytest.skip("needs a larger GPU")
+    values = np.zeros((4 << 30) + 4099, np.uint8)
+    values[[5, -2]] = 7
+    kernel = nbgpu.compile("__global__ void k(unsigned char* x, size_t i) { x[i] = x[i - 1] + x[5]; }").k
+    kernel(values, values.size - 1, grid_dim=1, block_dim=1)
+    assert (values[-3:].tolist(), np.count_nonzero(values)) == ([0, 7, 14], 3)
+    with pytest.raises(nbgpu.OutOfBounds, match=rf"x\[{values.size}\]"):
+        kernel(gpu.enqueue_create_buffer(values.size, np.uint8), values.size, grid_dim=1, block_dim=1)
+
+
+def test_freed_memory_is_reused_and_can_be_given_back(gpu):
+    allocator = gpu._backend._allocator
+    gpu.empty_cache()
+    before = allocator._pool_bytes("RESERVED")
+    for _ in range(2 * gpu.info.memory_bytes >> 30):
+        gpu.enqueue_create_buffer(1 << 30, np.uint8)
+    gpu.empty_cache()
+    assert allocator._pool_bytes("RESERVED") <= before

@@ -1,0 +1,171 @@
+import gc
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import nbgpu
+
+torch = pytest.importorskip("torch")
+ONE = {"grid_dim": 1, "block_dim": 32}
+SLEEP_CYCLES = 60_000_000
+
+
+@pytest.fixture
+def place(device):
+    """Where the device's own tensors live."""
+    return "cuda" if device.api == "cuda" else "cpu"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float8_e4m3fn", "int64"])
+def test_tensors_go_in(kernels, place, dtype):
+    for where in {place, "cpu"}:
+        x = torch.arange(4.0, device=where).to(getattr(torch, dtype))
+        y = torch.zeros_like(x)
+        for _ in range(2):
+            kernels.twice(x, y, 4, **ONE)
+            kernels.twice(y, y, 3, **ONE)
+        assert y.float().tolist() == [0, 4, 8, 6]
+
+
+def test_cpu_tensors_behave_like_numpy_arrays(kernels, device):
+    x = torch.arange(4.0).reshape(2, 2)
+    y = torch.zeros(2, 4)
+    kernels.twice(x.T, y[:, ::2], 4, **ONE)
+    assert y.tolist() == [[0, 0, 4, 0], [2, 0, 6, 0]]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.bool_, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2])
+def test_buffers_go_out_with_no_copy_and_stay_alive(device, place, dtype):
+    buffer = device.to_device(np.zeros((2, 3), dtype))
+    tensor = torch.from_dlpack(buffer[1])
+    buffer[1, 2] = 1
+    del buffer
+    device.empty_cache()
+    device.to_device(np.zeros((2, 3), dtype))
+    assert (tensor.device.type, tensor.float().tolist()) == (place, [0, 0, 1])
+    assert device.to_device(tensor).to_numpy().tobytes() == np.array([0, 0, 1], dtype).tobytes()
+
+
+def test_views_whose_memory_holds_other_values_are_refused(kernels, place):
+    out = torch.zeros(1, device=place)
+    kernels.twice(out, out, 1, **ONE)
+    with pytest.raises(nbgpu.ArgumentError, match=r"`const float\* from` is a lazily"):
+        kernels.twice(torch.tensor([1j], device=place).conj().imag, out, 1, **ONE)
+
+
+def test_a_kernel_works_in_an_autograd_function(kernels, place):
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            y = torch.empty_like(x)
+            kernels.twice(x, y, x.numel(), **ONE)
+            return y
+
+        @staticmethod
+        def backward(context, gradient):
+            return Twice.apply(gradient.contiguous())
+
+    x = torch.arange(5.0, device=place, requires_grad=True)
+    (Twice.apply(x) ** 2).sum().backward()
+    assert x.grad.tolist() == [0, 8, 16, 24, 32]
+
+
+@pytest.mark.parametrize("how", ["launch", "copy"])
+def test_writing_to_a_saved_tensor_is_never_silent(kernels, device, place, how):
+    for _ in range(3):  # The later launches take the fast path.
+        x = torch.ones(4, device=place, requires_grad=True)
+        saved = x.exp()
+        kernels.twice(x, saved, 4, **ONE) if how == "launch" else device.enqueue_copy(saved, np.ones(4, np.float32))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            saved.sum().backward()
+
+
+def test_a_custom_op_under_torch_compile(kernels, place):
+    @torch.library.custom_op("nbgpu_test::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        y = torch.empty_like(x)
+        kernels.twice(x, y, x.numel(), **ONE)
+        return y
+
+    twice.register_fake(torch.empty_like)
+    # The default back end would need a C++ compiler on the CPU.
+    function = torch.compile(
+        lambda x: twice(x + 1) * 3, fullgraph=True, backend="inductor" if place == "cuda" else "aot_eager"
+    )
+    assert function(torch.arange(3.0, device=place)).tolist() == [6, 12, 18]
+
+
+def test_what_a_gpu_cannot_take_is_refused_by_name(kernels, gpu):
+    x = torch.ones(4, device="cuda")
+    kernels.twice(x, x, 4, **ONE)
+    with pytest.raises(
+        nbgpu.ArgumentError, match=r"(?s)from` is a device array that is not contiguous.*\.contiguous\(\)"
+    ):
+        kernels.twice(x[:1].expand(4), x, 4, **ONE)
+    with pytest.raises(nbgpu.OutOfBounds, match=r"from\[3\], but from has 3"):
+        kernels.twice(x[:3], x, 4, **ONE)
+    with pytest.raises(nbgpu.ArgumentError, match="on cuda:0, but the launch is on sim"):
+        nbgpu.DeviceContext("sim").enqueue_function(kernels.twice, x, x, 4, **ONE)
+    kernels.twice.simulate(x[3:], x[3:], 1, **ONE)
+    assert x.tolist() == [4, 4, 4, 4]
+
+
+def test_pointers_to_tensors_raise_no_false_alarm(kernels, gpu):
+    rows = [torch.full((size,), float(size), device="cuda") for size in (2, 5000, 3_000_000, 7)]
+    out = np.zeros(4, np.float32)
+    kernels.gather(np.array([row.data_ptr() for row in rows]), out, grid_dim=1, block_dim=4)
+    assert out.tolist() == [2, 5000, 3_000_000, 7]
+
+
+@pytest.mark.parametrize("through", ["its stream", "our stream", "a buffer"])
+def test_launches_keep_their_place_among_a_side_streams_work(kernels, gpu, disorder, monkeypatch, through):
+    ours, buffer = gpu.create_stream() if through == "our stream" else None, gpu.to_device(np.zeros(32, np.float32))
+
+    def result():
+        x, y = torch.zeros(32, device="cuda"), torch.zeros(32, device="cuda")
+        gpu.enqueue_memset(buffer)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(SLEEP_CYCLES)
+            x += 1
+            kernels.slow_copy(x, buffer if through == "a buffer" else y, **ONE, stream=ours, check="never")
+            return float(buffer[0] if through == "a buffer" else y[0])
+
+    assert [result(), result()] == [1, 1]
+    disorder()
+    if through == "its stream":
+        monkeypatch.setattr("nbgpu.runtime.ordering.Route.run", lambda self, step, code: step(0))
+    assert result() == 0
+
+
+def test_an_exported_buffer_is_ready_on_the_consumers_stream(kernels, gpu, disorder):
+    def result(convert):
+        ones, buffer = (gpu.to_device(np.full(32, value, np.float32)) for value in (1, 0))
+        gpu.synchronize()
+        kernels.slow_copy(ones, buffer, **ONE, check="never")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return float(convert(buffer).sum())
+
+    assert [result(torch.from_dlpack), result(lambda buffer: torch.as_tensor(buffer, device="cuda"))] == [32, 32]
+    disorder()
+    assert result(torch.from_dlpack) == 0
+
+
+def test_pytorchs_graph_capture_records_the_launch(gpu):
+    kernel = nbgpu.compile(
+        "__global__ void add(const float* from, float* to) { to[threadIdx.x] += from[threadIdx.x]; }"
+    ).add
+    ones, total, graph = gpu.to_device(np.ones(32, np.float32)), torch.zeros(32, device="cuda"), torch.cuda.CUDAGraph()
+    gpu.check, litter = "always", [gpu.to_device([1])]
+    with torch.cuda.graph(graph):
+        litter.clear()
+        gpu.enqueue_create_buffer(1, np.int8)
+        kernel(ones, total, **ONE)
+        kernel(total, total, **ONE)
+    del kernel, ones
+    gc.collect()
+    gpu.empty_cache()
+    for _ in range(2):
+        graph.replay()
+    assert total[0] == 6

@@ -1,0 +1,67 @@
+"""Runs the guarded copies on the simulator, whose own checks would catch any access that a guard let through."""
+
+import types
+
+import numpy as np
+import pytest
+
+import nbgpu
+from nbgpu.guarding import GuardedKernel
+from nbgpu.ptx.guards.layout import STATE, TABLE
+from nbgpu.simulator.image import SimulatedLauncher
+from nbgpu.simulator.origins import Origins
+from tests.simulator.corpus import CASES
+from tests.simulator.corpus.bugs import BUGS, GUARDED_BUGS
+
+
+@pytest.fixture
+def guarded_launches(simulator, monkeypatch):
+    """Returns a list that gains an item for each launch that went through the guards."""
+    launches, plain_launch = [], SimulatedLauncher.launch
+
+    def launch(self, shape, arguments, stream, sizes):
+        plain, symbol, device = self._image, self._function.name, self._image.device
+        kernel = GuardedKernel(plain.binary, symbol, device.info)
+        if (
+            kernel.layout.looks_up or kernel.layout.is_recursive
+        ):  # These assemble, but need a GPU's own addresses to run.
+            return plain_launch(self, shape, arguments, stream, sizes)
+        image, state = device.load(kernel.binary), kernel.state()
+        around = types.SimpleNamespace(address_of=plain.address_of, text_at=lambda address: text_at(device, address))
+        device.upload(image.variable(TABLE), kernel.table(shape, bytes(arguments), sizes, around).view(np.uint8))
+        device.upload(image.variable(STATE), state.view(np.uint8))
+        for name in kernel.layout.constants:
+            device.copy(image.variable(name), plain.variable(name))
+        names = self._names_for(bytes(arguments))
+        names.excuses = lambda site: True  # The guarded text has no lines to find `race: ok` on.
+        plain_launch(image.launcher(symbol, lambda _: names), shape, arguments, stream, None)
+        launches.append(symbol)
+        device.download(state.view(np.uint8), image.variable(STATE))
+        if fault := kernel.fault(state, shape, bytes(arguments), sizes, around):
+            raise fault.explain(names)
+        return None
+
+    monkeypatch.setattr(Origins, "demand", lambda *_: None)  # A thread that a guard ends leaves its part unwritten.
+    monkeypatch.setattr(SimulatedLauncher, "launch", launch)
+    return launches
+
+
+def text_at(device, address):
+    return device.heap.find(address >> 40).storage.data.tobytes().partition(b"\0")[0].decode()
+
+
+def test_correct_kernels_pass_their_guards(guarded_launches):
+    for case in CASES.values():
+        case.run()
+    assert len(set(guarded_launches)) >= 45
+
+
+@pytest.mark.filterwarnings("ignore::nbgpu.CompileWarning")
+@pytest.mark.parametrize("name", GUARDED_BUGS)
+def test_guards_report_what_the_simulator_does(simulator, request, name):
+    with pytest.raises(nbgpu.KernelFault) as simulated:
+        BUGS[name].case.run()
+    launches = request.getfixturevalue("guarded_launches")
+    with pytest.raises(simulated.type) as guarded:
+        BUGS[name].case.run()
+    assert (len(launches), guarded.value.line, str(guarded.value)) == (1, simulated.value.line, str(simulated.value))
