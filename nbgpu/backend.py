@@ -90,6 +90,7 @@ class Backend(Protocol):
     spec: str
     description: str
     info: Info
+    total_bytes: int
     dlpack_device: tuple[int, int]
 
     def allocate(self, size_bytes: int) -> Memory: ...

@@ -17,11 +17,11 @@ from nbgpu.dtypes import Array as HostArray
 from nbgpu.faults import BadAccess, BadCall, Extent, FailedAssert, Place, Site, Thread, ThreadFault, unflatten
 from nbgpu.info import Info
 from nbgpu.ptx.guards import layout
-from nbgpu.ptx.guards.layout import PAYLOAD_BITS, THREAD_BITS, VALUE_WORDS, Array, GuardSite, Word
+from nbgpu.ptx.guards.layout import PAYLOAD_BITS, THREAD_BITS, VALUE_WORDS, Array, GuardSite, Indexing, Word
 from nbgpu.ptx.guards.rewriter import guard, is_literal
 from nbgpu.ptx.program import parse
 
-NULL_REACH = 1 << 39
+LOWEST_ADDRESS, NULL_REACH = 1 << 32, 1 << 39
 ALWAYS_LAUNCHABLE_REGISTERS = 64
 MOST_REGISTERS = 255
 MAY_WAIT = re.compile(r"\.(volatile|acquire|relaxed)\b|atom\.|%envreg")
@@ -58,9 +58,12 @@ class GuardedKernel:
 
     def table(self, shape: LaunchShape, arguments: bytes, sizes: Mapping[int, int], around: Surroundings) -> HostArray:
         words = []
-        for array, reach in self.layout.entries:
-            extent = _extent(array, shape, arguments, sizes, around)
-            words.append(max(extent.size_bytes - reach + 1, 0) if reach else extent.start)
+        for array, reach, indexing in self.layout.entries:
+            _, start, size_bytes, _ = _extent(array, shape, arguments, sizes, around)
+            if indexing:
+                words.append(_good_indices(indexing, _pointer(array, arguments), start, start + size_bytes - reach))
+            else:
+                words.append(max(size_bytes - reach + 1, 0) if reach else start)
         return np.array([*words, 0], np.uint64)
 
     def state(self) -> HostArray:
@@ -90,8 +93,22 @@ class GuardedKernel:
         return make(Site(site.trace, site.ptx_line), culprit, int(state[Word.FAULTS]) - 1, not state[Word.STOP])
 
 
+def _pointer(array: Array, arguments: bytes) -> int:
+    return int.from_bytes(arguments[array.offset : array.offset + 8], "little")
+
+
+def _good_indices(indexing: Indexing, pointer: int, first: int, last: int) -> int:
+    """An index is good if the first byte that it needs is from `first` to `last`."""
+    origin, least = pointer + indexing.offset, -(2**31) * indexing.is_signed
+    lowest = max(-((origin + indexing.skipped - first) // indexing.stride), least)
+    highest = min((last - origin - indexing.skipped) // indexing.stride, least + 2**32 - 1)
+    count = 0 if origin % indexing.width else min(max(highest - lowest + 1, 0), 2**32 - 1)
+    return count << 32 | lowest % 2**32
+
+
 def _around(address: int, around: Surroundings) -> Extent:
-    return Extent("null") if abs(address) < NULL_REACH else around.extent_around(address)
+    extent = Extent("nowhere") if address < LOWEST_ADDRESS else around.extent_around(address)
+    return Extent("null") if extent.space == "nowhere" and abs(address) < NULL_REACH else extent
 
 
 def _extent(
@@ -99,7 +116,7 @@ def _extent(
 ) -> Extent:
     match array.space:
         case "argument":
-            address = int.from_bytes(arguments[array.offset : array.offset + 8], "little")
+            address = _pointer(array, arguments)
             if address and array.offset in sizes:
                 return Extent("global", address, sizes[array.offset])
             return _around(address, around) if address else Extent("null")  # It was passed as an integer.

@@ -23,6 +23,7 @@ from nbgpu.ptx.guards.layout import FUNCTIONS, STATE, TABLE, Word
 ASKED, ADDRESS, ANSWERED, START, SIZE = range(5)  # The words of the mailbox.
 INVALID = 1 << 63
 PAGE_BYTES = 2 << 20
+PINNED_BLOCK_BYTES = 64 << 10
 NEAR_BYTES = 1 << 20
 # Threads that wait for one that faulted would wait for ever.
 SECONDS_AFTER_FAULT = 1.0
@@ -50,6 +51,7 @@ class Supervisor:
     def __init__(self, gpu: Gpu, allocator: Allocator) -> None:
         self.gpu, self.allocator = gpu, allocator
         self.may_use_malloc = False
+        self._lock, self._unused_words = threading.Lock(), np.zeros(0, np.uint64)
         self.side = GpuQueue(gpu, is_independent=True)  # For looking into a running kernel.
 
     @functools.cached_property
@@ -60,6 +62,15 @@ class Supervisor:
         address = int(self.read(module.variable("found").address, 8).view(np.uint64)[0])
         size_bytes = self.gpu.call(api.cuCtxGetLimit, api.CUlimit.CU_LIMIT_MALLOC_HEAP_SIZE)
         return range(address - 2 * size_bytes, address + 2 * size_bytes)
+
+    def pinned_words(self, count: int) -> Array:
+        """Pinning memory is slow, so many kernels share one block."""
+        with self._lock:
+            if len(self._unused_words) < count:
+                self._unused_words = self.allocator.allocate_host(PINNED_BLOCK_BYTES).view(np.uint64)
+                self._unused_words[:] = 0
+            words, self._unused_words = np.split(self._unused_words, [count])
+            return words
 
     def read(self, address: int, size_bytes: int) -> Array:
         content = np.empty(size_bytes, np.uint8)
@@ -105,28 +116,34 @@ class CheckedFunction:
             (self._module.variable(name), plain.variable(name)) for name in self._kernel.layout.constants
         ]
         self._lock = threading.Lock()
+        self._last_table = b""
+        self._mailbox, self._outcome = np.split(supervisor.pinned_words(SIZE + 1 + Word.LEARNED), [SIZE + 1])
         self.address_of = functools.cache(self._address_of)
         self.extent_around = supervisor.extent_around
 
     def launch(
         self, shape: LaunchShape, arguments: bytearray, stream: Stream, sizes: Mapping[int, int]
     ) -> ThreadFault | None:
-        gpu, kernel = self._gpu, self._kernel
+        gpu, kernel, packed = self._gpu, self._kernel, bytes(arguments)
         with self._lock:
-            state = kernel.state()
+            table, state = kernel.table(shape, packed, sizes, self), kernel.state()
             known = self._prepare_lookups(state) if kernel.layout.looks_up else None
             if kernel.layout.is_recursive:
                 state[Word.STACK_ROOM] = self._stack_room()
-            self._put(self._table, kernel.table(shape, bytes(arguments), sizes, self), stream)
-            self._put(self._state, state, stream)
+            # After a clean launch like this one, both are already in place.
+            last_table, self._last_table = self._last_table, b""
+            if table.tobytes() != last_table:
+                self._put(self._table, table, stream)
+            if not last_table or not np.array_equal(state, self._outcome):
+                self._put(self._state, state, stream)
             for copy, original in self._constants:
                 gpu.call(api.cuMemcpyDtoDAsync, copy.address, original.address, original.size_bytes, stream)
             self._function.launch(shape._replace(dependent=False), arguments, stream)
-            self._stand_by(stream)
+            gpu.call(api.cuMemcpyDtoHAsync, self._outcome.ctypes.data, self._state.address, state.nbytes, stream)
+            has_stopped = self._stand_by(stream)
             del known
-            gpu.call(api.cuMemcpyDtoHAsync, state.ctypes.data, self._state.address, state.nbytes, stream)
-            gpu.call(api.cuStreamSynchronize, stream)
-        return kernel.fault(state, shape, bytes(arguments), sizes, self)
+            self._last_table = b"" if has_stopped else table.tobytes()
+            return kernel.fault(self._outcome, shape, packed, sizes, self)
 
     def text_at(self, address: int) -> str:
         for name, variable in self._kernel.binary.program.variables.items():
@@ -138,12 +155,6 @@ class CheckedFunction:
                     .decode(errors="replace")
                 )
         return "..."
-
-    @functools.cached_property
-    def _mailbox(self) -> Array:
-        mailbox = self._supervisor.allocator.allocate_host(8 * (SIZE + 1)).view(np.uint64)
-        mailbox[:] = 0
-        return mailbox
 
     def _address_of(self, symbol: str) -> int:
         functions = self._plain.binary.program.address_taken
@@ -175,13 +186,14 @@ class CheckedFunction:
             self._gpu.call(api.cuCtxSetLimit, limit, needed)
         return self._gpu.call(api.cuCtxGetLimit, limit) - 3 * frame_bytes - STACK_MARGIN_BYTES
 
-    def _stand_by(self, stream: Stream) -> None:
-        next_look, has_fault = SECONDS_AFTER_FAULT / 2, False
+    def _stand_by(self, stream: Stream) -> bool:
+        """Returns whether it told the kernel to stop."""
+        next_look, has_fault, has_stopped = SECONDS_AFTER_FAULT / 2, False, False
 
         def meanwhile(seconds: float) -> bool:
-            nonlocal next_look, has_fault
+            nonlocal next_look, has_fault, has_stopped
             if seconds > next_look:
-                if has_fault:
+                if has_stopped := has_fault:
                     self._stop()
                 next_look, has_fault = seconds + SECONDS_AFTER_FAULT / 2, bool(self._peek(Word.FAULTS))
             return self._kernel.layout.looks_up and self._answer()
@@ -196,6 +208,7 @@ class CheckedFunction:
                     self._answer()
                 time.sleep(0.001)
             raise
+        return has_stopped
 
     def _answer(self) -> bool:
         mailbox = self._mailbox

@@ -23,6 +23,7 @@ class CudaBackend:
     def __init__(self, ordinal: int) -> None:
         gpu = self._gpu = Gpu(ordinal)
         self.spec, self.info, self.dlpack_device = f"cuda:{ordinal}", gpu.info, (DLPACK_CUDA, ordinal)
+        self.total_bytes = self.info.memory_bytes
         self.description = f"{self.info.name} ({self.info.arch_name}), {self.spec}"
         if self.info.compute < divmod(OLDEST_ARCHITECTURE, 10):
             problem = (

@@ -12,6 +12,7 @@ from nbgpu.cuda import printing
 from nbgpu.cuda.checked import CheckedFunction, Supervisor
 from nbgpu.cuda.function import Function, LoadedModule
 from nbgpu.cuda.gpu import Gpu
+from nbgpu.errors import CompileError, LaunchError
 from nbgpu.ptx.guards.layout import FUNCTIONS
 
 
@@ -67,4 +68,10 @@ class GpuLauncher:
 
     @functools.cached_property
     def _checked(self) -> CheckedFunction:
-        return CheckedFunction(self._image, self._image.supervisor, self._symbol)
+        try:
+            return CheckedFunction(self._image, self._image.supervisor, self._symbol)
+        except CompileError as error:
+            raise LaunchError(
+                f"{self._name}: its guarded copy does not assemble: {str(error).splitlines()[0]}\n"
+                '  Launch it with check="never", and use `simulate` to check it.'
+            ) from None

@@ -123,7 +123,7 @@ class DeviceContext:
 
     @entry_point
     def get_memory_info(self) -> MemoryInfo:
-        return MemoryInfo(self._backend.free_bytes(), self.info.memory_bytes)
+        return MemoryInfo(self._backend.free_bytes(), self._backend.total_bytes)
 
     def __repr__(self) -> str:
         return f"DeviceContext({self._backend.spec!r})"

@@ -123,7 +123,8 @@ def _teach_torch(torch: Any, kind: type) -> None:
 
 def _from_cupy(cupy: Any, array: Any) -> Loan:
     def glance(array: Any) -> tuple[object, bytes]:
-        address, index = array.data.ptr, array.data.device_id
+        memory = array.data
+        address, index = memory.ptr, memory.device_id
         stream = cupy.cuda.get_current_stream(index)
         is_plain = array.flags.c_contiguous and not (stream.ptr and stream.is_capturing())
         return (array.dtype, array.size, address & 255, index, stream.ptr, is_plain), address.to_bytes(8, "little")

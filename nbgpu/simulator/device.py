@@ -44,6 +44,7 @@ class Simulator:
     def __init__(self, info: Info) -> None:
         self.info, self.spec = info, f"sim:{info.name}"
         self.description = f"the simulator, as an NVIDIA {info.name} ({info.arch_name})"
+        self.total_bytes = min(info.memory_bytes, host_bytes())
         self.heap = Heap()
         self.lock = threading.RLock()
 
@@ -124,7 +125,7 @@ class Simulator:
             pass
 
     def free_bytes(self) -> int:
-        return min(self.info.memory_bytes, host_bytes()) - self.heap.used_bytes
+        return self.total_bytes - self.heap.used_bytes
 
     def _write(self, destination: Memory, content: Array | int, written: Array | None) -> None:
         assert isinstance(destination, Allocation)

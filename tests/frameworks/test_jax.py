@@ -1,4 +1,6 @@
+import functools
 import os
+import types
 
 import numpy as np
 import pytest
@@ -29,21 +31,23 @@ def test_an_array_is_never_written(kernels, place):
         kernels.twice(x, x, 4, **ONE)
 
 
-def test_a_slow_producer_is_waited_for(kernels, gpu, monkeypatch):
-    @jax.jit
+def test_a_slow_producer_is_waited_for(kernels, gpu):
+    @functools.partial(jax.jit, donate_argnums=0)  # So that we know beforehand where the result will be.
     def slowly(matrix):
         for _ in range(40):
-            matrix = jax.numpy.minimum(matrix @ matrix, matrix[0, 0])
-        return matrix[0, :32]
+            matrix = jax.numpy.minimum(matrix @ matrix, 1)
+        return matrix + 100
 
-    out = gpu.enqueue_create_buffer(32, np.float32)
+    def result(is_ordered):
+        matrix, out = (
+            jax.numpy.ones((4096, 4096), np.float32).block_until_ready(),
+            gpu.enqueue_create_buffer(32, np.float32),
+        )
+        bare = {"data": (matrix.unsafe_buffer_pointer(), True), "shape": (32,), "typestr": "<f4", "version": 2}
+        produced = slowly(matrix)
+        source = produced if is_ordered else types.SimpleNamespace(__cuda_array_interface__=bare)
+        kernels.twice(source, out, 32, **ONE, check="never")
+        return out[0], produced.block_until_ready().unsafe_buffer_pointer() == bare["data"][0]
 
-    def result(value):
-        kernels.twice(slowly(jax.numpy.full((4096, 4096), value, np.float32)), out, 32, **ONE, check="never")
-        return out[0]
-
-    assert [result(1), result(2)] == [2, 4]
-    unrelated = nbgpu.cuda.queues.GpuQueue(gpu._backend._gpu, is_independent=True)
-    monkeypatch.setattr("nbgpu.runtime.foreign._receiving_queue", lambda _: unrelated)
-    monkeypatch.setattr("nbgpu.cuda.queues.order", lambda *_: None)
-    assert result(3) != 6
+    assert [result(True), result(True)] == [(202, True)] * 2
+    assert result(False)[0] != 202

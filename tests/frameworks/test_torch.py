@@ -135,7 +135,7 @@ def test_launches_keep_their_place_among_a_side_streams_work(kernels, gpu, disor
     assert [result(), result()] == [1, 1]
     disorder()
     if through == "its stream":
-        monkeypatch.setattr("nbgpu.runtime.ordering.Route.run", lambda self, step, code: step(0))
+        monkeypatch.setattr("nbgpu.runtime.ordering.Route.run", lambda self, step, code=None: step(0))
     assert result() == 0
 
 

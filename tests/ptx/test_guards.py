@@ -1,5 +1,6 @@
 """Runs the guarded copies on the simulator, whose own checks would catch any access that a guard let through."""
 
+import contextlib
 import types
 
 import numpy as np
@@ -65,3 +66,16 @@ def test_guards_report_what_the_simulator_does(simulator, request, name):
     with pytest.raises(simulated.type) as guarded:
         BUGS[name].case.run()
     assert (len(launches), guarded.value.line, str(guarded.value)) == (1, simulated.value.line, str(simulated.value))
+
+
+@pytest.mark.parametrize("index", ["i", "unsigned(i)"])
+@pytest.mark.parametrize("shift", [-3, 0, 2])
+def test_an_index_passes_just_where_it_is_inside(guarded_launches, index, shift):
+    poke = nbgpu.compile(f"__global__ void poke(short* data, int i) {{ (data + {index})[{shift}] = 1; }}").poke
+    passed = []
+    for i in range(-5, 12):
+        with contextlib.suppress(nbgpu.OutOfBounds):
+            poke(np.zeros(5, np.int16), i, grid_dim=1, block_dim=1)
+            passed.append(i)
+    assert len(guarded_launches) == 17
+    assert passed == [i for i in range(-5, 12) if 0 <= i + shift < 5 and (i >= 0 or index == "i")]

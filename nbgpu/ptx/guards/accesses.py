@@ -3,7 +3,7 @@
 import collections
 from typing import NamedTuple
 
-from nbgpu.ptx.guards.layout import Array
+from nbgpu.ptx.guards.layout import Array, Indexing
 from nbgpu.ptx.program import Function, Program
 from nbgpu.ptx.provenance import STACK_POINTERS, UNKNOWN, Provenance, Root, stack_arrays
 from nbgpu.ptx.syntax import Address, Immediate, Instruction, Operand, Register, Symbol, Vector, type_bytes
@@ -63,6 +63,10 @@ class Origins:
         self._program, self._kernel = program, kernel
         self._offsets = {item.name: offset for item, offset in zip(kernel.parameters, kernel.parameter_offsets)}
         self._provenance = {function: Provenance(function.body) for function in functions}
+        definitions = [(name, item) for item in kernel.body.instructions for name in item.writes]
+        counts = collections.Counter(name for name, _ in definitions)
+        # A register that is written in one place has the same value wherever something made from it is used.
+        self._only = {name: item for name, item in definitions if counts[name] == 1 and not item.guard}
         self._passed: dict[Root, list[tuple[Function, Operand]]] = collections.defaultdict(list)
         self.callers: dict[str, list[tuple[Function, Instruction]]] = collections.defaultdict(list)
         self._has_indirect_calls = any(".callprototype" in function.text for function in functions)
@@ -75,6 +79,26 @@ class Origins:
         arrays = {array for group in found for array in group}
         known = [array for array in arrays if array and touch.space in ("", SPACE_OF.get(array.space, array.space))]
         return sorted(known), None in arrays or not known
+
+    def indexed(self, function: Function, touch: Touch) -> tuple[Register, Indexing] | None:
+        total = self._definition(touch.address.base, "add.s64")
+        if function is not self._kernel or touch.space != "global" or not total:
+            return None
+        cast = self._definition(total.operands[1], "cvta.to.global.u64")
+        load = self._definition(cast.operands[1], "ld.param.u64", "ld.param.b64") if cast else None
+        product = self._definition(total.operands[2], "mul.wide.s32", "mul.wide.u32")
+        if not load or not product:
+            return None
+        match load.operands[1], product.operands[1:]:
+            case Address(Symbol(name)), (Register() as index, Immediate(int(stride))) if name in self._offsets:
+                if index.name in self._only and "@" not in index.name and stride > 0 and stride % touch.width == 0:
+                    is_signed = product.opcode.endswith("s32")
+                    return index, Indexing(stride, touch.address.offset, is_signed, touch.width, touch.needed.start)
+        return None
+
+    def _definition(self, operand: Operand | None, *opcodes: str) -> Instruction | None:
+        instruction = self._only.get(operand.name) if isinstance(operand, Register) else None
+        return instruction if instruction and instruction.opcode in opcodes else None
 
     def _note_calls(self, function: Function) -> None:
         stored: dict[str, list[tuple[int, Operand]]] = collections.defaultdict(list)

@@ -12,6 +12,7 @@ from nbgpu.ptx.guards.layout import (
     Entry,
     Guarded,
     GuardSite,
+    Indexing,
     Word,
 )
 from nbgpu.ptx.syntax import Address, Immediate, Operand, Register, Symbol, type_bytes
@@ -26,6 +27,13 @@ REGISTERS = (
 )
 FAIL, QUIT = "$nbgpu_fail", "$nbgpu_quit"
 PASSES_BETWEEN_POLLS = 1024
+# The blocks of a cluster lie 2^24 addresses apart. This takes an offset into another's array to one into our own.
+IN_ANY_BLOCK_OF_THE_CLUSTER = """
+add.s64 %g_start, %g_offset, 0x800000; shr.s64 %g_start, %g_start, 24;
+mov.u32 %g_word, %cluster_ctarank; cvt.u64.u32 %g_limit, %g_word; add.s64 %g_limit, %g_limit, %g_start;
+cvt.sat.u32.u64 %g_low, %g_limit; mov.u32 %g_word, %cluster_nctarank; setp.lt.u32 %g_test, %g_low, %g_word;
+@%g_test mad.lo.s64 %g_offset, %g_start, -0x1000000, %g_offset;
+"""
 
 
 def word(index: int) -> str:
@@ -41,39 +49,44 @@ def spell(operand: Operand | None) -> str:
     return "0"
 
 
-def _flattened(index: str, size: str, into: str) -> str:
-    steps = [f"mov.u32 %g_word, {index}.z; cvt.u64.u32 {into}, %g_word;"]
-    for axis in "yx":
-        steps.append(f"mov.u32 %g_word, {size}.{axis}; cvt.u64.u32 %g_limit, %g_word; mov.u32 %g_word, {index}.{axis};")
-        steps.append(f"cvt.u64.u32 %g_start, %g_word; mad.lo.u64 {into}, {into}, %g_limit, %g_start;")
-    return "\n".join(steps)
-
-
-ENDING = (
-    f"""
-ret;
-{FAIL}:
-{_flattened("%ctaid", "%nctaid", "%g_best")}
-{_flattened("%tid", "%ntid", "%g_offset")}
-min.u64 %g_best, %g_best, {(1 << 64 - PAYLOAD_BITS - THREAD_BITS) - 2}; shl.b64 %g_best, %g_best, {THREAD_BITS};
-or.b64 %g_best, %g_best, %g_offset; shl.b64 %g_best, %g_best, {PAYLOAD_BITS};
-red.global.add.u64 {word(Word.FAULTS)}, 1;
-ld.volatile.global.u64 %g_start, {word(Word.SITE)}; setp.lt.u64 %g_test, %g_start, %g_best; @%g_test bra {QUIT};
-cvt.u64.u32 %g_offset, %g_site; or.b64 %g_offset, %g_offset, %g_best; red.global.min.u64 {word(Word.SITE)}, %g_offset;
-"""
-    + "".join(
-        f"bfe.u64 %g_offset, %g_value, {PAYLOAD_BITS * part}, {PAYLOAD_BITS}; or.b64 %g_offset, %g_offset, %g_best;\n"
-        f"red.global.min.u64 {word(Word.VALUE + part)}, %g_offset;\n"
+def _ending() -> str:
+    """Leaves the note, unless a lower thread already has."""
+    words: list[tuple[int, str]] = [(Word.SITE, "cvt.u64.u32 %g_offset, %g_site;")]
+    words += [
+        (Word.VALUE + part, f"bfe.u64 %g_offset, %g_value, {PAYLOAD_BITS * part}, {PAYLOAD_BITS};")
         for part in range(VALUE_WORDS)
+    ]
+    notes = "\n".join(
+        f"{load} or.b64 %g_offset, %g_offset, %g_best; red.global.min.u64 {word(index)}, %g_offset;"
+        for index, load in words
     )
-    + f"{QUIT}:\nexit;\n"
-)
+    return f"""
+        ret;
+        {FAIL}: {{
+        .reg .b32 x, y, z, width, height;
+        mov.u32 x, %ctaid.x; mov.u32 y, %ctaid.y; mov.u32 z, %ctaid.z;
+        mov.u32 width, %nctaid.x; mov.u32 height, %nctaid.y;
+        mad.lo.u32 y, z, height, y; cvt.u64.u32 %g_best, x; mad.wide.u32 %g_best, y, width, %g_best;
+        mov.u32 x, %tid.x; mov.u32 y, %tid.y; mov.u32 z, %tid.z; mov.u32 width, %ntid.x; mov.u32 height, %ntid.y;
+        mad.lo.u32 y, z, height, y; mad.lo.u32 x, y, width, x; cvt.u64.u32 %g_offset, x;
+        min.u64 %g_best, %g_best, {(1 << 64 - PAYLOAD_BITS - THREAD_BITS) - 2}; shl.b64 %g_best, %g_best, {THREAD_BITS};
+        or.b64 %g_best, %g_best, %g_offset; shl.b64 %g_best, %g_best, {PAYLOAD_BITS};
+        red.global.add.u64 {word(Word.FAULTS)}, 1;
+        ld.volatile.global.u64 %g_limit, {word(Word.SITE)}; setp.lt.u64 %g_test, %g_limit, %g_best; @%g_test bra {QUIT};
+        {notes}
+        }}
+        {QUIT}: exit;
+    """
+
+
+ENDING = _ending()
 
 
 class Checks:
-    def __init__(self, guarded: Guarded, table_space: str, elsewhere: set[str]) -> None:
+    def __init__(self, guarded: Guarded, table_space: str, elsewhere: set[str], maps_shared: bool) -> None:
         """The variables that are `elsewhere` are the plain program's own."""
         self._guarded, self._table_space, self._elsewhere = guarded, table_space, elsewhere
+        self._maps_shared = maps_shared
         self._label_count = 0
 
     def label(self) -> str:
@@ -101,7 +114,14 @@ class Checks:
             f"bra {QUIT};\n{done}:\n"
         )
 
-    def access(self, touch: Touch, arrays: list[Array], may_be_elsewhere: bool, site: GuardSite) -> str:
+    def access(
+        self,
+        touch: Touch,
+        arrays: list[Array],
+        may_be_elsewhere: bool,
+        site: GuardSite,
+        indexed: tuple[Register, Indexing] | None,
+    ) -> str:
         done, code = self.label(), []
         if isinstance(count := touch.unless_zero, Register):
             test = (
@@ -110,6 +130,13 @@ class Checks:
                 else f"setp.eq.u32 %g_test, {spell(count)}, 0;"
             )
             code.append(f"{test} @%g_test bra {done};\n")
+        if indexed:  # The commonest case takes one 32-bit comparison.
+            code.append(self.entry("%g_limit", Entry(arrays[0], len(touch.needed), indexed[1])))
+            code.append(f"mov.b64 {{%g_low, %g_word}}, %g_limit; sub.u32 %g_low, {spell(indexed[0])}, %g_low;\n")
+            code.append(f"setp.lt.u32 %g_test, %g_low, %g_word; @%g_test bra {done};\n")
+            return "".join(
+                [*code, self._address(touch.address, touch.space), self._nearest(arrays, touch, site), f"{done}:\n"]
+            )
         code.append(self._address(touch.address, touch.space))
         code.append(
             f"cvt.u32.u64 %g_low, %g_address; and.b32 %g_low, %g_low, {touch.width - 1}; setp.eq.u32 %g_ok, "
@@ -152,7 +179,8 @@ class Checks:
             name = spell(Symbol(array.symbol))
             code = f"add.u64 %g_start, {name}, {array.offset};\n" if name[0] == "%" else f"mov.u64 %g_start, {name};\n"
             code += "" if touch.space else f"cvta.{space}.u64 %g_start, %g_start;\n"
-        return code + "sub.s64 %g_offset, %g_address, %g_start;\n"
+        code += "sub.s64 %g_offset, %g_address, %g_start;\n"
+        return code + IN_ANY_BLOCK_OF_THE_CLUSTER if space == "shared" and self._maps_shared else code
 
     def _limit(self, array: Array, reach: int) -> str:
         if array.space in ("argument", "dynamic"):

@@ -40,11 +40,22 @@ class Array(NamedTuple):
     size_bytes: int = 0
 
 
+class Indexing(NamedTuple):
+    """An address that is exactly an argument, plus a 32-bit index times `stride`, plus `offset`."""
+
+    stride: int
+    offset: int
+    is_signed: bool
+    width: int
+    skipped: int  # The bytes at the front of a vector that the code does not use.
+
+
 class Entry(NamedTuple):
     """A word of the table: where an array starts or, with a `reach`, where that many bytes would first overrun."""
 
     array: Array
     reach: int = 0
+    indexing: Indexing | None = None  # With one, the word is the count of good indices, above the lowest of them.
 
 
 class GuardSite(NamedTuple):

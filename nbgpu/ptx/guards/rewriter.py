@@ -42,7 +42,7 @@ class _Rewriter:
         ]
         constant_bytes = sum(item.size_bytes for item in variables if item.space == "const")
         table_space = "const" if constant_bytes + TABLE_ALLOWANCE_BYTES <= CONSTANT_BANK_BYTES else "global"
-        self._checks = Checks(self.guarded, table_space, self._elsewhere)
+        self._checks = Checks(self.guarded, table_space, self._elsewhere, "mapa." in program.text)
         bodies = {function: self._body(function) for function in self._functions}
         needs_stack = self.guarded.looks_up or self.guarded.is_recursive
         lines = [
@@ -139,12 +139,9 @@ class _Rewriter:
             return ""
         if touch.space == "param" and may_be_elsewhere:
             return ""
-        return self._checks.access(
-            touch,
-            arrays,
-            may_be_elsewhere,
-            site._replace(kind=touch.verb, width=touch.width, element_bytes=touch.element_bytes),
-        )
+        site = site._replace(kind=touch.verb, width=touch.width, element_bytes=touch.element_bytes)
+        indexed = self._origins.indexed(function, touch) if len(arrays) == 1 else None
+        return self._checks.access(touch, arrays, may_be_elsewhere, site, indexed)
 
     def _call(self, call: Instruction, text: str, site: GuardSite) -> tuple[str, str]:
         checks, before = self._checks, ""

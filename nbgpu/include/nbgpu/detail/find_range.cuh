@@ -67,6 +67,11 @@ extern "C" __device__ __noinline__ Range nbgpu_find(Word address) {
 #endif
   if (__isConstant(pointer) || __isGridConstant(pointer)) return {address, widest_access_bytes};
 
+  Word workspace;  // The driver's own, behind `grid.sync()`.
+  asm("{ .reg .b32 high, low; mov.u32 high, %%envreg1; mov.u32 low, %%envreg2; mov.b64 %0, {low, high}; }"
+      : "=l"(workspace));
+  if (workspace && address - workspace < widest_access_bytes) return {workspace, widest_access_bytes};
+
   const Range* known = (const Range*)nbgpu_state[KNOWN];
   unsigned low = 0;
   for (unsigned high = nbgpu_state[KNOWN_COUNT]; high - low > 1;) {
