@@ -40,3 +40,9 @@ def test_guards_on_a_gpu_report_what_the_simulator_does(gpu, name):
             BUGS[name].case.run()
         reports.append((caught.value.line, str(caught.value)))
     assert reports[0] == reports[1]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_debug_build_passes_its_guards_on_a_gpu(gpu, name):
+    gpu.check = "always"
+    CASES[name].check(nbgpu.compile(CASES[name].source, options=["-G"])[name])

@@ -1,17 +1,19 @@
 """Puts together the guarded copy of one kernel."""
 
+import collections
 import re
 
 from nbgpu.ptx.guards.accesses import Origins, Touch, arguments_of, callee_of, touches
 from nbgpu.ptx.guards.checks import ENDING, REGISTERS, Checks, spell, word
 from nbgpu.ptx.guards.layout import FIND, MOST_LEARNED, STATE, TABLE, Array, Entry, Guarded, GuardSite, Word
 from nbgpu.ptx.program import Function, Program
-from nbgpu.ptx.syntax import Address, Instruction, Register, SourceLine, Symbol, Variable, Vector
+from nbgpu.ptx.syntax import Address, Body, Instruction, Register, SourceLine, Symbol, Variable, Vector
 
 CONSTANT_BANK_BYTES = 64 << 10
 TABLE_ALLOWANCE_BYTES = 16 << 10
 OLDEST_VERSION = (7, 8)
-LINE_NOTE = re.compile(r"^\s*\.loc\s.*$", re.MULTILINE)
+# The pragma speaks of the next load, which would now be a guard's.
+NOTES = re.compile(r'^[ \t]*\.loc\s.*$|\.pragma\s+"used_bytes_mask[^;]*;', re.MULTILINE)
 
 
 def guard(program: Program, kernel_name: str) -> Guarded:
@@ -77,7 +79,8 @@ class _Rewriter:
             for name in arguments_of(item)[:1]
             if item.family == "call"
         }
-        pieces, position = [], 0
+        pieces, position, last_stores = [], 0, _last_parameter_stores(body)
+        held: dict[int, str] = collections.defaultdict(str)
         for index, instruction in enumerate(body.instructions):
             start, end = instruction.span
             before, replacement = self._rewrite(function, instruction, text[start:end], used, messages)
@@ -89,10 +92,13 @@ class _Rewriter:
                     f"@{'' if instruction.guard.negated else '!'}{spell(instruction.guard)} bra "
                     f"{skip};\n{before}{skip}:\n"
                 )
-            pieces += [text[position:start], before, replacement]
+            if index in last_stores and not before:
+                held[last_stores[index]] += replacement
+                replacement = ""
+            pieces += [text[position:start], before, held.pop(index, ""), replacement]
             position = end
         # The stack is noted once the frame has been declared, and before any label.
-        whole = LINE_NOTE.sub("", "".join(pieces) + text[position:])
+        whole = NOTES.sub("", "".join(pieces) + text[position:])
         declarations = re.match(r"(\s*\.[^;]*;)*", whole)
         split = declarations.end() if declarations else 0
         return f"{whole[:split]}\n<start>{whole[split:]}" if function is self._kernel else whole
@@ -197,6 +203,26 @@ class _Rewriter:
             function.body.labels[label] <= index
             for label in function.body.branch_tables.get(target.name, [target.name])
         )
+
+
+def _last_parameter_stores(body: Body) -> dict[int, int]:
+    """Gives each store to a parameter the index of the last one that it can wait for.
+
+    The assembler loses a narrow field if a branch, such as a guard's, parts its store from its neighbor's.
+    """
+    labeled, found = set(body.labels.values()), {}
+    last: dict[str, int] = {}
+    next_write: dict[str, int] = {}
+    for index, instruction in reversed(list(enumerate(body.instructions))):
+        if index + 1 in labeled or instruction.family in ("bra", "brx", "call", "ret"):
+            last.clear()
+        match instruction.opcode.startswith("st.param") and not instruction.guard, instruction.operands:
+            case True, (Address(Symbol(name)), _):
+                if name not in last or any(next_write.get(item, last[name]) < last[name] for item in instruction.reads):
+                    last[name] = index
+                found[index] = last[name]
+        next_write.update(dict.fromkeys(instruction.writes, index))
+    return found
 
 
 def _declaration(variable: Variable) -> str:

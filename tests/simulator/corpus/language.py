@@ -235,6 +235,49 @@ def padded_structs(kernel):
 
 
 @case("""
+struct __align__(16) Tagged { char tag; int count; double weight; };
+struct Narrow { short a, b; char c, d; };
+__noinline__ Narrow gather(const short* from, const volatile char* more) {
+  Narrow result;
+  result.a = from[0]; result.b = from[2]; result.c = more[1]; result.d = more[3];
+  return result;
+}
+__noinline__ int total(Narrow item) { return item.a + 10 * item.b + 100 * item.c + 1000 * item.d; }
+__global__ void narrow_fields(const Tagged* tagged, const short* shorts, const char* chars, int* out) {
+  __shared__ Tagged staged[4];
+  int i = threadIdx.x;
+  staged[i] = tagged[i];
+  __syncthreads();
+  out[i] = total(gather(shorts + i, chars + i)) + staged[3 - i].tag * staged[3 - i].count;
+}""")
+def narrow_fields(kernel):
+    tagged = zeros(4, np.dtype([("tag", "i1"), ("count", "i4"), ("weight", "f8")], align=True))
+    tagged["tag"], tagged["count"] = [1, 2, 3, 4], 10000
+    values, out = np.arange(1, 8), zeros(4)
+    kernel(tagged, values.astype(np.int16), values.astype(np.int8), out, grid_dim=1, block_dim=4)
+    equal(out, values[:4] + 10 * values[2:6] + 100 * values[1:5] + 1000 * values[3:] + [40000, 30000, 20000, 10000])
+
+
+@case("""
+__global__ void carry_chain(const unsigned* const* terms, unsigned* sum) {
+  const unsigned *a = terms[0], *b = terms[1];
+  unsigned word;
+  asm volatile("add.cc.u32 %0, %1, %2;" : "=r"(word) : "r"(a[0]), "r"(b[0]) : "memory");
+  sum[0] = word;
+#pragma unroll
+  for (int i = 1; i < 4; i++) {
+    asm volatile("addc.cc.u32 %0, %1, %2;" : "=r"(word) : "r"(a[i]), "r"(b[i]) : "memory");
+    sum[i] = word;
+  }
+}""")
+def carry_chain(kernel):
+    terms, total = (2**127 - 1, 2**64 + 5), zeros(4, np.uint32)
+    words = [nbgpu.context().to_device(np.frombuffer(term.to_bytes(16, "little"), np.uint32)) for term in terms]
+    kernel(np.array([item.address for item in words], np.uint64), total, grid_dim=1, block_dim=1)
+    assert int.from_bytes(total.tobytes(), "little") == sum(terms)
+
+
+@case("""
 __global__ void pointer_table(const int* const* rows, int* sums, int n) {
   const int* row = rows[threadIdx.x % 3];
   int sum = 0;
