@@ -88,6 +88,9 @@ class GuardedKernel:
             make = functools.partial(BadCall, is_too_deep=site.kind == "stack")
         else:
             extent = _extent(site.array, shape, arguments, sizes, around) if site.array else _around(value, around)
+            if site.array and (indexing := site.indexing):
+                value -= (value >> 31 << 32) * indexing.is_signed
+                value = _pointer(site.array, arguments) + value * indexing.stride + indexing.offset - extent.start
             make = functools.partial(BadAccess, verb=site.kind, place=_place(site, extent, value))
         culprit = Thread(unflatten(block, shape.grid_dim), unflatten(thread, shape.block_dim))
         return make(Site(site.trace, site.ptx_line), culprit, int(state[Word.FAULTS]) - 1, not state[Word.STOP])

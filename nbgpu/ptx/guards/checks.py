@@ -134,9 +134,8 @@ class Checks:
             code.append(self.entry("%g_limit", Entry(arrays[0], len(touch.needed), indexed[1])))
             code.append(f"mov.b64 {{%g_low, %g_word}}, %g_limit; sub.u32 %g_low, {spell(indexed[0])}, %g_low;\n")
             code.append(f"setp.lt.u32 %g_test, %g_low, %g_word; @%g_test bra {done};\n")
-            return "".join(
-                [*code, self._address(touch.address, touch.space), self._nearest(arrays, touch, site), f"{done}:\n"]
-            )
+            failure = self.fail(site._replace(array=arrays[0], indexing=indexed[1]), f"{{{spell(indexed[0])}, 0}}")
+            return "".join([*code, failure, f"{done}:\n"])
         code.append(self._address(touch.address, touch.space))
         code.append(
             f"cvt.u32.u64 %g_low, %g_address; and.b32 %g_low, %g_low, {touch.width - 1}; setp.eq.u32 %g_ok, "

@@ -67,6 +67,7 @@ class GuardSite(NamedTuple):
     array: Array | None = None
     width: int = 0
     element_bytes: int = 0
+    indexing: Indexing | None = None  # With one, the value is the index.
 
 
 @dataclass
