@@ -6,6 +6,7 @@ import pytest
 import nbgpu
 
 SOURCE = """
+#include <nbgpu/id.cuh>
 #include <nbgpu/random.cuh>
 using Wide = unsigned long long;
 

@@ -2,13 +2,13 @@
 /// A generator is cheap to make and needs no memory: give all threads one seed, and each its own subsequence.
 /// It is not for cryptography.
 ///
-///     // Launch: grid_dim=2, block_dim=64
+///     // Launch: grid_dim=1, block_dim=64
 ///     #include <nbgpu/random.cuh>
 ///     __global__ void example() {
-///       gpu::Random random(42, gpu::global_idx().x);
+///       gpu::Random random(42, threadIdx.x);
 ///       float4 first = random.step_uniform();
 ///       assert(0 <= first.x && first.x < 1);
-///       gpu::Random skipped(42, gpu::global_idx().x, 1);
+///       gpu::Random skipped(42, threadIdx.x, 1);
 ///       assert(skipped.step().x == random.step().x);
 ///     }
 #pragma once
