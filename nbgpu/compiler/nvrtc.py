@@ -53,6 +53,10 @@ def _flags(unit: Unit) -> list[str]:
     if not unit.is_complete:
         folders[:0] = filter(None, [unit.source.directory, *unit.options.include_dirs])
     flags = ["-default-device", "--device-int128", f"--pre-include={standard.PRELUDE_FILE}"]
+    # Code that cannot be using the primitives is spared the time that they take to load.
+    texts = (*unit.texts.values(), *unit.options.flags, unit.options.defines)
+    if not unit.is_complete or any("gpu" in text.replace("/nbgpu/", "") for text in texts):
+        flags.append("-DNBGPU_WANTS_PRELUDE")
     if not any(flag.startswith(("-std", "--std")) for flag in unit.options.flags):
         flags.append("-std=c++20")
     if toolkit().version >= (12, 9):

@@ -21,7 +21,10 @@ TEMPLATE_HEADERS = (
 MARK_KERNEL = "nbgpu kernel"
 MARK_MAIN = "nbgpu main"
 PRELUDE = f"""
+#include <nbgpu/detail/c_library.cuh>
+#ifdef NBGPU_WANTS_PRELUDE
 #include <nbgpu/prelude.cuh>
+#endif
 #undef __global__
 #define __global__ _Pragma("message(\\"{MARK_KERNEL}\\")") __attribute__((global))
 #define main(...) _Pragma("message(\\"{MARK_MAIN}\\")") main(__VA_ARGS__)

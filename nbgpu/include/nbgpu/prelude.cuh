@@ -1,4 +1,8 @@
 // What every cell has without including anything.
 #pragma once
 
+#include <nbgpu/block.cuh>
 #include <nbgpu/detail/c_library.cuh>
+#include <nbgpu/id.cuh>
+#include <nbgpu/sync.cuh>
+#include <nbgpu/warp.cuh>
