@@ -173,6 +173,7 @@ def fence(form: Form, old_scope: str, scope: str) -> Run:
     return run
 
 
+@effect(r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32")  # Simulated registers never run out.
 @effect(r"prefetchu?(?:\.global|\.local)?\.L[12](?:::\w+)?|pmevent(?:\.mask)?|applypriority\..*|griddepcontrol\.\w+")
 def hint(form: Form) -> Run:
     return lambda group: None
