@@ -167,6 +167,7 @@ class Gpu:
     def _describe(self) -> Info:
         x, y, z = (self.attribute(f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ")
         grid_x, grid_y, grid_z = (self.attribute(f"MAX_GRID_DIM_{axis}") for axis in "XYZ")
+        transfers_per_second = 2 * 1000 * self.attribute("MEMORY_CLOCK_RATE")  # In kHz, and both edges carry data.
         return Info(
             name=call(api.cuDeviceGetName, 256, self.device).partition(b"\0")[0].decode(),
             compute=(self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")),
@@ -176,9 +177,13 @@ class Gpu:
             shared_memory_per_multiprocessor=self.attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
             reserved_shared_bytes=self.attribute("RESERVED_SHARED_MEMORY_PER_BLOCK"),
             memory_bytes=call(api.cuDeviceTotalMem, self.device),
+            l2_bytes=self.attribute("L2_CACHE_SIZE"),
+            peak_bandwidth=transfers_per_second * self.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8 / 1e9,
+            warp_size=self.attribute("WARP_SIZE"),
             max_thread_block_size=self.attribute("MAX_THREADS_PER_BLOCK"),
             max_block_dim=(x, y, z),
             max_grid_dim=(grid_x, grid_y, grid_z),
+            max_registers_per_block=self.attribute("MAX_REGISTERS_PER_BLOCK"),
             register_file_size=self.attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
         )
 

@@ -1,5 +1,5 @@
 """Facts about GPUs, and the occupancy that follows from them."""
 
-from nbgpu.info.facts import Info, Residency
+from nbgpu.info.facts import Flops, Info, Residency
 
-__all__ = ["Info", "Residency"]
+__all__ = ["Flops", "Info", "Residency"]

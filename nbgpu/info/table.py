@@ -11,16 +11,27 @@ class Row(NamedTuple):
     blocks_per_sm: int
     shared_kib_per_sm: int
     memory_gib: int
+    l2_mib: float
+    peak_bandwidth: float
+    fp32: float
+    fp16: float
+    fp32_per_fp64: int
+    driver_name: str
+    vendor: str = "NVIDIA"
 
 
 ROWS = (
-    Row("T4", (7, 5), 40, 1024, 16, 64, 16),
-    Row("A100", (8, 0), 108, 2048, 32, 164, 80),
-    Row("A10", (8, 6), 72, 1536, 16, 100, 24),
-    Row("L4", (8, 9), 58, 1536, 24, 100, 24),
-    Row("RTX 4090", (8, 9), 128, 1536, 24, 100, 24),
-    Row("H100", (9, 0), 132, 2048, 32, 228, 80),
-    Row("H200", (9, 0), 132, 2048, 32, 228, 141),
-    Row("B200", (10, 0), 148, 2048, 32, 228, 180),
-    Row("RTX 5090", (12, 0), 170, 1536, 24, 100, 32),
+    Row("T4", (7, 5), 40, 1024, 16, 64, 16, 4, 320, 8.1, 65, 32, "Tesla T4"),
+    Row("A100", (8, 0), 108, 2048, 32, 164, 80, 40, 2039, 19.5, 312, 2, "NVIDIA A100-SXM4-80GB"),
+    Row("A10", (8, 6), 72, 1536, 16, 100, 24, 6, 600, 31.2, 125, 64, "NVIDIA A10"),
+    Row("L4", (8, 9), 58, 1536, 24, 100, 24, 48, 300, 30.3, 121, 64, "NVIDIA L4"),
+    Row("RTX 4090", (8, 9), 128, 1536, 24, 100, 24, 72, 1008, 82.6, 165, 64, "NVIDIA GeForce RTX 4090"),
+    Row("H100", (9, 0), 132, 2048, 32, 228, 80, 50, 3352, 67, 989, 2, "NVIDIA H100 80GB HBM3"),
+    Row("H200", (9, 0), 132, 2048, 32, 228, 141, 60, 4800, 67, 989, 2, "NVIDIA H200"),
+    Row("B200", (10, 0), 148, 2048, 32, 228, 180, 126.5, 7672, 75, 2250, 2, "NVIDIA B200"),
+    Row("RTX 5090", (12, 0), 170, 1536, 24, 100, 32, 96, 1792, 104.8, 209.5, 64, "NVIDIA GeForce RTX 5090"),
+    Row("MI300X", (9, 4), 304, 2048, 32, 64, 192, 32, 5300, 163.4, 1307, 2, "AMD Instinct MI300X", "AMD"),
 )
+# Other names for a row. The A100 and the H100 also come as PCIe cards, which have other figures.
+OTHER_NAMES = {"A100": ("A100 SXM",), "H100": ("H100 SXM",), "H200": ("H200 SXM",)}
+AMD_ARCHITECTURES = {(9, 4): "gfx942"}

@@ -35,9 +35,19 @@ def open_backend(spec: str | None) -> tuple[Backend, str]:
         return _gpu(ordinal), ""
 
 
+def simulator_like(info: Info) -> Backend:
+    if info.api != "cuda":
+        raise DeviceError(
+            f"the simulator runs only NVIDIA's code, and the {info.name} is an {info.vendor} GPU\n"
+            f'  Choose one like sim:H100. `Info.from_name("{info.name}")` gives its facts without a device.'
+        )
+    # A real GPU equals its row of the table, but has a name and a memory size of its own.
+    return _simulator(info, tuple(vars(info).values()))
+
+
 # Each back end is imported on first use, so that neither pays for loading the other.
 @functools.cache
-def simulator_like(info: Info) -> Backend:
+def _simulator(info: Info, fields: tuple[object, ...]) -> Backend:
     from nbgpu.simulator.device import Simulator
 
     return Simulator(info)
