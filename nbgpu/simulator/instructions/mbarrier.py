@@ -68,7 +68,7 @@ def _apply(data: Array, cells: Array, *changes: Array) -> Array:
     return turns.unsort(found)
 
 
-def _locator(form: Form, index: int, text: str, verb: str, default_order: str) -> Locator:
+def barrier_locator(form: Form, index: int, text: str, verb: str, default_order: str) -> Locator:
     space, order, scope, _ = read_modifiers(text, default_order)
     manner = Manner(
         form.instruction, address_operand(form.operands[index]), verb, 8, 8, order, scope, is_seen=verb == "reads"
@@ -86,7 +86,7 @@ def _observe(form: Form, access: Access) -> None:
         observer.access(access)
 
 
-def _update(form: Form, group: Group, accesses: list[Access], changes: list[Array]) -> Array:
+def update_barriers(form: Form, group: Group, accesses: list[Access], changes: list[Array]) -> Array:
     found = []
     for access in accesses:
         _observe(form, access)
@@ -99,7 +99,7 @@ def _update(form: Form, group: Group, accesses: list[Access], changes: list[Arra
 @effect(rf"mbarrier\.init{MODIFIERS}\.b64")
 def initialize(form: Form, text: str) -> Run:
     locate, read = (
-        _locator(form, 0, text, "writes", "weak"),
+        barrier_locator(form, 0, text, "writes", "weak"),
         form.demanding_reader(form.operands[1], "u32", "is a barrier's count"),
     )
 
@@ -128,7 +128,7 @@ def invalidate(form: Form, text: str) -> Run:
 
 @effect(rf"mbarrier\.arrive(_drop)?(\.expect_tx)?(?:\.noComplete)?{MODIFIERS}\.b64")
 def arrive(form: Form, drops: str, expects_bytes: str, text: str) -> Run:
-    locate, write = _locator(form, 1, text, "updates", "release"), form.writer(form.operands[0], "b64")
+    locate, write = barrier_locator(form, 1, text, "updates", "release"), form.writer(form.operands[0], "b64")
     read = form.demanding_reader(form.operands[2], "u32", "is counted at a barrier") if form.operands[2:] else None
 
     def run(group: Group) -> None:
@@ -137,7 +137,7 @@ def arrive(form: Form, drops: str, expects_bytes: str, text: str) -> Run:
         arrivals = one if expects_bytes else amount
         write(
             group,
-            _update(
+            update_barriers(
                 form, group, locate(group), [arrivals, arrivals if drops else zero, amount if expects_bytes else zero]
             ),
         )
@@ -148,20 +148,20 @@ def arrive(form: Form, drops: str, expects_bytes: str, text: str) -> Run:
 @effect(rf"mbarrier\.(expect|complete)_tx{MODIFIERS}\.b64")
 def count_bytes(form: Form, action: str, text: str) -> Run:
     locate, read = (
-        _locator(form, 0, text, "updates", "relaxed"),
+        barrier_locator(form, 0, text, "updates", "relaxed"),
         form.demanding_reader(form.operands[1], "s32", "is counted at a barrier"),
     )
 
     def run(group: Group) -> None:
         zero = uniform(0, STATE)
-        _update(form, group, locate(group), [zero, zero, read(group) if action == "expect" else -read(group)])
+        update_barriers(form, group, locate(group), [zero, zero, read(group) if action == "expect" else -read(group)])
 
     return run
 
 
 @effect(rf"mbarrier\.(?:test|try)_wait(\.parity)?{MODIFIERS}\.b64")
 def wait(form: Form, by_parity: str, text: str) -> Run:
-    locate, write = _locator(form, 1, text, "reads", "acquire"), form.writer(form.operands[0], "pred")
+    locate, write = barrier_locator(form, 1, text, "reads", "acquire"), form.writer(form.operands[0], "pred")
     read = form.demanding_reader(form.operands[2], "s32" if by_parity else "s64", "says which phase to wait for")
 
     def run(group: Group) -> None:
@@ -181,12 +181,12 @@ def pending_count() -> Operation:
 
 @effect(rf"cp\.async\.mbarrier\.arrive(\.noinc)?{MODIFIERS}\.b64")
 def arrive_after_copies(form: Form, counts: str, text: str) -> Run:
-    locate = _locator(form, 0, text, "updates", "release")
+    locate = barrier_locator(form, 0, text, "updates", "release")
 
     def run(group: Group) -> None:
         accesses, zero = locate(group), uniform(0, STATE)
         group.batch.copies.wait(group, None)
-        _update(form, group, accesses, [uniform(bool(counts), STATE), zero, zero])
+        update_barriers(form, group, accesses, [uniform(bool(counts), STATE), zero, zero])
 
     return run
 
@@ -206,7 +206,7 @@ def bulk_copy(form: Form) -> Run:
         form.demanding_reader(operand or Immediate(0), kind, "goes into a copy")
         for operand, kind in ((destination.base, "u32"), (source.base, "s64"), (form.operands[2], "s32"))
     )
-    locate_barrier = _locator(form, 3, ".shared", "updates", "release")
+    locate_barrier = barrier_locator(form, 3, ".shared", "updates", "release")
 
     def run(group: Group) -> None:
         lanes, batch, zero = group.lanes, group.batch, uniform(0, STATE)
@@ -232,7 +232,9 @@ def bulk_copy(form: Form) -> Run:
                 observer.access(access)
         value = assemble(units.lanes, sources, [transfers.read(access) for access in sources])
         for access in targets:
-            announce = functools.partial(_update, form, group, barriers, [zero, zero, -sizes * (access is targets[-1])])
+            announce = functools.partial(
+                update_barriers, form, group, barriers, [zero, zero, -sizes * (access is targets[-1])]
+            )
             batch.copies.start_bulk(access, access.pick(value), None, announce)
 
     return run
