@@ -138,6 +138,11 @@ class Backend(Protocol):
     def synchronize(self, stream: Stream | None = None) -> None:
         """Waits for one stream, or for all."""
 
+    def attributes(self) -> dict[str, int]:
+        """Returns the device attributes that it knows, by the driver's names less their prefix."""
+
+    def can_access(self, peer: "Backend") -> bool: ...
+
     def free_bytes(self) -> int: ...
 
     def empty_cache(self) -> None: ...

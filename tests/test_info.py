@@ -9,6 +9,7 @@ import nbgpu
 from nbgpu import Info
 from nbgpu.compiler.assembler import assemble
 from nbgpu.compiler.options import architecture_for
+from nbgpu.info.attributes import attributes_of
 
 # Blocks per SM on sm_75, sm_80, sm_86, sm_89 and sm_90, by NVIDIA's occupancy calculator.
 RESIDENCY = {
@@ -114,7 +115,30 @@ def test_a_live_info_agrees_with_the_table(gpu):
     memory_bytes = pytest.approx(listed.memory_bytes, rel=0.1)
     bandwidth = pytest.approx(listed.peak_bandwidth, rel=0.02)
     assert vars(live) == {**vars(listed), "name": live.name, "memory_bytes": memory_bytes, "peak_bandwidth": bandwidth}
-    assert live.max_shared_bytes_per_block == gpu._backend._gpu.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+
+
+def test_attributes_go_by_the_drivers_names(device):
+    assert device.get_attribute("warp_size") == device.get_attribute("CU_DEVICE_ATTRIBUTE_WARP_SIZE") == 32
+    for name, value in attributes_of(device.info).items():
+        assert hasattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        assert device.get_attribute(name) == value, name
+    with pytest.raises(nbgpu.ArgumentError, match="nearest are WARP_SIZE"):
+        device.get_attribute("WRAP_SIZE")
+
+
+def test_a_device_reaches_itself_and_no_other_simulator(device):
+    other = nbgpu.DeviceContext("sim:T4")
+    assert device.can_access(nbgpu.context())
+    assert not device.can_access(other) and not other.can_access(device)
+    with pytest.raises(nbgpu.ArgumentError, match="needs a DeviceContext"):
+        device.can_access(1)
+
+
+def test_the_number_of_devices_is_the_first_ordinal_that_is_missing():
+    count = nbgpu.DeviceContext.number_of_devices()
+    assert count == 0 or nbgpu.DeviceContext(f"cuda:{count - 1}").api == "cuda"
+    with pytest.raises(nbgpu.DeviceError, match="there is no cuda"):
+        nbgpu.DeviceContext(f"cuda:{count}")
 
 
 # It wants more registers than any cap allows, so it gets about as many as its cap.

@@ -116,6 +116,14 @@ class CudaBackend:
             self._gpu.collect()
             self._gpu.wait_for_all() if stream is None else self._gpu.wait(stream)
 
+    def attributes(self) -> dict[str, int]:
+        return self._gpu.attributes
+
+    def can_access(self, peer: object) -> bool:
+        if peer is self or not isinstance(peer, CudaBackend):
+            return peer is self
+        return bool(self._gpu.call(api.cuDeviceCanAccessPeer, self._gpu.device, peer._gpu.device))
+
     def free_bytes(self) -> int:
         with self._gpu.current():
             return self._allocator.free_bytes()

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import os
 import sys
 import time
@@ -48,6 +49,15 @@ class Gpu:
     def attribute(self, name: str) -> int:
         key = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return call(api.cuDeviceGetAttribute, key, self.device)
+
+    @functools.cached_property
+    def attributes(self) -> dict[str, int]:
+        """The bindings may name attributes that are newer than the driver, which refuses them."""
+        keys = api.CUdevice_attribute.__members__
+        answers = {name: api.cuDeviceGetAttribute(key, self.device) for name, key in keys.items()}
+        return {
+            name.removeprefix("CU_DEVICE_ATTRIBUTE_"): value for name, (status, value) in answers.items() if not status
+        }
 
     def call(self, function: Any, *arguments: object) -> Any:
         status, *results = function(*arguments)

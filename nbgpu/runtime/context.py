@@ -1,5 +1,6 @@
 """A device to work on, and the session's own."""
 
+import difflib
 import gc
 import threading
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.info import Info
 from nbgpu.runtime import buffer, copies
 from nbgpu.runtime.buffer import DeviceBuffer
-from nbgpu.runtime.devices import open_backend
+from nbgpu.runtime.devices import count_gpus, open_backend
 from nbgpu.runtime.history import check_mode
 from nbgpu.runtime.ordering import refuse_in_capture
 from nbgpu.runtime.scalars import describe
@@ -124,6 +125,28 @@ class DeviceContext:
     @entry_point
     def get_memory_info(self) -> MemoryInfo:
         return MemoryInfo(self._backend.free_bytes(), self._backend.total_bytes)
+
+    @entry_point
+    def get_attribute(self, name: str) -> int:
+        """Returns one of the driver's device attributes, such as "WARP_SIZE". The simulator knows the limits."""
+        known, key = self._backend.attributes(), str(name).upper().removeprefix("CU_DEVICE_ATTRIBUTE_")
+        if key not in known:
+            nearest = ", ".join(difflib.get_close_matches(key, known, cutoff=0))
+            raise ArgumentError(f"{self._backend.spec} has no attribute {name!r}\n  The nearest are {nearest}.")
+        return known[key]
+
+    @entry_point
+    def can_access(self, peer: "DeviceContext") -> bool:
+        """Says whether this device's hardware can reach `peer`'s memory directly. A device can reach its own."""
+        if not isinstance(peer, DeviceContext):
+            raise ArgumentError(f"can_access needs a DeviceContext, but got {describe(peer)}")
+        return self._backend.can_access(peer._backend)
+
+    @staticmethod
+    @entry_point
+    def number_of_devices() -> int:
+        """Returns how many GPUs there are. The simulator does not count."""
+        return count_gpus()
 
     def __repr__(self) -> str:
         return f"DeviceContext({self._backend.spec!r})"

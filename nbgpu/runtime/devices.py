@@ -35,6 +35,12 @@ def open_backend(spec: str | None) -> tuple[Backend, str]:
         return _gpu(ordinal), ""
 
 
+def count_gpus() -> int:
+    from nbgpu.cuda.driver import find_driver
+
+    return find_driver().device_count
+
+
 def simulator_like(info: Info) -> Backend:
     if info.api != "cuda":
         raise DeviceError(

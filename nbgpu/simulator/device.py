@@ -11,6 +11,7 @@ from nbgpu.compiler.assembler import Binary
 from nbgpu.dtypes import DLPACK_CPU, Array
 from nbgpu.errors import Unsupported
 from nbgpu.info import Info
+from nbgpu.info.attributes import attributes_of
 from nbgpu.simulator.footprint import host_bytes
 from nbgpu.simulator.heap import Allocation, Heap
 from nbgpu.simulator.image import SimulatedImage
@@ -123,6 +124,12 @@ class Simulator:
     def synchronize(self, stream: Stream | None = None) -> None:
         with self.lock:  # Another thread's launch may be running.
             pass
+
+    def attributes(self) -> dict[str, int]:
+        return attributes_of(self.info)
+
+    def can_access(self, peer: object) -> bool:
+        return peer is self
 
     def free_bytes(self) -> int:
         return self.total_bytes - self.heap.used_bytes
