@@ -125,7 +125,7 @@ def split_template(head: str) -> tuple[str, str]:
 
 def wrap(signature: str) -> str:
     lines = [""]
-    for part in re.split(r"(?<=,)(?= )", signature):
+    for part in re.split(r"(?<=,)(?= )(?![^<]*>)", signature):
         if lines[-1] and len(lines[-1] + part) >= WIDTH:
             lines.append("   ")
         lines[-1] += part
