@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nbgpu import kernels
 from nbgpu.compiler.standard import include_dir
 from nbgpu.errors import (
     ArgumentError,
@@ -55,6 +56,7 @@ __all__ = [
     "compile",
     "context",
     "include_dir",
+    "kernels",
     "load_ptx",
     "set_device",
 ]

@@ -20,6 +20,7 @@ HEADLINE = re.compile(
 OTHER = re.compile(
     r"(?:ptxas.*?(?:line (?P<line>\d+); )?)?(?P<severity>[Ee]rror|fatal|warning)\s*(?:#[\w-]+)?: (?P<text>.*)"
 )
+NOTE = re.compile(r"\S.*?\(\d+\): note #")
 PLACE = re.compile(r"at line (\d+)(?: of (.*))?")
 # Textbooks write `+=` on volatile data, which C++20 frowned on and C++23 allows again.
 NOISE = re.compile(
@@ -59,7 +60,7 @@ def read_log(log: str) -> list[Diagnostic]:
             )
         elif text.startswith(" "):
             details.append(text)
-        elif text:
+        elif text and not NOTE.match(text):  # How a template came to be instantiated follows its notes.
             details = []
             if match := OTHER.search(text):
                 severity = match["severity"].lower().replace("fatal", "error")

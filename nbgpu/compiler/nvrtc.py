@@ -28,7 +28,9 @@ class Failure(Exception):
 
 
 def run(unit: Unit, request: Request, target_flags: list[str]) -> Output:
-    flags = [*target_flags, *_flags(unit), *(f"--pre-include={name}" for name in (*request.headers, DEFINES_FILE))]
+    # Our headers go before the user's macros, which would otherwise rewrite their `T` and `N`.
+    first = [*sorted(unit.wanted & standard.public_headers()), *request.headers, DEFINES_FILE]
+    flags = [*target_flags, *_flags(unit), *(f"--pre-include={name}" for name in first)]
     appendix = f'\n#line 1 "{APPENDIX_FILE}"\n{request.appendix}\n' if request.appendix else ""
     headers = {**standard.HEADERS, DEFINES_FILE: unit.options.defines + "\n", **unit.texts}
     text = headers.pop(MAIN_FILE)

@@ -1,5 +1,6 @@
 """Stand-ins for the standard headers, of which NVRTC has none."""
 
+import functools
 from pathlib import Path
 
 # The prelude already holds what device code can use from these.
@@ -49,3 +50,8 @@ HEADERS = {
 def include_dir() -> Path:
     """Returns the folder that holds `<nbgpu/...>`, for `nvcc -I`."""
     return Path(__file__).parent.parent / "include"
+
+
+@functools.cache
+def public_headers() -> set[str]:
+    return {f"nbgpu/{path.name}" for path in include_dir().glob("nbgpu/*.cuh")}

@@ -172,3 +172,14 @@ def test_misuse_is_a_compile_error_at_the_users_line(simulator, call, words):
     with pytest.raises(nbgpu.CompileError, match=words) as caught:
         nbgpu.compile(f"{types}\n__global__ void misuse() {{\n  (void){call};\n}}")
     assert caught.value.line == 3
+
+
+def test_the_users_macros_leave_our_headers_alone(simulator):
+    source = """#define N 2
+    #define value 21
+    #include <nbgpu/cluster.cuh>
+    #include <nbgpu/memory.cuh>
+    __global__ void first(T* out) { gpu::store<N>(out, {gpu::warp::sum(T(value)), 1}); }"""
+    out = np.zeros(2, np.float32)
+    nbgpu.compile(source, defines={"T": "float"}).first(out, grid_dim=1, block_dim=2)
+    assert out.tolist() == [42, 1]

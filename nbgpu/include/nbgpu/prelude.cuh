@@ -2,7 +2,9 @@
 #pragma once
 
 #include <nbgpu/block.cuh>
+#include <nbgpu/buffer_resource.cuh>
 #include <nbgpu/detail/c_library.cuh>
 #include <nbgpu/id.cuh>
+#include <nbgpu/intrinsics.cuh>
 #include <nbgpu/sync.cuh>
 #include <nbgpu/warp.cuh>

@@ -1,0 +1,8 @@
+"""Tuned kernels, written with the primitives. The `.cu` files in this folder are meant to be read.
+
+A NumPy array gives a NumPy array. An array on a device gives a `DeviceBuffer` there, without waiting.
+"""
+
+from nbgpu.kernels.operations import layer_norm, prefix_sum, random_uniform, softmax, sum, transpose
+
+__all__ = ["layer_norm", "prefix_sum", "random_uniform", "softmax", "sum", "transpose"]

@@ -1,0 +1,62 @@
+"""Gets an array to a library kernel, and its result back in the same manner."""
+
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nbgpu import dtypes
+from nbgpu.runtime import copies
+from nbgpu.runtime.buffer import DeviceBuffer
+from nbgpu.runtime.context import DeviceContext, context
+from nbgpu.runtime.kernel import Kernel
+from nbgpu.runtime.module import Module, compile
+
+WIDEST_BYTES = 16
+
+
+@functools.cache
+def _module(file: str) -> Module:
+    return compile(Path(__file__).with_name(file))
+
+
+@functools.cache
+def instance(file: str, name: str, *arguments: Any) -> Kernel:
+    return _module(file)[name][arguments]
+
+
+def launch(device: DeviceContext, kernel: Kernel, *arguments: Any, blocks: int, threads: int) -> None:
+    check = "always" if device.check == "always" else "never"  # The shapes are ours, and need no watching.
+    device.enqueue_function(kernel, *arguments, grid_dim=blocks, block_dim=threads, check=check)
+
+
+_context_on = functools.cache(DeviceContext)
+
+
+class Operand:
+    def __init__(self, value: Any) -> None:
+        array, _ = copies.take(value, "array")
+        self._is_on_host = not isinstance(array, DeviceBuffer)
+        self._array = copies.host_array(array) if self._is_on_host else array
+        self._value, self.device = value, context()
+        if not self._is_on_host and array._backend is not self.device._backend:
+            self.device = _context_on(array._backend.spec)
+        self.shape: tuple[int, ...] = self._array.shape
+        self.size: int = self._array.size
+        self.dtype = dtypes.native(self._array.dtype)
+
+    @functools.cached_property
+    def argument(self) -> Any:
+        """Another library's array goes as it came, so that the launch keeps its place in that library's stream."""
+        return self.device.to_device(self._array) if self._is_on_host else self._value
+
+    def width(self, *lengths: int) -> int:
+        """Returns how many elements one access can take, along rows of these lengths."""
+        size_bytes = self.dtype.itemsize
+        address = 0 if self._is_on_host else self._array.address
+        return max(math.gcd(WIDEST_BYTES, address, *(length * size_bytes for length in lengths)) // size_bytes, 1)
+
+    def result(self, buffer: DeviceBuffer) -> Any:
+        return np.asarray(buffer)[()] if self._is_on_host else buffer

@@ -1,0 +1,89 @@
+// One pass: each block sums a tile, tells later blocks the total, and learns the total of all earlier tiles.
+//
+// Totals form a tree with 32 children to a node. What precedes a tile is its earlier siblings, its parent's earlier
+// siblings, and so on: one warp fetches each level. No block waits on a long chain, and the order of the additions
+// is fixed, so the bits are the same on every run.
+#include "tiles.cuh"
+
+// Each word holds a flag beside 32 bits of a total, so that no fence is needed.
+using Word = unsigned long long;
+
+template <typename Total>
+__device__ void publish(Word* node, Total total) {
+  unsigned parts[sizeof(Total) / 4];
+  memcpy(parts, &total, sizeof(Total));
+  for (unsigned part : parts) gpu::store_volatile(node++, Word(1) << 32 | part);
+}
+
+template <typename Total>
+__device__ Total await(const Word* node) {
+  unsigned parts[sizeof(Total) / 4];
+  for (unsigned& part : parts) {
+    Word word;
+    while ((word = gpu::load_volatile(node)) == 0) {}
+    part = unsigned(word), node++;
+  }
+  Total total;
+  memcpy(&total, parts, sizeof(Total));
+  return total;
+}
+
+// Returns this thread's share of all that precedes `tile`. The last tile under a node also publishes that node.
+template <typename Total>
+__device__ Total look_back(Word* tree, unsigned tile) {
+  constexpr int words = sizeof(Total) / 4;
+  unsigned node = tile, level_size = gridDim.x;
+  bool is_last = true;
+  for (int level = 0; level < gpu::warp_id(); level++) {
+    is_last &= node % 32 == 31;
+    tree += 1LL * level_size * words, level_size /= 32, node /= 32;
+  }
+  is_last &= node % 32 == 31;
+  bool is_earlier = gpu::lane_id() < node % 32;
+  Total sibling = is_earlier || is_last ? await<Total>(tree + 1LL * (node / 32 * 32 + gpu::lane_id()) * words) : 0;
+  if (is_last) {
+    Total total = gpu::warp::sum(sibling);
+    if (gpu::lane_id() == 0) publish(tree + 1LL * (level_size + node / 32) * words, total);
+  }
+  return is_earlier ? sibling : 0;
+}
+
+// `scratch` is zeroed: a ticket counter, and then the tree.
+template <typename T, typename Total, typename Out, int Threads, int Items>
+__global__ void __launch_bounds__(Threads, 1024 / Threads)
+    prefix_sum(const T* x, Out* out, long long count, Word* scratch) {
+  constexpr int width = widest<Out>, rows = Items / width, row_size = gpu::warp_size * width;
+  // With tickets, every tile that a block waits for is already running.
+  unsigned tile = gpu::block::broadcast(threadIdx.x == 0 ? unsigned(atomicAdd(scratch, 1)) : 0);
+  long long start = 1LL * tile * Threads * Items;
+  long long first = start + gpu::warp_id() * rows * row_size + gpu::lane_id() * width;
+  bool is_whole = start + Threads * Items <= count;
+
+  gpu::Vector<T, width> vectors[rows];
+  load_tile(vectors, x, count, first, row_size, is_whole);
+  Total sums[rows][width], warp_total = 0;
+#pragma unroll
+  for (int i = 0; i < rows; i++) {
+    Total running = 0;
+#pragma unroll
+    for (int j = 0; j < width; j++) sums[i][j] = running += Total(vectors[i][j]);
+    Total before = warp_total + gpu::warp::exclusive_prefix_sum(running);
+#pragma unroll
+    for (int j = 0; j < width; j++) sums[i][j] += before;
+    warp_total = gpu::warp::shuffle_idx(sums[i][width - 1], 31);
+  }
+
+  Total before = gpu::block::exclusive_prefix_sum(gpu::lane_id() == 31 ? warp_total : 0);
+  if (threadIdx.x == Threads - 1) publish(scratch + 1 + 1LL * tile * (sizeof(Total) / 4), before + warp_total);
+  before += gpu::block::sum(look_back<Total>(scratch + 1, tile));
+
+  auto results = gpu::make_buffer_resource(out, count);
+#pragma unroll
+  for (int i = 0; i < rows; i++) {
+    gpu::Vector<Out, width> vector;
+#pragma unroll
+    for (int j = 0; j < width; j++) vector[j] = Out(before + sums[i][j]);
+    if (is_whole) gpu::store<width>(out + first + i * row_size, vector);
+    else gpu::buffer_store<width>(results, first + i * row_size, vector);
+  }
+}

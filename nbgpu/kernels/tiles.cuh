@@ -1,0 +1,33 @@
+// What the kernels share.
+#pragma once
+
+#include <nbgpu/memory.cuh>
+
+// The widest load or store, in elements.
+template <typename T>
+constexpr int widest = 16 / sizeof(T);
+
+template <int Width, typename T>
+__device__ bool is_aligned(const T* pointer) {
+  return reinterpret_cast<size_t>(pointer) % (Width * sizeof(T)) == 0;
+}
+
+// Loads `Count` vectors that lie `stride` elements apart, with zeros past the end. Memory is slow to answer, so a thread
+// must ask for all before it uses any; and `is_whole` keeps the tests for the end out of the way of that.
+template <typename T, int Width, int Count>
+__device__ void load_tile(gpu::Vector<T, Width> (&vectors)[Count], const T* x, long long count, long long first,
+                          int stride, bool is_whole) {
+  if (is_whole && is_aligned<Width>(x)) {
+#pragma unroll
+    for (int i = 0; i < Count; i++) vectors[i] = gpu::load<Width>(x + first + i * stride);
+  } else {
+#pragma unroll
+    for (int i = 0; i < Count; i++) {
+#pragma unroll
+      for (int j = 0; j < Width; j++) {
+        long long index = first + i * stride + j;
+        vectors[i][j] = index < count ? x[index] : T(0.0f);
+      }
+    }
+  }
+}

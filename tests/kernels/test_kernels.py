@@ -1,0 +1,150 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import nbgpu
+from nbgpu import kernels
+
+FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
+
+
+def normal(shape, dtype=np.float32):
+    return np.random.default_rng(0).standard_normal(shape).astype(dtype)
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def layer_norm(x):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+
+def assert_close(actual, reference, x):
+    limits = ml_dtypes.finfo(x.dtype)
+    tolerance = float(limits.eps) * (16 if x.itemsize > 2 else 1)
+    floor = float(limits.smallest_subnormal) if reference is softmax else tolerance
+    assert (actual.dtype, actual.shape) == (x.dtype, x.shape)
+    np.testing.assert_allclose(actual.astype(np.float64), reference(x.astype(np.float64)), rtol=tolerance, atol=floor)
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, np.bool_, np.int8, np.uint16, np.int32, np.int64])
+def test_sums_of_whole_numbers_are_exact_and_typed_as_numpys(device, dtype):
+    for size in (0, 1, 33, 70_001):
+        if np.dtype(dtype).kind in "iu":
+            x = np.random.default_rng(0).integers(np.iinfo(dtype).min, np.iinfo(dtype).max, size, dtype)
+        else:
+            x = normal(size, np.int8).astype(dtype)
+        wide, result = x.astype(np.float64) if dtype in FLOATS else x, x[:0].sum().dtype
+        total, running = kernels.sum(x), kernels.prefix_sum(x)
+        assert (total, total.dtype, running.dtype) == (wide.sum().astype(result), result, result)
+        np.testing.assert_array_equal(running, wide.cumsum().astype(result))
+
+
+def test_float_sums_are_accurate_and_the_same_wherever_the_array_lies(device):
+    x = np.abs(normal(8192 * 67 + 5))
+    shifted = device.to_device(np.r_[np.float32(0), x])[1:]
+    for function, reference in ((kernels.sum, np.sum), (kernels.prefix_sum, np.cumsum)):
+        np.testing.assert_allclose(function(x), reference(x, dtype=np.float64), rtol=1e-6)
+        assert function(shifted).to_numpy().tobytes() == function(x).tobytes()
+
+
+@pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.bfloat16, np.float32, np.float64, np.complex128])
+def test_transpose(device, dtype):
+    for shape in [(), (5,), (0, 3), (1, 7), (131, 67), (144, 272)]:
+        x = (40 * normal(shape)).astype(dtype)
+        result = np.asarray(kernels.transpose(x))
+        assert (result.shape, result.dtype, result.tobytes()) == (x.T.shape, x.dtype, x.T.tobytes())
+
+
+@pytest.mark.parametrize("reference", [softmax, layer_norm])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        *((shape, np.float32) for shape in [(300, 1), (2, 35, 6), (9, 500), (3, 4097), (2, 20_000), (40_004,)]),
+        *((shape, dtype) for shape in [(5, 104), (2, 3001)] for dtype in (np.float16, ml_dtypes.bfloat16, np.float64)),
+    ],
+)
+def test_rows_of_every_length(device, reference, shape, dtype):
+    x = normal(shape, dtype)
+    assert_close(getattr(kernels, reference.__name__)(x), reference, x)
+
+
+def test_rows_far_from_zero_masked_or_holding_nan(device):
+    x = normal((4, 500)) + np.float32([[1e6], [-1e6], [0], [0]])
+    x[2] = 0.1
+    assert_close(kernels.layer_norm(x), layer_norm, x)
+    x[2, 1:], x[3, 7] = -np.inf, np.nan
+    assert_close(kernels.softmax(x), softmax, x)
+
+
+def test_a_buffer_gives_a_buffer_even_if_it_is_empty_or_misaligned(device):
+    x = normal(8 * 12 + 1)
+    view = device.to_device(x)[1:].reshape(8, 12)
+    assert_close(kernels.softmax(view).to_numpy(), softmax, x[1:].reshape(8, 12))
+    np.testing.assert_array_equal(kernels.transpose(view).to_numpy(), x[1:].reshape(8, 12).T)
+    assert kernels.layer_norm(view[:0]).to_numpy().shape == (0, 12)
+
+
+def test_lists_strided_and_swapped_arrays_give_what_plain_ones_do(device):
+    x = np.arange(24, dtype=">f4").reshape(4, 6)[::2, ::-1]
+    assert (kernels.sum([1, 2]), kernels.prefix_sum(x).tolist()) == (3, x.cumsum().tolist())
+    assert kernels.transpose(x).tolist() == x.T.tolist()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_random_numbers_are_uniform_below_one_and_follow_their_seed(device, dtype):
+    values = kernels.random_uniform((3, 13_001), 7, dtype).to_numpy().ravel().astype(np.float64)
+    assert 0 <= values.min() < 0.001 < 0.99 < values.max() < 1
+    assert np.abs(np.histogram(values, 8, (0, 1))[0] / values.size - 1 / 8).max() < 0.008
+    assert abs(np.corrcoef(values[1:], values[:-1])[0, 1]) < 0.02
+    same, other = (kernels.random_uniform(9, seed, dtype).to_numpy().astype(np.float64) for seed in (7, 8))
+    assert same.tolist() == values[:9].tolist() != other.tolist()
+
+
+def test_random_numbers_begin_with_philoxs_published_words(device):
+    words = [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    assert kernels.random_uniform(4, 0).to_numpy().tolist() == [(word >> 8) / 2**24 for word in words]
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: kernels.softmax([1, 2]), "softmax needs floats.*int64"),
+        (lambda: kernels.sum(["a"]), "sum needs integers or floats"),
+        (lambda: kernels.layer_norm(1.0), "last axis"),
+        (lambda: kernels.layer_norm([1.0], epsilon=-1), "epsilon"),
+        (lambda: kernels.transpose(np.zeros((2, 2, 2))), "needs a matrix"),
+        (lambda: kernels.random_uniform(3, -1), "seed"),
+        (lambda: kernels.random_uniform(3, 1, np.int32), "needs floats"),
+    ],
+)
+def test_bad_input_is_named(simulator, call, words):
+    with pytest.raises(nbgpu.ArgumentError, match=words):
+        call()
+
+
+def test_a_deep_tree_of_totals_repeats_its_bits(gpu):
+    x = kernels.random_uniform(8192 * 33_000 + 1, 1)
+    first = kernels.prefix_sum(x).to_numpy()
+    np.testing.assert_allclose(first[::1001], x.to_numpy().cumsum(dtype=np.float64)[::1001], rtol=2e-6)
+    assert np.array_equal(kernels.prefix_sum(x).to_numpy(), first)
+
+
+def test_arrays_past_two_to_the_31_elements(gpu):
+    rows, columns = 2**19 + 1, 4096
+    if gpu.get_memory_info().free_bytes < 40 << 30:
+        pytest.skip("needs 40 GiB on the GPU")
+    ones = gpu.enqueue_create_buffer(rows * columns, np.int8)
+    ones[:], ones[-1] = 1, 5
+    assert kernels.sum(ones).to_numpy() == kernels.prefix_sum(ones)[-1] == rows * columns + 4
+    x = kernels.random_uniform((rows, columns), 3, np.float16)
+    last = x[-1].to_numpy()
+    assert last.std() > 0.25
+    assert not np.array_equal(last, x[0].to_numpy())
+    assert_close(kernels.softmax(x)[-1].to_numpy(), softmax, last)
+    assert_close(kernels.layer_norm(x)[-1].to_numpy(), layer_norm, last)
+    assert kernels.transpose(x)[-1, -1] == last[-1]
+    del ones, x
+    gpu.empty_cache()
