@@ -161,5 +161,6 @@ def resident_blocks(shape: LaunchShape, resources: Resources, info: Info) -> int
         threads_per_block=math.prod(shape.block_dim),
         registers_per_thread=resources.registers,
         shared_mem_bytes=resources.shared_bytes + shape.shared_mem_bytes,
+        barriers=resources.barriers,
     )
     return info.sm_count * max(blocks, 1)

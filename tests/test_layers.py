@@ -13,6 +13,7 @@ LAYERS = [
         "cli",
         "__init__",
         "notebook",
+        "kernels",
         "runtime",
         "cuda",
         "simulator",

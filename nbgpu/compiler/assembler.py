@@ -15,6 +15,7 @@ class Resources(NamedTuple):
     registers: int
     shared_bytes: int
     local_bytes: int
+    barriers: int
 
 
 @dataclass(eq=False)
@@ -79,6 +80,7 @@ def _resources(log: str) -> dict[str, Resources]:
             registers=number(r"Used (\d+) registers", report),
             shared_bytes=number(r"(\d+) bytes smem", report.partition("Used")[2].partition("\n")[0]),
             local_bytes=max(number(r"(\d+) bytes stack frame", report), number(r"(\d+) bytes cumulative", report)),
+            barriers=number(r"used (\d+) barriers", report),
         )
         for symbol, report in zip(parts[::2], parts[1::2])
     }

@@ -76,7 +76,7 @@ def warnings_in(diagnostics: list[Diagnostic], unit: Unit) -> list[str]:
     def matters(item: Diagnostic) -> bool:
         # Kernels and module variables are used from Python, and a template may not be instantiated yet.
         unused_here = "never referenced" in item.text and (
-            item.text.startswith("function") or not _in_function(item, unit)
+            item.text.startswith("function") or not _is_surely_unused(item, unit)
         )
         return item.severity == "warning" and (not item.file or unit.name_of(item.file) is not None) and not unused_here
 
@@ -110,9 +110,12 @@ def error_from(log: str, unit: Unit, compile_to_ptx: Callable[[], str]) -> Compi
     return CompileError("\n".join(shown), _user_line(errors[0], unit))
 
 
-def _in_function(item: Diagnostic, unit: Unit) -> bool:
+def _is_surely_unused(item: Diagnostic, unit: Unit) -> bool:
     source = unit.source_of(item.file)
-    return source is None or not re.search("__device__|__constant__", source.line_text(item.line))
+    if source is None:
+        return True
+    signs = "__device__|__constant__" + r"|\bconst(expr)?\b" * ("template" in source.code)
+    return not re.search(signs, source.line_text(item.line))
 
 
 def _at_end(item: Diagnostic, unit: Unit) -> Diagnostic:

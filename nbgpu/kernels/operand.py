@@ -5,8 +5,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from nbgpu import dtypes
 from nbgpu.runtime import copies
 from nbgpu.runtime.buffer import DeviceBuffer
@@ -55,8 +53,8 @@ class Operand:
     def width(self, *lengths: int) -> int:
         """Returns how many elements one access can take, along rows of these lengths."""
         size_bytes = self.dtype.itemsize
-        address = 0 if self._is_on_host else self._array.address
+        address = self._array.address if isinstance(self._array, DeviceBuffer) else 0
         return max(math.gcd(WIDEST_BYTES, address, *(length * size_bytes for length in lengths)) // size_bytes, 1)
 
     def result(self, buffer: DeviceBuffer) -> Any:
-        return np.asarray(buffer)[()] if self._is_on_host else buffer
+        return buffer.to_numpy()[()] if self._is_on_host else buffer

@@ -16,7 +16,7 @@ from nbgpu.runtime.scalars import describe
 FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
 THREADS, MOST_THREADS, WARP = 256, 1024, 32
 SUM_THREADS, SUM_LOADS, SUM_BLOCKS = 512, 4, 8192
-SCAN_THREADS, SCAN_BYTES_PER_THREAD = 256, 128
+SCAN_THREADS, SCAN_BYTES_PER_THREAD = 256, 256
 ROW_BYTES_PER_THREAD = 64
 TRANSPOSE_SIDES = {1: 128, 2: 128, 4: 64, 8: 32, 16: 32}  # By the size of an element.
 RANDOM_STEPS = 4

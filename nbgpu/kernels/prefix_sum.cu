@@ -50,7 +50,7 @@ __device__ Total look_back(Word* tree, unsigned tile) {
 
 // `scratch` is zeroed: a ticket counter, and then the tree.
 template <typename T, typename Total, typename Out, int Threads, int Items>
-__global__ void __launch_bounds__(Threads, 1024 / Threads)
+__global__ void __launch_bounds__(Threads, 3)
     prefix_sum(const T* x, Out* out, long long count, Word* scratch) {
   constexpr int width = widest<Out>, rows = Items / width, row_size = gpu::warp_size * width;
   // With tickets, every tile that a block waits for is already running.

@@ -6,6 +6,7 @@ template <typename T, int Side, int Width, int Threads>
 __global__ void __launch_bounds__(Threads) transpose(const void* from, void* to, long long rows, long long columns) {
   constexpr int across = Side / Width, step = Threads / across, count = Side / step;
   __shared__ T tile[Side][Side + 1];  // The padding spreads a column over the banks.
+  // Blocks that run together go down the input, and so along the output: memory minds scattered writes the most.
   unsigned tiles_down = (rows + Side - 1) / Side;
   long long top = 1LL * (blockIdx.x % tiles_down) * Side, left = 1LL * (blockIdx.x / tiles_down) * Side;
   int height = min(rows - top, 1LL * Side), breadth = min(columns - left, 1LL * Side);

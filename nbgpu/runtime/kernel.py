@@ -80,6 +80,7 @@ class Kernel(functools.partial[None]):
             threads_per_block=math.prod(dimensions(self.name, "block_dim", block_dim)),
             registers_per_thread=self.registers,
             shared_mem_bytes=self.shared_bytes + shared_mem_bytes,
+            barriers=self._entry().resources.barriers,
         )
 
     @entry_point

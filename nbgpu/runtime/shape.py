@@ -81,7 +81,7 @@ def _beyond_device(shape: LaunchShape, info: Info) -> str | None:
 
 def _beyond_kernel(shape: LaunchShape, entry: Entry, info: Info) -> str | None:
     threads = math.prod(shape.block_dim)
-    registers, static_bytes, _ = entry.resources
+    registers, static_bytes, *_ = entry.resources
     directives = entry.function.directives
     if threads > (bound := math.prod(directives.get("maxntid") or [threads])):
         return f"block_dim={shape.block_dim} has {threads} threads, but its __launch_bounds__ allow {bound}"

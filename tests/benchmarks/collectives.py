@@ -8,7 +8,7 @@ from tests.benchmarks.measuring import race
 # Our call, and the statements that do as much with CUB.
 JOBS = {
     "warp::sum": "v = __shfl_sync(~0u, cub::WarpReduce<T>(reducing[threadIdx.x / 32]).Sum(v), 0);",
-    "warp::max": "v = __shfl_sync(~0u, cub::WarpReduce<T>(reducing[threadIdx.x / 32]).Max(v), 0);",
+    "warp::max": "v = __shfl_sync(~0u, cub::WarpReduce<T>(reducing[threadIdx.x / 32]).Reduce(v, Larger{}), 0);",
     "warp::prefix_sum": "cub::WarpScan<T>(scanning[threadIdx.x / 32]).InclusiveSum(v, v);",
     "block::sum": "v = Reduce(reduce).Sum(v); if (threadIdx.x == 0) result = v; __syncthreads(); v = result;",
     "block::prefix_sum": "Scan(scan).InclusiveSum(v, v); __syncthreads();",
@@ -17,6 +17,7 @@ SOURCE = """
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 using T = TYPE;
+using Larger = cuda::maximum<>;
 using Reduce = cub::BlockReduce<T, 256>;
 using Scan = cub::BlockScan<T, 256, cub::BLOCK_SCAN_WARP_SCANS>;
 __global__ void __launch_bounds__(256) repeat(T* out, int rounds) {

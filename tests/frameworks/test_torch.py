@@ -169,3 +169,11 @@ def test_pytorchs_graph_capture_records_the_launch(gpu):
     for _ in range(2):
         graph.replay()
     assert total[0] == 6
+
+
+def test_library_kernels_take_tensors(device, place):
+    x = torch.arange(12.0, device=place).reshape(3, 4)
+    result = nbgpu.kernels.softmax(x)
+    assert isinstance(result, nbgpu.DeviceBuffer if place == "cuda" else np.ndarray)
+    torch.testing.assert_close(torch.from_dlpack(result), x.softmax(-1))
+    assert np.asarray(nbgpu.kernels.transpose(x)).tolist() == x.T.tolist()

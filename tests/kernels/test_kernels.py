@@ -43,7 +43,7 @@ def test_sums_of_whole_numbers_are_exact_and_typed_as_numpys(device, dtype):
 
 
 def test_float_sums_are_accurate_and_the_same_wherever_the_array_lies(device):
-    x = np.abs(normal(8192 * 67 + 5))
+    x = np.abs(normal(16384 * 35 + 5))
     shifted = device.to_device(np.r_[np.float32(0), x])[1:]
     for function, reference in ((kernels.sum, np.sum), (kernels.prefix_sum, np.cumsum)):
         np.testing.assert_allclose(function(x), reference(x, dtype=np.float64), rtol=1e-6)
@@ -126,7 +126,7 @@ def test_bad_input_is_named(simulator, call, words):
 
 
 def test_a_deep_tree_of_totals_repeats_its_bits(gpu):
-    x = kernels.random_uniform(8192 * 33_000 + 1, 1)
+    x = kernels.random_uniform(16384 * 33_000 + 1, 1)
     first = kernels.prefix_sum(x).to_numpy()
     np.testing.assert_allclose(first[::1001], x.to_numpy().cumsum(dtype=np.float64)[::1001], rtol=2e-6)
     assert np.array_equal(kernels.prefix_sum(x).to_numpy(), first)

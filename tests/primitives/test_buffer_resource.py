@@ -85,7 +85,7 @@ def test_whole_vectors_take_one_instruction(simulator, kernel_from):
     __global__ void copy(const __half* x, __half* y, int n, int i) {{
       gpu::buffer_store(gpu::make_buffer_resource(y, n), i, gpu::buffer_load<8>(gpu::make_buffer_resource(x, n), i));
     }}""").ptx
-    assert (ptx.count("ld.global.v4"), ptx.count("st.global.v4"), ptx.count(".local")) == (1, 1, 0)
+    assert (ptx.count("ld.global.v4"), ptx.count("st.v4"), ptx.count(".local")) == (1, 1, 0)
 
 
 def test_a_store_through_const_does_not_compile(simulator):

@@ -68,7 +68,7 @@ def test_hints_reach_the_instruction(device, kernel_from, load_hint, store_hint,
 
 @pytest.mark.parametrize(("dtype", "width"), shapes(16))
 def test_a_vector_is_one_access(simulator, kernel_from, dtype, width):
-    accesses = re.findall(r"\b(?:ld|st)\.(?:global|shared|local)\S*", kernel_from(mirror_source(width))[dtype].ptx)
+    accesses = re.findall(r"\b(?:ld|st)\.(?!param)\S*", kernel_from(mirror_source(width))[dtype].ptx)
     assert len(accesses) == 4
 
 
@@ -190,3 +190,15 @@ def test_misuse_does_not_compile(simulator, target, statement, message):
     nbgpu.set_device(f"sim:{target}")
     with pytest.raises(nbgpu.CompileError, match=message):
         nbgpu.compile(f"{HEADER}__global__ void misuse(int* p) {{ {statement}; }}")
+
+
+def test_a_store_of_separately_loaded_elements_stays_one_instruction(simulator):
+    kernel = nbgpu.compile("""#include <nbgpu/memory.cuh>
+    constexpr int width = 4;
+    template <typename T>
+    __global__ void gather(const T* from, void* to, int count) {
+      gpu::Vector<T, width> vector;
+      for (int i = 0; i < width; i++) vector[i] = from[i * 65];
+      if (threadIdx.x < count) gpu::store<width>(static_cast<T*>(to) + threadIdx.x * width, vector);
+    }""").gather[np.uint32]
+    assert [".v4." in line for line in kernel.ptx.splitlines() if line.strip().startswith("st.")] == [True]

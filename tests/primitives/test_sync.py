@@ -69,3 +69,8 @@ def test_one_warp_hands_over_to_another_without_the_third(device):
 def test_an_id_out_of_range_does_not_compile(simulator, call):
     with pytest.raises(nbgpu.CompileError, match="from 1 to 15"):
         nbgpu.compile(f"#include <nbgpu/sync.cuh>\n__global__ void kernel() {{ gpu::{call}(32); }}")
+
+
+def test_barriers_count_against_occupancy(simulator):
+    kernel = nbgpu.compile("__global__ void meet() { gpu::named_barrier<15>(32); }").meet
+    assert kernel.occupancy(32) == (64 // 16) / 64  # An SM has 64 barriers and 64 warps.

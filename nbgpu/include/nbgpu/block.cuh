@@ -20,7 +20,7 @@ namespace gpu::detail {
 // Shared memory cannot hold a type that has a constructor.
 template <typename T, int Count>
 struct Slots {
-  alignas(T) unsigned char bytes[Count * sizeof(T)];
+  alignas(alignof(T) > 16 ? alignof(T) : 16) unsigned char bytes[Count * sizeof(T)];
   __device__ T& operator[](int index) { return reinterpret_cast<T*>(bytes)[index]; }
 };
 
@@ -53,9 +53,17 @@ template <typename T, typename Operator>
   value = warp::reduce(value, op);
   if (lane_id() == 0) totals[warp_id()] = value;
   __syncthreads();
-  if (rank < warp_size) {
-    value = detail::fold_down(totals[rank < warps ? rank : 0], op, warps - 1, 1, warps);
-    if (rank == 0) result[0] = value;
+  if (rank == 0) {  // A few wide loads are quicker than another round of shuffles.
+#pragma unroll
+    for (int first = 0; first < warp_size; first += 8) {
+#pragma unroll
+      for (int warp = first; warp < first + 8; warp++) {
+        T total = totals[warp];
+        if (warp && warp < warps) value = op(value, total);
+      }
+      if (first + 8 >= warps) break;
+    }
+    result[0] = value;
   }
   __syncthreads();
   return result[0];

@@ -38,8 +38,6 @@ enum class CacheEviction {
 
 namespace detail {
 
-inline constexpr char no_qualifier[] = "";
-
 template <auto Hint> struct Qualifier { static constexpr char text[] = ""; };
 template <> struct Qualifier<CacheOperation::always> { static constexpr char text[] = ".ca"; };
 template <> struct Qualifier<CacheOperation::global> { static constexpr char text[] = ".cg"; };

@@ -56,7 +56,11 @@ __device__ __forceinline__ Vector<T, N> load_vector(const T* pointer) {
 
 template <int N, typename T>
 __device__ __forceinline__ void store_vector(T* pointer, const Vector<T, N>& values) {
-  *reinterpret_cast<Bits<Vector<T, N>>*>(pointer) = copy_bits<Bits<Vector<T, N>>>(values);
+  if constexpr (N * sizeof(T) == 8 || N * sizeof(T) == 16) {  // The compiler may split a plain assignment into words.
+    qualified_store<no_qualifier, no_qualifier>(reinterpret_cast<Vector<T, N>*>(pointer), values);
+  } else {
+    *reinterpret_cast<Bits<Vector<T, N>>*>(pointer) = copy_bits<Bits<Vector<T, N>>>(values);
+  }
 }
 
 }  // namespace detail

@@ -120,25 +120,17 @@ __device__ __forceinline__ T reduce_by_instruction(T value, Operator op, unsigne
 #endif
 }
 
-// Gives each lane the total from itself up to lane `last`, in order, if that is less than `span` lanes away.
-template <typename T, typename Operator>
-__device__ __forceinline__ T fold_down(T value, Operator op, int last, int stride, int span) {
-  int lane = lane_id();
-  for (int distance = stride; distance < span; distance *= 2) {
-    bool has_partner = lane + distance <= last;
-    T above = warp::shuffle_idx(value, has_partner ? lane + distance : lane);
-    if (has_partner) value = op(value, above);
-  }
-  return value;
-}
-
 template <typename T>
 __device__ __forceinline__ T scan_up(T value, int span = warp_size) {
-  int lane = lane_id();
 #pragma unroll
   for (int distance = 1; distance < warp_size && distance < span; distance *= 2) {
-    T below = warp::shuffle_up(value, distance);
-    if (lane >= distance) value = Sum{}(below, value);
+    if constexpr (is_word<T>) {  // The shuffle's own predicate saves an instruction.
+      asm volatile("{ .reg .b32 below; .reg .pred exists; shfl.sync.up.b32 below|exists, %0, %1, 0, -1;\n"
+                   "@exists add.s32 %0, %0, below; }" : "+r"(value) : "r"(distance));
+    } else {
+      T below = warp::shuffle_up(value, distance);
+      if (lane_id() >= distance) value = Sum{}(below, value);
+    }
   }
   return value;
 }
@@ -177,7 +169,13 @@ template <int Lanes, int Stride = 1, typename T, typename Operator>
       return value;
     }
     int lane = lane_id(), last = ::min(lane | (span - 1), detail::last_lane());
-    return shuffle_idx(detail::fold_down(value, op, last, Stride, span), lane & ~(span - Stride));
+    // A butterfly would need every lane to exist, and would mix the order: fold downwards, and then broadcast.
+    for (int distance = Stride; distance < span; distance *= 2) {
+      bool has_partner = lane + distance <= last;
+      T above = shuffle_idx(value, has_partner ? lane + distance : lane);
+      if (has_partner) value = op(value, above);
+    }
+    return shuffle_idx(value, lane & ~(span - Stride));
   }
 }
 

@@ -34,6 +34,8 @@ __device__ __forceinline__ To copy_bits(const From& from) {
   return to;
 }
 
+inline constexpr char no_qualifier[] = "";
+
 // A "C" operand pastes a constant string into the instruction. Addresses are generic: global or shared.
 template <const char* First, const char* Second, typename T>
 __device__ __forceinline__ T qualified_load(const volatile T* pointer) {
