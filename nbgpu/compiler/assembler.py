@@ -1,5 +1,6 @@
 """Turns PTX into machine code with nvJitLink, and reads the assembler's report."""
 
+import io
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -35,10 +36,39 @@ def assemble(ptx: str, arch: str, options: tuple[str, ...] = ()) -> Output:
     key = cache.key_of(toolkit(), ptx, arch, options)
     if output := cache.load(key):
         return output
+    output = _link(ptx, arch, options)
+    if (padded := _with_dynamic_shared_aligned(ptx, output.cubin)) != ptx:
+        output = _link(padded, arch, options)._replace(ptx=ptx)
+    cache.store(key, output)
+    return output
+
+
+def _with_dynamic_shared_aligned(ptx: str, cubin: bytes) -> str:
+    """Some linkers align `extern __shared__` to 16 bytes at most. Padding what precedes it cures that."""
+    alignment = max(map(int, re.findall(r"\.extern\s+\.shared\s+\.align\s+(\d+)", ptx)), default=0)
+    if alignment <= 16:
+        return ptx
+    from elftools.elf.elffile import ELFFile
+
+    sizes = {section.name: section["sh_size"] for section in ELFFile(io.BytesIO(cubin)).iter_sections()}
+
+    def pad(start: re.Match[str]) -> str:
+        missing = -sizes.get(f".nv.shared.{start[1]}", 0) % alignment
+        # The store never runs, but keeps the array.
+        return start[0] + bool(missing) * (
+            f"{{ .shared .align 1 .b8 nbgpu_padding[{missing}]; .reg .b32 size; .reg .pred never;"
+            "mov.u32 size, %nctaid.z; setp.eq.u32 never, size, 77777; @never st.volatile.shared.u8 "
+            "[nbgpu_padding], size; }"
+        )
+
+    return re.sub(r"\.entry\s+([\w$]+)[^{]*\{", pad, ptx)
+
+
+def _link(ptx: str, arch: str, options: tuple[str, ...]) -> Output:
     load_linker()
     from cuda.bindings import nvjitlink
 
-    flags = [f"-arch={arch}", "-Xptxas=-v", "-no-cache", "-verbose", *options]
+    flags = [f"-arch={arch}", "-Xptxas=-v", "-no-cache", *options]
     linker = nvjitlink.create(len(flags), flags)
 
     def fetch(name: str) -> bytes:
@@ -51,13 +81,11 @@ def assemble(ptx: str, arch: str, options: tuple[str, ...] = ()) -> Output:
         content = ptx.encode(errors="replace") + b"\0"
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, content, len(content), "module")
         nvjitlink.complete(linker)
-        output = Output(ptx, fetch("linked_cubin"), fetch("info_log").decode(errors="replace"))
+        return Output(ptx, fetch("linked_cubin"), fetch("info_log").decode(errors="replace"))
     except nvjitlink.nvJitLinkError as error:
         raise _refusal(fetch("error_log").decode(errors="replace").strip("\0\n ") or str(error), ptx) from None
     finally:
         nvjitlink.destroy(linker)
-    cache.store(key, output)
-    return output
 
 
 def _refusal(log: str, ptx: str) -> CompileError:

@@ -95,7 +95,7 @@ def measure_scaling(name, factor):
     launch = kernel(name)
     launch(*make(threads), grid_dim=1, block_dim=threads)
     seconds = []
-    for _ in range(3):
+    for _ in range(5):
         arguments, start = make(factor * blocks * threads), time.perf_counter()
         launch(*arguments, grid_dim=factor * blocks, block_dim=threads)
         seconds.append(time.perf_counter() - start)

@@ -94,10 +94,11 @@ def test_dynamic_shared_memory_is_aligned_after_static(device, kernel_from, alig
       addresses[0] = __cvta_generic_to_shared(before);
       addresses[1] = __cvta_generic_to_shared(gpu::external_memory<Tile>());
     }}""")
-    addresses = np.zeros(2, np.uint32)
-    kernel(addresses, grid_dim=1, block_dim=1, shared_mem_bytes=1024)
-    assert addresses[1] != addresses[0]
-    assert addresses[1] % expected == 0
+    for version in (kernel, nbgpu.load_ptx(kernel.ptx).place):
+        addresses = np.zeros(2, np.uint32)
+        version(addresses, grid_dim=1, block_dim=1, shared_mem_bytes=1024)
+        assert addresses[1] != addresses[0]
+        assert addresses[1] % expected == 0
 
 
 @pytest.fixture

@@ -99,3 +99,11 @@ def test_bad_ptx_is_refused_by_line(device):
     for text in ("", "__global__ void k() {}", PTX.replace("7.0", "99.0")):
         with pytest.raises(nbgpu.CompileError):
             nbgpu.load_ptx(text)
+
+
+def test_assembling_prints_nothing(python, tmp_path):
+    result = python(
+        'import nbgpu; nbgpu.load_ptx(nbgpu.compile("__global__ void idle() {}").idle.ptx).idle.registers',
+        NBGPU_CACHE_DIR=str(tmp_path),
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
