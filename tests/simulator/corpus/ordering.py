@@ -313,7 +313,11 @@ def pipeline(kernel):
 __device__ cuda::binary_semaphore<cuda::thread_scope_device> guard(1);
 __global__ void semaphore(int* total, float* sum, unsigned char* small) {
   cuda::atomic_ref<float, cuda::thread_scope_device>(*sum).fetch_add(0.5f, cuda::memory_order_relaxed);
+#if __CUDACC_VER_MAJOR__ >= 13
   cuda::atomic_ref<unsigned char, cuda::thread_scope_device>(small[threadIdx.x % 4]).fetch_add(1);
+#else  // CUDA 12.8's atomic_ref updates eight bytes for one, which is a real overrun.
+  atomicAdd(reinterpret_cast<unsigned*>(small), 1u << threadIdx.x % 4 * 8);
+#endif
   if (threadIdx.x % 16) return;
   guard.acquire();
   *total += blockIdx.x;
