@@ -26,20 +26,6 @@ struct Slots {
 
 __device__ inline int warp_count() { return unsigned(block_size() + warp_size - 1) / warp_size; }
 
-// Combines as many of `Count` slots as are `used`, as a tree. A few wide loads are quicker than a round of shuffles.
-template <int First, int Count, typename T, typename Operator>
-__device__ __forceinline__ T fold(Slots<T, warp_size>& slots, int used, Operator op) {
-  if constexpr (Count == 1) {
-    return slots[First];
-  } else {
-    T left = fold<First, Count / 2>(slots, used, op);
-    bool has_right = First + Count / 2 < used;
-    if (Count > 8 && !has_right) return left;
-    T right = fold<First + Count / 2, Count / 2>(slots, used, op);
-    return has_right ? op(left, right) : left;
-  }
-}
-
 // Each array is written on one side of a barrier and read on the other, so that a second call cannot race with this.
 template <bool IsExclusive, typename T>
 __device__ __forceinline__ T scan_block(T value) {
@@ -63,21 +49,22 @@ template <typename T, typename Operator>
 [[nodiscard]] __device__ __forceinline__ T reduce(T value, Operator op) {
   __shared__ detail::Slots<T, warp_size> totals;
   __shared__ detail::Slots<T, 1> result;
-  if constexpr (detail::has_reduce_instruction<T, Operator>) {
-    value = warp::reduce(value, op);
-  } else {  // Only lane 0 needs the warp's total, and this one path serves short warps too.
-    int lanes_above = detail::last_lane() - lane_id();
-#pragma unroll
-    for (int distance = 1; distance < warp_size; distance *= 2) {
-      T above = detail::by_words(value, [=](unsigned word) {
-        return __shfl_down_sync(detail::all_lanes, word, distance);
-      });
-      if (distance <= lanes_above) value = op(value, above);
-    }
-  }
+  int rank = thread_rank(), warps = detail::warp_count();
+  value = warp::reduce(value, op);
   if (lane_id() == 0) totals[warp_id()] = value;
   __syncthreads();
-  if (thread_rank() == 0) result[0] = detail::fold<0, warp_size>(totals, detail::warp_count(), op);
+  if (rank == 0) {  // A few wide loads are quicker than another round of shuffles.
+#pragma unroll
+    for (int first = 0; first < warp_size; first += 8) {
+#pragma unroll
+      for (int warp = first; warp < first + 8; warp++) {
+        T total = totals[warp];
+        if (warp && warp < warps) value = op(value, total);
+      }
+      if (first + 8 >= warps) break;
+    }
+    result[0] = value;
+  }
   __syncthreads();
   return result[0];
 }
