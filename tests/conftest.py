@@ -1,5 +1,7 @@
+import contextlib
 import functools
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -23,6 +25,13 @@ hypothesis.settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     """Tests leave the user's own cache alone, unless NBGPU_CACHE_DIR names one."""
     os.environ.setdefault("NBGPU_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A process that a shell starts in the background ignores interrupts, and some tests end only by one."""
+    with contextlib.suppress(ValueError):  # Not the main thread.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def select(name):

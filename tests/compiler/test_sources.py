@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nbgpu
+from nbgpu.compiler.toolkit import toolkit
 
 SOURCE = """#include <stdio.h>
 #include <cuda_runtime.h>
@@ -59,6 +60,8 @@ __global__ void k(double* out) {
     ["", "math.h cstdint cfloat climits stdlib.h algorithm cassert cuda.h", "limits type_traits cuda/std/cmath"],
 )
 def test_the_standard_library_is_there(device, headers):
+    if "cuda/std" in headers and toolkit().version == (12, 8):
+        pytest.xfail("this libcu++ redefines INFINITY as a call that is not constant")
     out = np.zeros(12)
     nbgpu.compile("".join(f"#include <{name}>\n" for name in headers.split()) + STANDARD).k(
         out, grid_dim=1, block_dim=1
