@@ -43,6 +43,8 @@ class Simulator:
     dlpack_device = (DLPACK_CPU, 0)
 
     def __init__(self, info: Info) -> None:
+        # glibc gives each freed array back to the system, which triples our time, until it has seen a larger one go.
+        np.empty(31 << 20, np.uint8)
         self.info, self.spec = info, f"sim:{info.name}"
         self.description = f"the simulator, as an NVIDIA {info.name} ({info.arch_name})"
         self.total_bytes = min(info.memory_bytes, host_bytes())
