@@ -65,44 +65,14 @@ class Mbarrier {
   /// Any thread of the barrier's own block may call it.
   template <Scope From = Scope::block>
   [[nodiscard]] __device__ bool test_wait(int phase) {
-    check_scope<From>();
-    unsigned has_ended;
-    if constexpr (From == Scope::block) {
-      asm volatile("{ .reg .pred ended; mbarrier.test_wait.parity.shared.b64 ended, [%1], %2;"
-                   " selp.u32 %0, 1, 0, ended; }"
-                   : "=r"(has_ended)
-                   : "r"(shared_address()), "r"(phase & 1)
-                   : "memory");
-    } else {
-      asm volatile("{ .reg .pred ended; mbarrier.test_wait.parity.acquire.cluster.shared.b64 ended, [%1], %2;"
-                   " selp.u32 %0, 1, 0, ended; }"
-                   : "=r"(has_ended)
-                   : "r"(shared_address()), "r"(phase & 1)
-                   : "memory");
-    }
-    return has_ended;
+    return has_ended<test_, From>(phase);
   }
 
   /// The same as `test_wait`, but it may sleep for a while before it returns false. It needs sm_90.
   template <Scope From = Scope::block>
   [[nodiscard]] __device__ bool try_wait(int phase) {
     static_assert(detail::is_at_least<90, Delayed<From>>, "gpu::Mbarrier::try_wait needs sm_90 or newer");
-    check_scope<From>();
-    unsigned has_ended;
-    if constexpr (From == Scope::block) {
-      asm volatile("{ .reg .pred ended; mbarrier.try_wait.parity.shared.b64 ended, [%1], %2;"
-                   " selp.u32 %0, 1, 0, ended; }"
-                   : "=r"(has_ended)
-                   : "r"(shared_address()), "r"(phase & 1)
-                   : "memory");
-    } else {
-      asm volatile("{ .reg .pred ended; mbarrier.try_wait.parity.acquire.cluster.shared.b64 ended, [%1], %2;"
-                   " selp.u32 %0, 1, 0, ended; }"
-                   : "=r"(has_ended)
-                   : "r"(shared_address()), "r"(phase & 1)
-                   : "memory");
-    }
-    return has_ended;
+    return has_ended<try_, From>(phase);
   }
 
   /// Waits until `phase` has ended, and then sees what those in `From` wrote before they arrived.
@@ -125,12 +95,23 @@ class Mbarrier {
   template <Scope>
   struct Delayed;
 
-  template <Scope From>
-  __device__ static void check_scope() {
+  static constexpr char test_[] = "test", try_[] = "try";
+  static constexpr char in_block_[] = "", in_cluster_[] = ".acquire.cluster";
+
+  template <const char* Verb, Scope From>
+  __device__ bool has_ended(int phase) {
     static_assert(From == Scope::block || From == Scope::cluster,
                   "arrivals at an Mbarrier come from Scope::block or Scope::cluster");
     static_assert(detail::is_at_least<80, Delayed<From>>, "gpu::Mbarrier needs sm_80 or newer");
     static_assert(From != Scope::cluster || detail::is_at_least<90>, "Scope::cluster needs sm_90 or newer");
+    unsigned result;
+    asm volatile("{ .reg .pred ended; mbarrier.%3_wait.parity%4.shared.b64 ended, [%1], %2;"
+                 " selp.u32 %0, 1, 0, ended; }"
+                 : "=r"(result)
+                 : "r"(shared_address()), "r"(phase & 1), "C"(Verb),
+                   "C"(From == Scope::block ? in_block_ : in_cluster_)
+                 : "memory");
+    return result;
   }
 
   unsigned long long state_;
