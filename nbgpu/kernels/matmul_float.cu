@@ -3,12 +3,15 @@
 #include "tiles.cuh"
 
 // A block makes `Rows` by `Columns` of C, and a thread `Down` by `Across` of those. `Width` divides `n` and `k`.
-template <int Rows, int Columns, int Depth, int Down, int Across, int Width, int Threads = Rows / Down * Columns / Across>
+template <int Rows, int Columns, int Depth, int Down, int Across, int Width, bool IsSliced,
+          int Threads = Rows / Down * Columns / Across>
 __global__ void __launch_bounds__(Threads, Down * Across > 64 ? 256 / Threads : 512 / Threads)
     matmul_float(const float* a, const float* b, float* c, int m, int n, int k) {
   // Two stages: one is filled while the other is read. A is kept transposed, so that both are read along rows.
   __shared__ alignas(16) float a_tiles[2][Depth][Rows + 4], b_tiles[2][Depth][Columns];
   auto [top, left] = place_tile<Rows, Columns>(blockIdx.x, m, n);
+  Slice slice = IsSliced ? place_slice<Depth>(k) : Slice{0, k};
+  if (IsSliced) a += slice.start, b += 1LL * slice.start * n, c += 1LL * blockIdx.y * m * n;
 
   // Rows and columns past the edge repeat the last one. Their sums are never stored, so only K needs zeros.
   constexpr int a_count = Rows * Depth / Width / Threads, a_step = Rows / a_count;
@@ -23,11 +26,12 @@ __global__ void __launch_bounds__(Threads, Down * Across > 64 ? 256 / Threads : 
   using Piece = gpu::Vector<float, Width>;
   Piece a_pieces[a_count], b_pieces[b_count];
   auto fetch = [&](int done) {
+    int to_go = slice.length - done;
 #pragma unroll
-    for (int i = 0; i < a_count; i++) a_pieces[i] = a_depth < k - done ? gpu::load<Width>(a_sources[i] + done) : Piece{};
+    for (int i = 0; i < a_count; i++) a_pieces[i] = a_depth < to_go ? gpu::load<Width>(a_sources[i] + done) : Piece{};
 #pragma unroll
     for (int i = 0; i < b_count; i++) {
-      b_pieces[i] = b_depth + i * b_step < k - done ? gpu::load<Width>(b_source + 1LL * (done + i * b_step) * n) : Piece{};
+      b_pieces[i] = b_depth + i * b_step < to_go ? gpu::load<Width>(b_source + 1LL * (done + i * b_step) * n) : Piece{};
     }
   };
   auto fill = [&](int stage) {
@@ -64,7 +68,7 @@ __global__ void __launch_bounds__(Threads, Down * Across > 64 ? 256 / Threads : 
   fill(0);
   gpu::barrier();
   read(0, 0);
-  for (int done = 0, stage = 0; done < k; done += Depth) {
+  for (int done = 0, stage = 0; done < slice.length; done += Depth) {
     fetch(done + Depth);
 #pragma unroll
     for (int depth = 0; depth < Depth; depth++) {

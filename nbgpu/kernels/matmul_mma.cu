@@ -1,10 +1,12 @@
-// C = A B on a warp's tensor cores. A block makes one tile of C from slices of A and B, which pass through a ring of
+// C = A B on a warp's tensor cores. A block makes one tile of C from strips of A and B, which pass through a ring of
 // stages in shared memory: later ones are on their way while the warps multiply the first.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include <nbgpu/memory.cuh>
 #include <nbgpu/mma.cuh>
+
+#include "tiles.cuh"
 
 namespace mma = gpu::mma;
 
@@ -92,11 +94,11 @@ __device__ int at_most(long long count, int limit) { return min(count, 1LL * lim
 // `T` is half or __nv_bfloat16. The widths are 1, 2, 4 or 8 elements: `WidthA` divides `k` and the alignment of `a`,
 // and `WidthB` divides `n` and the alignments of `b` and `c`.
 // Launch a block for each tile of C, with `32 * WarpsDown * WarpsAcross` threads and
-// `2 * Stages * Depth * (Rows + Columns)` bytes of shared memory.
-template <typename T, int WidthA, int WidthB, int Rows, int Columns, int Depth, int Stages, int WarpsDown,
-          int WarpsAcross>
+// `2 * Stages * Depth * (Rows + Columns)` bytes of shared memory. `Out` is `T`, or float for slices of K.
+template <typename T, typename Out, int WidthA, int WidthB, int Rows, int Columns, int Depth, int Stages,
+          int WarpsDown, int WarpsAcross>
 __global__ void __launch_bounds__(32 * WarpsDown * WarpsAcross)
-    matmul_mma(const T* a, const T* b, T* c, long long m, long long n, long long k) {
+    matmul_mma(const T* a, const T* b, Out* c, long long m, long long n, long long k) {
   constexpr int threads = 32 * WarpsDown * WarpsAcross;
   constexpr int warp_rows = Rows / WarpsDown, warp_columns = Columns / WarpsAcross;
   struct Stage {
@@ -120,6 +122,11 @@ __global__ void __launch_bounds__(32 * WarpsDown * WarpsAcross)
   Fetcher<T, Depth, Columns, WidthB, threads> from_b;
   a += top * k, b += left;
   long long unfetched = k;
+  constexpr bool is_sliced = sizeof(Out) > sizeof(T);
+  if constexpr (is_sliced) {
+    Slice slice = place_slice<Depth>(k);
+    a += slice.start, b += slice.start * n, c += blockIdx.y * m * n, unfetched = slice.length;
+  }
   auto start = [&](Stage& stage) {
     int depth = at_most(unfetched, Depth);
     from_a.start(stage.a, a, k, height, depth);
@@ -149,40 +156,52 @@ __global__ void __launch_bounds__(32 * WarpsDown * WarpsAcross)
 #pragma unroll 1
   while (unfetched + Stages * Depth > 0) {
 #pragma unroll
-    for (int slice = 0; slice < Depth / 16; slice++) {
-      if (slice == Depth / 16 - 1) {
+    for (int step = 0; step < Depth / 16; step++) {
+      if (step == Depth / 16 - 1) {
         finish(stages[filling]);
         wait_for_oldest();
         filling = reading;
         reading = reading == Stages - 1 ? 0 : reading + 1;
       }
-      operands[(slice + 1) % 2].load(stages[reading], warp_top, warp_left, 16 * (slice + 1) % Depth);
-      if (slice == Depth / 16 - 1) start(stages[filling]);
-      operands[slice % 2].add_to(sums);
+      operands[(step + 1) % 2].load(stages[reading], warp_top, warp_left, 16 * (step + 1) % Depth);
+      if (step == Depth / 16 - 1) start(stages[filling]);
+      operands[step % 2].add_to(sums);
     }
   }
   if constexpr (is_ampere_or_later) gpu::async_copy_wait_all<T>();
   gpu::barrier();
 
-  // A lane's sums are scattered in pairs. By way of shared memory they leave in whole rows.
-  Result& result = *reinterpret_cast<Result*>(stages);
+  auto for_each_pair = [&](auto visit) {
 #pragma unroll
-  for (int i = 0; i < warp_rows / 16; i++) {
+    for (int i = 0; i < warp_rows / 16; i++) {
 #pragma unroll
-    for (int j = 0; j < warp_columns / 8; j++) {
-      auto& sum = sums[i][j];
+      for (int j = 0; j < warp_columns / 8; j++) {
+        auto& sum = sums[i][j];
 #pragma unroll
-      for (int index = 0; index < sum.size; index += 2) {
-        T* pair = result.at(warp_top + 16 * i + sum.row(index), warp_left + 8 * j + sum.column(index));
-        gpu::store<2>(pair, {T(sum[index]), T(sum[index + 1])});
+        for (int index = 0; index < sum.size; index += 2) {
+          visit(warp_top + 16 * i + sum.row(index), warp_left + 8 * j + sum.column(index), sum[index], sum[index + 1]);
+        }
       }
     }
-  }
-  gpu::barrier();
-  if (from_b.column >= breadth) return;
-  c += (top + from_b.row) * n + left + from_b.column;
+  };
+  c += top * n + left;
+  if constexpr (is_sliced) {
+    for_each_pair([&](int row, int column, float first, float second) {
+      if (row < height && column < breadth) c[row * n + column] = first;
+      if (row < height && column + 1 < breadth) c[row * n + column + 1] = second;
+    });
+  } else {
+    // A lane's sums are scattered. By way of shared memory they leave in whole rows.
+    Result& result = *reinterpret_cast<Result*>(stages);
+    for_each_pair([&](int row, int column, float first, float second) {
+      gpu::store<2>(result.at(row, column), {T(first), T(second)});
+    });
+    gpu::barrier();
+    if (from_b.column >= breadth) return;
+    c += from_b.row * n + from_b.column;
 #pragma unroll 8
-  for (int row = from_b.row; row < height; row += from_b.step, c += from_b.step * n) {
-    gpu::store<WidthB>(c, gpu::load<WidthB>(result.at(row, from_b.column)));
+    for (int row = from_b.row; row < height; row += from_b.step, c += from_b.step * n) {
+      gpu::store<WidthB>(c, gpu::load<WidthB>(result.at(row, from_b.column)));
+    }
   }
 }

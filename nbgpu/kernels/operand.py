@@ -32,7 +32,7 @@ def instance(file: str, name: str, *arguments: Any) -> Kernel:
     return _module(file)[name][arguments]
 
 
-def launch(device: DeviceContext, kernel: Kernel, *arguments: Any, blocks: int, threads: int, **options: Any) -> None:
+def launch(device: DeviceContext, kernel: Kernel, *arguments: Any, blocks: Any, threads: int, **options: Any) -> None:
     check = "always" if device.check == "always" else "never"  # The shapes are ours, and need no watching.
     kernel._launch_for(device)(*arguments, grid_dim=blocks, block_dim=threads, check=check, **options)
 

@@ -13,13 +13,18 @@ from nbgpu.kernels.operand import WIDEST_BYTES, Operand, blank, ceiling, instanc
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.context import SESSION, DeviceContext
 from nbgpu.runtime.foreign import TO_READ
+from nbgpu.runtime.kernel import Kernel
 from nbgpu.runtime.tensor_map import TensorMap
 
-TYPES = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32)))
+FLOAT = np.dtype(np.float32)
+TYPES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16), FLOAT)
 LONGEST_SIDE = 2**31 - 1024  # The kernels count a tile past the edge in an `int`.
 HALF_BYTES, PANEL, ROWS = 2, 64, 128
 HALVES = WIDEST_BYTES // HALF_BYTES
-PAD_THREADS, MOST_PLANS = 256, 256
+THREADS, MOST_PLANS = 256, 256
+# By the size of an element: the shortest K that repays a second launch, and the shortest slice of it.
+SLICING = {2: (4096, 256), 4: (512, 64)}
+FLOAT_BLOCKS_PER_SM, MMA_BLOCKS_PER_SM, FEWEST_SLICES_OVER_TMA = 4, 2, 4
 # By a tile's columns: its stages, its panels of C for each warp, and its time relative to the others'.
 HOPPER_TILES = {256: (4, 2, 1.0), 128: (6, 2, 0.53), 64: (8, 1, 0.37)}
 # By the width of a load, for small and for large products: rows, columns, depth, stages, and warps down and across.
@@ -42,6 +47,12 @@ class Problem(NamedTuple):
 
     def tiles(self, rows: int, columns: int) -> int:
         return ceiling(self.m, rows) * ceiling(self.n, columns)
+
+    def slices(self, tiles: int, blocks_per_sm: int) -> int:
+        """Returns how many blocks should share each tile's K, so that they fill the GPU."""
+        shortest_whole, shortest_slice = SLICING[self.dtype.itemsize]
+        room = blocks_per_sm * self.device.info.sm_count // tiles
+        return max(min(room, self.k // shortest_slice), 1) if self.k >= shortest_whole else 1
 
 
 # Choosing takes longer than a product of 2048 does, so a call that is like an earlier one takes its plan.
@@ -104,28 +115,44 @@ def _choose(problem: Problem) -> Multiply:
         raise ArgumentError(f"matmul of {dtype} needs sm_80 or newer, but the {device.info.name} is sm_75")
     would_pad_much = (a_width < HALVES and k < PANEL) or (b_width < HALVES and n < PANEL)
     with_tma = {9: _with_wgmma, 10: _with_tcgen05}.get(device.info.compute[0])
-    return with_tma(problem) if with_tma and not would_pad_much else _with_mma(problem)
+    has_few_tiles = problem.slices(problem.tiles(PANEL, ROWS), MMA_BLOCKS_PER_SM) >= FEWEST_SLICES_OVER_TMA
+    return with_tma(problem) if with_tma and not (would_pad_much or has_few_tiles) else _with_mma(problem)
 
 
 def _with_floats(problem: Problem) -> Multiply:
-    device, _, m, n, k, a_width, b_width = problem
-    side, across = (128, 8) if problem.tiles(128, 128) >= device.info.sm_count else (64, 4)
-    width = 4 if min(a_width, b_width) == 4 else 1
+    side, across = (128, 8) if problem.tiles(128, 128) >= problem.device.info.sm_count else (64, 4)
+    width = 4 if min(problem.a_width, problem.b_width) == 4 else 1
     depth = 8 if (side, width) == (128, 1) else 16  # Single floats on their way take more registers.
-    kernel = instance("matmul_float.cu", "matmul_float", side, side, depth, 8, across, width)
-    blocks, threads = problem.tiles(side, side), side // 8 * side // across
-    return lambda a, b, out: launch(device, kernel, a, b, out, m, n, k, blocks=blocks, threads=threads)
+    tiles = problem.tiles(side, side)
+    slices = problem.slices(tiles, FLOAT_BLOCKS_PER_SM) if side == 64 else 1
+    kernel = instance("matmul_float.cu", "matmul_float", side, side, depth, 8, across, width, slices > 1)
+    return _in_slices(problem, kernel, tiles, slices, threads=side // 8 * side // across)
 
 
 def _with_mma(problem: Problem) -> Multiply:
-    device, dtype, m, n, k, a_width, b_width = problem
+    device, dtype, *_, a_width, b_width = problem
     width = min(a_width, b_width) if device.info.compute >= (8, 0) else 1  # Only wider pieces go in the background.
     is_large = problem.tiles(ROWS, ROWS) >= device.info.sm_count
     rows, columns, depth, stages, down, across = tile = MMA_TILES[width][is_large]
-    kernel = instance("matmul_mma.cu", "matmul_mma", dtype, a_width, b_width, *tile)
-    shape = {"blocks": problem.tiles(rows, columns), "threads": 32 * down * across}
+    tiles = problem.tiles(rows, columns)
+    slices = 1 if is_large else problem.slices(tiles, MMA_BLOCKS_PER_SM)
+    kernel = instance("matmul_mma.cu", "matmul_mma", dtype, FLOAT if slices > 1 else dtype, a_width, b_width, *tile)
     shared_bytes = stages * (rows + columns) * depth * HALF_BYTES
-    return lambda a, b, out: launch(device, kernel, a, b, out, m, n, k, **shape, shared_mem_bytes=shared_bytes)
+    return _in_slices(problem, kernel, tiles, slices, threads=32 * down * across, shared_mem_bytes=shared_bytes)
+
+
+def _in_slices(problem: Problem, kernel: Kernel, tiles: int, slices: int, **shape: Any) -> Multiply:
+    device, dtype, m, n, k, *_ = problem
+    if slices == 1:
+        return lambda a, b, out: launch(device, kernel, a, b, out, m, n, k, blocks=tiles, **shape)
+    add, blocks = instance("add_slices.cu", "add_slices", dtype), ceiling(m * n, THREADS)
+
+    def multiply(a: Any, b: Any, out: DeviceBuffer) -> None:
+        parts = blank(device, (slices, m, n), FLOAT)
+        launch(device, kernel, a, b, parts, m, n, k, blocks=(tiles, slices), **shape)
+        launch(device, add, parts, out, m * n, slices, blocks=blocks, threads=THREADS)
+
+    return multiply
 
 
 def _with_wgmma(problem: Problem) -> Multiply:
@@ -175,8 +202,8 @@ def _mapper(problem: Problem, rows: int, columns: int, width: int, box_rows: int
         nonlocal model
         if width < HALVES:
             original, array = array, blank(device, (rows, stride), dtype)
-            kernel, blocks = instance("pad_rows.cu", "pad_rows", dtype), ceiling(array.size // HALVES, PAD_THREADS)
-            launch(device, kernel, original, array, rows, columns, blocks=blocks, threads=PAD_THREADS)
+            kernel, blocks = instance("pad_rows.cu", "pad_rows", dtype), ceiling(array.size // HALVES, THREADS)
+            launch(device, kernel, original, array, rows, columns, blocks=blocks, threads=THREADS)
         if model is None:
             layout: dict[str, Any] = {"shape": (rows, columns), "strides": (stride, 1)}
             model = TensorMap(array, (box_rows, PANEL), swizzle=128, l2_promotion=256, **layout)._moved(None)

@@ -45,6 +45,18 @@ __device__ Corner place_tile(unsigned tile, unsigned m, unsigned n) {
   return {int(first + rest % height) * Rows, int(rest / height) * Columns};
 }
 
+struct Slice {
+  int start, length;
+};
+
+// Where tiles are too few to fill the GPU, the grid's rows share K out, in whole steps. Each makes a C of its own.
+template <int Depth>
+__device__ Slice place_slice(long long k) {
+  long long steps = (k + Depth - 1) / Depth;
+  long long start = steps * blockIdx.y / gridDim.y * Depth, end = steps * (blockIdx.y + 1) / gridDim.y * Depth;
+  return {int(start), int(min(end, k) - start)};
+}
+
 // A place in a ring of buffers. A new mbarrier counts as past the lap before, so a producer's first lap does not wait.
 template <int Size>
 struct Ring {

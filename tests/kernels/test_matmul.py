@@ -34,13 +34,24 @@ def test_any_shape_matches_numpy(device, dtype):
 def test_each_generation_has_a_kernel(simulator, spec):
     if not can_compile_for(nbgpu.set_device(spec).info.arch_name):
         pytest.skip("this GPU is newer than the compiler")
-    for shape in SHAPES[1:3]:
+    for shape in [*SHAPES[1:3], (2, 8, 4104)]:
         check(*shape, np.float16)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(2200, 2056, 72), (1100, 1031, 64)])
 def test_more_tiles_than_the_gpu_has_sms(device, m, n, k):
     check(m, n, k, np.float16)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+def test_a_small_result_with_a_long_k(device, dtype):
+    for shape in [(1, 1, 5001), (70, 136, 4104), (3, 130, 4098)]:
+        check(*shape, dtype)
+
+
+def test_slices_of_k_may_pass_the_largest_float16(device):
+    a = np.repeat(np.float16([1024, -1024, 1]), [4096, 4096, 7])
+    assert kernels.matmul(a, np.ones_like(a)) == 7
 
 
 def test_float32_keeps_every_bit(device):
