@@ -1,5 +1,6 @@
 """What the runtime needs from a device. It speaks in addresses and bytes; shapes and types stay in `runtime/`."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -38,7 +39,7 @@ class Memory(Protocol):
         """Returns a part, with bounds of its own, that keeps the whole alive."""
 
 
-Shortcut = Callable[[], int | None]
+Shortcut = functools.partial[Any]  # With no keywords.
 NamesFor = Callable[[bytes], Names]  # Takes the packed arguments of a launch.
 
 

@@ -1,6 +1,5 @@
 """Allocates a GPU's memory, and knows whose an address is."""
 
-import contextlib
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,12 +67,14 @@ class Allocator:
         garbage = self._gpu.garbage
         if self._gpu.ordered_streams:  # Only a call on the default stream would put its new users after its old ones.
             return None
-        with contextlib.suppress(IndexError):
-            for _ in range(min(len(garbage), RECENT_RELEASES)):
+        for _ in range(RECENT_RELEASES):
+            try:
                 note = garbage.pop()
-                if type(note) is Release and note.size_bytes == size_bytes and note.address not in self._lent:
-                    return Allocation(note, self._gpu)
-                garbage.appendleft(note)
+            except IndexError:
+                break
+            if type(note) is Release and note.size_bytes == size_bytes and note.address not in self._lent:
+                return Allocation(note, self._gpu)
+            garbage.appendleft(note)
         return None
 
     def allocate(self, size_bytes: int) -> GpuMemory:

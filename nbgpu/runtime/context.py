@@ -180,8 +180,8 @@ class Session:
             self._stand_in.reset(token)
 
     def get(self) -> DeviceContext:
-        if stand_in := self._stand_in.get():
-            return stand_in
+        if known := self._stand_in.get() or self._context:
+            return known
         with self._lock:
             self._context = self._context or DeviceContext()
             return self._context

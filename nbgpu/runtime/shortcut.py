@@ -3,6 +3,9 @@
 The general path checks a launch, and leaves a plan for it under the launch's shape and the likenesses of its arrays.
 A later call that finds a plan has only to pack its arguments and call the driver. Anything else, including any value
 that does not fit, falls back to the general path, which does the explaining.
+
+Each step here shows in a launch's time. So `__class__` stands for `type`, and the commonest launches find their plans
+in nested dictionaries, which takes less than making and hashing a tuple.
 """
 
 import contextlib
@@ -16,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from nbgpu.backend import Backend
+from nbgpu.backend import Backend, Shortcut
 from nbgpu.compiler.build import Entry
 from nbgpu.compiler.cpp_types import Pointer, Scalar, Struct
 from nbgpu.errors import Error
@@ -25,12 +28,14 @@ from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.foreign import TO_READ, TO_WRITE, Glance
 from nbgpu.runtime.tensor_map import TensorMap, encoded
 
-MOST_PLANS = 1024
+MOST_PLANS, SHAPE_PARTS = 1024, 3
+RECENT_MAPS = 16
 MISSING = object()
 CODES = {"i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q", "b1": "?"}
 CODES |= {"f2": "e", "f4": "f", "f8": "d"}
 # `struct` itself refuses an integer that does not fit, but would take a truth value or a float from anything.
-CONDITIONS = {"?": "({0} is True or {0} is False)"} | dict.fromkeys("efd", "(type({0}) is float or type({0}) in reals)")
+CONDITIONS = dict.fromkeys("efd", "({0}.__class__ is float or type({0}) in reals)")
+CONDITIONS |= {"?": "({0} is True or {0} is False)"}
 POINTER, MAP = ARRAYS = ("8s", f"{MAP_BYTES}s")
 REALS = frozenset({float, int, np.float16, np.float32, np.float64})
 
@@ -41,18 +46,19 @@ def launch({parameters}*extra, grid_dim=None, block_dim=None, shared_mem_bytes=0
             if not ({conditions}):
                 raise TypeError  # Before `pack`, which would warn of a complex number.
             if {all_buffers} and not named:
-                arguments, go, seen, {bounds} = local.plans[grid_dim, block_dim, shared_mem_bytes, {likenesses}]
+                {plan} = local.nested[grid_dim][block_dim][shared_mem_bytes]{likenesses}
                 pack(arguments, 0, {buffer_values})
             else:
                 {glances}
                 key = (grid_dim, block_dim, shared_mem_bytes, {keys} *named.items())
-                arguments, go, seen, {bounds} = local.plans[key]
+                {plan} = local.plans[key]
                 pack(arguments, 0, {values})
-            is_known = {in_bounds} or ({integers}) in seen
+            if not ({in_bounds} or ({integers}) in seen):
+                raise LookupError
         except Exception:
             pass
         else:
-            if is_known and not go():
+            if not call(*bound):
                 return
         given = [value for value in ({names}) if value is not MISSING]
         general([*given, *extra], named, grid_dim, block_dim, shared_mem_bytes)
@@ -66,16 +72,9 @@ General = Callable[[Sequence[Any], Mapping[str, Any], Any, Any, Any], None]
 ALL_PATHS: "weakref.WeakSet[FastPath]" = weakref.WeakSet()
 
 
-class Plans(threading.local):
-    """Each thread packs into memory of its own, since the driver reads it with the interpreter's lock released."""
-
-    def __init__(self) -> None:
-        self.plans: dict[tuple[Any, ...], tuple[Any, ...]] = {}
-
-
 def forget_plans() -> None:
     for path in list(ALL_PATHS):
-        path.scope["local"] = Plans()
+        path.scope["local"] = threading.local()
 
 
 class FastPath:
@@ -89,7 +88,8 @@ class FastPath:
         self.scope: dict[str, Any] = {"__name__": __name__, "MISSING": MISSING, "Error": Error, "reals": REALS}
         self.scope |= {f"argument_{index}_glances": glances for index, glances in self._arrays.items()}
         self.scope["DeviceBuffer"] = DeviceBuffer
-        self.scope |= {"local": Plans(), "pack": struct.Struct(layout).pack_into, "general": general}
+        # Each thread packs into memory of its own, since the driver reads it with the interpreter's lock released.
+        self.scope |= {"local": threading.local(), "pack": struct.Struct(layout).pack_into, "general": general}
         exec(_write_function(tuple(codes)), self.scope)
         self.launch: Callable[..., None] = self.scope["launch"]
         ALL_PATHS.add(self)
@@ -107,15 +107,18 @@ class FastPath:
         self,
         key: tuple[Any, ...],
         arguments: bytearray,
-        go: object,
+        go: Shortcut,
         seen: object,
         ranges: Sequence[tuple[float, float]],
     ) -> None:
         """The plan holds for the integer arguments that are in `ranges`, and for the combinations of them in `seen`."""
-        plans = self.scope["local"].plans
-        if len(plans) >= MOST_PLANS:
-            plans.clear()
-        plans[key] = (arguments, go, seen, *(bound for pair in ranges for bound in pair))
+        local = self.scope["local"]
+        if not hasattr(local, "plans") or len(local.plans) >= MOST_PLANS:
+            local.plans, local.nested = {}, {}
+        local.plans[key] = (arguments, go.func, go.args, go, seen, *(bound for pair in ranges for bound in pair))
+        if len(key) == SHAPE_PARTS + len(self._arrays):  # It has no options.
+            branch = functools.reduce(lambda branch, part: branch.setdefault(part, {}), key[:-1], local.nested)
+            branch[key[-1]] = local.plans[key]
 
 
 def _code(kind: object) -> str:
@@ -131,9 +134,15 @@ def _glances(entry: Entry, index: int, backend: Backend) -> Mapping[type, Glance
         return TO_READ if kind.is_const else TO_WRITE
     arrays = TO_WRITE if use_of(entry.build.binary.program, entry.function, index, 0).may_be_written else TO_READ
 
+    recent: dict[tuple[str, bytes], bytes] = {}  # Quicker than `encoded`, which hashes the whole tiling.
+
     def glance(map: TensorMap) -> tuple[object, bytes]:
         likeness, address = arrays[type(map._array)](map._array)
-        return (likeness, map._likeness), encoded(backend, map._tiling, int.from_bytes(address, "little"))
+        if not (content := recent.get((map._likeness, address))):
+            if len(recent) >= RECENT_MAPS:
+                recent.clear()
+            content = recent[map._likeness, address] = encoded(backend, map._tiling, int.from_bytes(address, "little"))
+        return (likeness, map._likeness), content
 
     return {TensorMap: glance}
 
@@ -143,7 +152,7 @@ def _write_function(codes: tuple[str, ...]) -> CodeType:
     names = [f"argument_{index}" for index in range(len(codes))]
     arrays = [name for name, code in zip(names, codes) if code in ARRAYS]
     integers = [name for name, code in zip(names, codes) if code and code in "bBhHiIqQ?"]
-    all_buffers = " and ".join(f"type({name}) is DeviceBuffer" for name in arrays) or "True"
+    all_buffers = " and ".join(f"{name}.__class__ is DeviceBuffer" for name in arrays) or "True"
 
     def listed(pattern: str, subjects: Sequence[str]) -> str:
         return "".join(pattern.format(name) + ", " for name in subjects)
@@ -152,8 +161,8 @@ def _write_function(codes: tuple[str, ...]) -> CodeType:
         parameters=listed("{}=MISSING", names) + ("/, " if names else ""),
         names=listed("{}", names),
         all_buffers="False" if MAP in codes else all_buffers,
-        bounds=listed("{0}_low, {0}_high", integers),
-        likenesses=listed("{}._likeness", arrays),
+        plan="arguments, call, bound, kept_alive, seen, " + listed("{0}_low, {0}_high", integers),
+        likenesses="".join(f"[{name}._likeness]" for name in arrays),
         buffer_values=", ".join(f"{name}._packed_address" if name in arrays else name for name in names),
         glances="; ".join(f"{name}_key, {name}_address = {name}_glances[type({name})]({name})" for name in arrays),
         keys=listed("{}_key", arrays),

@@ -38,6 +38,8 @@ class TensorMap:
     swizzle_atom: from sm_100, a swizzle of 128 may move 32 or 64 bytes as one.
     """
 
+    __slots__ = ("__weakref__", "_array", "_dtype", "_likeness", "_span", "_strides", "_tiling")
+
     @entry_point
     def __init__(
         self,
@@ -146,7 +148,8 @@ class TensorMap:
     def _moved(self, array: Any) -> "TensorMap":
         """Like `over`, but quick. A launch still checks the array's size and alignment."""
         twin = object.__new__(TensorMap)
-        twin.__dict__ = self.__dict__ | {"_array": array}
+        twin._array, twin._dtype, twin._likeness = array, self._dtype, self._likeness
+        twin._span, twin._strides, twin._tiling = self._span, self._strides, self._tiling
         return twin
 
     def _check_box(self) -> None:
