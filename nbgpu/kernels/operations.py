@@ -1,7 +1,9 @@
 """Picks each kernel's types and launch shape."""
 
+import functools
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -9,8 +11,10 @@ import numpy as np
 
 from nbgpu.dtypes import DType
 from nbgpu.errors import ArgumentError, entry_point
-from nbgpu.kernels.operand import WIDEST_BYTES, Operand, blank, ceiling, instance, launch
-from nbgpu.runtime.context import context
+from nbgpu.kernels.operand import WIDEST_BYTES, Operand
+from nbgpu.kernels.plans import MOST_PLANS, Place, Plan, ceiling, compute, instance
+from nbgpu.runtime.buffer import DeviceBuffer
+from nbgpu.runtime.context import DeviceContext, context
 from nbgpu.runtime.scalars import describe
 
 FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
@@ -25,62 +29,25 @@ RANDOM_STEPS = 4
 @entry_point
 def sum(x: Any) -> Any:
     """Returns the sum of all elements, in the type that NumPy gives it. The bits are the same on every run."""
-    operand = Operand(x)
-    total, result = _sum_types("sum", operand.dtype)
-
-    def add(values: Any, dtype: DType, count: int, most_blocks: int) -> Any:
-        tile = SUM_THREADS * SUM_LOADS * WIDEST_BYTES // dtype.itemsize
-        blocks = min(max(ceiling(count, tile), 1), most_blocks)
-        out = blank(operand.device, *(((blocks,), total) if blocks > 1 else ((), result)))
-        kernel = instance("sum.cu", "sum", dtype, total, out.dtype, SUM_THREADS, SUM_LOADS)
-        launch(operand.device, kernel, values, out, count, blocks=blocks, threads=SUM_THREADS)
-        return add(out, total, blocks, 1) if blocks > 1 else out
-
-    return operand.result(add(operand.argument, operand.dtype, operand.size, SUM_BLOCKS))
+    return compute(_plan_sum, (x,))
 
 
 @entry_point
 def prefix_sum(x: Any) -> Any:
     """Returns the running sums of the flattened array, as `np.cumsum` does. The bits are the same on every run."""
-    operand = Operand(x)
-    device, (total, result) = operand.device, _sum_types("prefix_sum", operand.dtype)
-    out, items = blank(device, (operand.size,), result), SCAN_BYTES_PER_THREAD // total.itemsize
-    if tiles := ceiling(operand.size, SCAN_THREADS * items):
-        nodes = tiles + tiles // (WARP - 1)
-        scratch = blank(device, (1 + nodes * total.itemsize // 4,), np.dtype(np.uint64))
-        device.enqueue_memset(scratch)
-        kernel = instance("prefix_sum.cu", "prefix_sum", operand.dtype, total, result, SCAN_THREADS, items)
-        ahead = device.info.l2_bytes // SCAN_SHARE_OF_L2 // (SCAN_THREADS * SCAN_BYTES_PER_THREAD)
-        ahead *= ahead > device.info.sm_count  # Any nearer, and the tile would be on its way already.
-        launch(device, kernel, operand.argument, out, operand.size, scratch, ahead, blocks=tiles, threads=SCAN_THREADS)
-    return operand.result(out)
+    return compute(_plan_prefix_sum, (x,))
 
 
 @entry_point
 def transpose(x: Any) -> Any:
     """Returns a matrix with its rows and columns swapped, in new memory."""
-    operand = Operand(x)
-    size_bytes = operand.dtype.itemsize
-    if len(operand.shape) > 2:
-        raise ArgumentError(f"transpose needs a matrix, but got shape {operand.shape}")
-    if size_bytes not in TRANSPOSE_SIDES or operand.dtype.kind in "OSU" or operand.dtype.names:
-        raise ArgumentError(f"transpose needs numbers, but got {operand.dtype}")
-    out = blank(operand.device, operand.shape[::-1], operand.dtype)
-    if len(operand.shape) < 2 or min(operand.shape) <= 1:
-        operand.device.enqueue_copy(out.reshape(operand.shape), operand.argument)
-        return operand.result(out)
-    (rows, columns), side = operand.shape, TRANSPOSE_SIDES[size_bytes]
-    word = np.dtype(f"u{size_bytes}" if size_bytes < WIDEST_BYTES else np.complex128)
-    kernel = instance("transpose.cu", "transpose", word, side, operand.width(rows, columns), THREADS)
-    blocks = ceiling(rows, side) * ceiling(columns, side)
-    launch(operand.device, kernel, operand.argument, out, rows, columns, blocks=blocks, threads=THREADS)
-    return operand.result(out)
+    return compute(_plan_transpose, (x,))
 
 
 @entry_point
 def softmax(x: Any) -> Any:
     """Returns `exp(x)`, scaled so that it sums to one along the last axis."""
-    return _along_rows("softmax", Operand(x))
+    return compute(_plan_softmax, (x,))
 
 
 @entry_point
@@ -88,7 +55,7 @@ def layer_norm(x: Any, *, epsilon: float = 1e-5) -> Any:
     """Returns `(x - mean) / sqrt(variance + epsilon)` along the last axis."""
     if not isinstance(epsilon, numbers.Real) or not epsilon >= 0:
         raise ArgumentError(f"epsilon must be a number that is not negative, but got {describe(epsilon)}")
-    return _along_rows("layer_norm", Operand(x), epsilon)
+    return compute(_plan_layer_norm, (x,), epsilon)
 
 
 @entry_point
@@ -99,32 +66,107 @@ def random_uniform(shape: Any, seed: int, dtype: Any = np.float32) -> Any:
     device = context()
     out = device.enqueue_create_buffer(shape, dtype)
     _working_type("random_uniform", out.dtype)
-    bits, numbers_per_step = int(ml_dtypes.finfo(out.dtype).nmant) + 1, 2 if out.dtype == np.float64 else 4
-    if blocks := ceiling(out.size, THREADS * RANDOM_STEPS * numbers_per_step):
-        kernel = instance("random_uniform.cu", "random_uniform", out.dtype, bits, THREADS, RANDOM_STEPS)
-        launch(device, kernel, out, out.size, int(seed), blocks=blocks, threads=THREADS)
+    if size := out.size:
+        _randomizer(device, size, out.dtype)(out, size, int(seed))
     return out
 
 
-def _along_rows(name: str, operand: Operand, *more: Any) -> Any:
-    real = _working_type(name, operand.dtype)
-    if not operand.shape:
+@functools.lru_cache(maxsize=MOST_PLANS)
+def _randomizer(device: DeviceContext, size: int, dtype: DType) -> Callable[..., None]:
+    bits, numbers_per_step = int(ml_dtypes.finfo(dtype).nmant) + 1, 2 if dtype == np.float64 else 4
+    kernel = instance("random_uniform.cu", "random_uniform", dtype, bits, THREADS, RANDOM_STEPS)
+    return Place(device).launcher(kernel, ceiling(size, THREADS * RANDOM_STEPS * numbers_per_step), THREADS)
+
+
+def _plan_sum(place: Place, x: Operand) -> Plan:
+    total, result = _sum_types("sum", x.dtype)
+
+    def plan(dtype: DType, count: int, most_blocks: int) -> Plan:
+        tile = SUM_THREADS * SUM_LOADS * WIDEST_BYTES // dtype.itemsize
+        blocks = min(max(ceiling(count, tile), 1), most_blocks)
+        shape, out_type = ((blocks,), total) if blocks > 1 else ((), result)
+        kernel = instance("sum.cu", "sum", dtype, total, out_type, SUM_THREADS, SUM_LOADS)
+        add = _one_launch(place.allocator(shape, out_type), place.launcher(kernel, blocks, SUM_THREADS), count)
+        if blocks == 1:
+            return add
+        finish = plan(total, blocks, 1)
+        return lambda values: finish(add(values))
+
+    return plan(x.dtype, x.size, SUM_BLOCKS)
+
+
+def _plan_prefix_sum(place: Place, x: Operand) -> Plan:
+    size, (total, result) = x.size, _sum_types("prefix_sum", x.dtype)
+    new, items = place.allocator((size,), result), SCAN_BYTES_PER_THREAD // total.itemsize
+    if not size:
+        return lambda _: new()
+    tiles = ceiling(size, SCAN_THREADS * items)
+    words = 1 + (tiles + tiles // (WARP - 1)) * total.itemsize // 4
+    new_scratch = place.allocator((words,), np.dtype(np.uint64))
+    clear = place.launcher(instance("prefix_sum.cu", "clear"), ceiling(words, THREADS), THREADS)
+    kernel = instance("prefix_sum.cu", "prefix_sum", x.dtype, total, result, SCAN_THREADS, items)
+    scan = place.launcher(kernel, tiles, SCAN_THREADS)
+    ahead = place.info.l2_bytes // SCAN_SHARE_OF_L2 // (SCAN_THREADS * SCAN_BYTES_PER_THREAD)
+    ahead *= ahead > place.info.sm_count  # Any nearer, and the tile would be on its way already.
+
+    def run(values: Any) -> DeviceBuffer:
+        out, scratch = new(), new_scratch()
+        clear(scratch, words)
+        scan(values, out, size, scratch, ahead)
+        return out
+
+    return run
+
+
+def _plan_transpose(place: Place, x: Operand) -> Plan:
+    shape, size_bytes = x.shape, x.dtype.itemsize
+    if len(shape) > 2:
+        raise ArgumentError(f"transpose needs a matrix, but got shape {shape}")
+    if size_bytes not in TRANSPOSE_SIDES or x.dtype.kind in "OSU" or x.dtype.names:
+        raise ArgumentError(f"transpose needs numbers, but got {x.dtype}")
+    new = place.allocator(shape[::-1], x.dtype)
+
+    def copy(values: Any) -> DeviceBuffer:
+        place.device.enqueue_copy((out := new()).reshape(shape), values)
+        return out
+
+    if len(shape) < 2 or min(shape) <= 1:
+        return copy
+    (rows, columns), side = shape, TRANSPOSE_SIDES[size_bytes]
+    word = np.dtype(f"u{size_bytes}" if size_bytes < WIDEST_BYTES else np.complex128)
+    kernel = instance("transpose.cu", "transpose", word, side, x.width(rows, columns), THREADS)
+    return _one_launch(new, place.launcher(kernel, ceiling(rows, side) * ceiling(columns, side), THREADS), *shape)
+
+
+def _plan_rows(name: str, place: Place, x: Operand) -> Plan:
+    real = _working_type(name, x.dtype)
+    if not x.shape:
         raise ArgumentError(f"{name} works along the last axis, but got a single number")
-    out = blank(operand.device, operand.shape, operand.dtype)
-    if not operand.size:
-        return operand.result(out)
-    rows, columns = math.prod(operand.shape[:-1]), operand.shape[-1]
-    width, items = operand.width(columns), ROW_BYTES_PER_THREAD // real.itemsize
+    new = place.allocator(x.shape, x.dtype)
+    if not x.size:
+        return lambda *_: new()
+    rows, columns = math.prod(x.shape[:-1]), x.shape[-1]
+    width, items = x.width(columns), ROW_BYTES_PER_THREAD // real.itemsize
     is_long = columns > 2 * items * MOST_THREADS
-    if not is_long and (columns > items * MOST_THREADS or operand.dtype != real):
+    if not is_long and (columns > items * MOST_THREADS or x.dtype != real):
         items *= 2
     items = min(items, _power_of_two(columns))
     team = min(ceiling(columns, items), MOST_THREADS)
     lanes = _power_of_two(team) if team <= WARP else 0
     blocks, threads = (ceiling(rows * lanes, THREADS), THREADS) if lanes else (rows, ceiling(team, WARP) * WARP)
-    kernel = instance("rows.cu", name, operand.dtype, real, width, items // width, lanes, is_long)
-    launch(operand.device, kernel, operand.argument, out, rows, columns, *more, blocks=blocks, threads=threads)
-    return operand.result(out)
+    kernel = instance("rows.cu", name, x.dtype, real, width, items // width, lanes, is_long)
+    return _one_launch(new, place.launcher(kernel, blocks, threads), rows, columns)
+
+
+_plan_softmax, _plan_layer_norm = (functools.partial(_plan_rows, name) for name in ("softmax", "layer_norm"))
+
+
+def _one_launch(new: Callable[[], DeviceBuffer], launch: Callable[..., None], *sizes: int) -> Plan:
+    def run(values: Any, *numbers: Any) -> DeviceBuffer:
+        launch(values, out := new(), *sizes, *numbers)
+        return out
+
+    return run
 
 
 def _working_type(name: str, dtype: DType, wanted: str = "floats") -> DType:

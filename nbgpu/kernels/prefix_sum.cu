@@ -48,7 +48,11 @@ __device__ Total look_back(Word* tree, unsigned tile) {
   return is_earlier ? sibling : 0;
 }
 
-// `scratch` is zeroed: a ticket counter, and then the tree.
+__global__ void clear(Word* scratch, int count) {
+  if (int index = gpu::global_idx().x; index < count) scratch[index] = 0;
+}
+
+// `scratch` is cleared: a ticket counter, and then the tree.
 template <typename T, typename Total, typename Out, int Threads, int Items>
 __global__ void __launch_bounds__(Threads, 3)
     prefix_sum(const T* x, Out* out, long long count, Word* scratch, int tiles_ahead) {

@@ -179,6 +179,26 @@ def test_library_kernels_take_tensors(device, place):
     assert np.asarray(nbgpu.kernels.transpose(x)).tolist() == x.T.tolist()
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (nbgpu.kernels.sum, torch.sum),
+        (nbgpu.kernels.prefix_sum, lambda x: x.cumsum(0)),
+        (lambda x: nbgpu.kernels.matmul(x, x), lambda x: x @ x),
+    ],
+)
+def test_pytorchs_graph_holds_every_step_of_a_library_kernel(gpu, ours, theirs):
+    x, graph = torch.ones(100_000, device="cuda"), torch.cuda.CUDAGraph()
+    ours(x)
+    with torch.cuda.graph(graph):
+        result = ours(x)
+    for value in (2, 3):
+        x.fill_(value)
+        graph.replay()
+        torch.cuda.synchronize()
+        np.testing.assert_array_equal(result.to_numpy(), theirs(x).cpu().numpy())
+
+
 @pytest.mark.parametrize(("name", "same"), [("float32", np.float32), ("bfloat16", ml_dtypes.bfloat16)])
 def test_its_types_serve_wherever_numpys_do(device, kernels, name, same):
     assert kernels.twice[getattr(torch, name)] is kernels.twice[same]

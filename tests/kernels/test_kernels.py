@@ -1,3 +1,5 @@
+import weakref
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -85,6 +87,24 @@ def test_a_buffer_gives_a_buffer_even_if_it_is_empty_or_misaligned(device):
     assert_close(kernels.softmax(view).to_numpy(), softmax, x[1:].reshape(8, 12))
     np.testing.assert_array_equal(kernels.transpose(view).to_numpy(), x[1:].reshape(8, 12).T)
     assert kernels.layer_norm(view[:0]).to_numpy().shape == (0, 12)
+
+
+@pytest.mark.parametrize("reference", [np.sum, np.cumsum, np.transpose, softmax, layer_norm])
+def test_repeat_calls_use_their_own_buffers_and_keep_none(device, reference):
+    function = getattr(kernels, reference.__name__.replace("cumsum", "prefix_sum"))
+    for seed, (shape, skip) in enumerate([((72, 128), 0)] * 3 + [((72, 128), 1), ((128, 72), 0)]):
+        x = np.random.default_rng(seed).integers(-3, 4, shape).astype(np.float32)
+        buffer = device.to_device(np.r_[np.zeros(skip, np.float32), x.ravel()])[skip:].reshape(shape)
+        result = function(buffer)
+        np.testing.assert_allclose(result.to_numpy(), reference(x), rtol=1e-5, atol=1e-6)
+        references = [weakref.ref(buffer), weakref.ref(result)]
+        del buffer, result
+        assert [alive() for alive in references] == [None, None]
+
+
+def test_each_call_has_its_own_epsilon(device):
+    x = device.to_device(np.float32([-1, 1]))
+    assert [kernels.layer_norm(x, epsilon=epsilon)[1] for epsilon in (0, 3, 15)] == pytest.approx([1, 0.5, 0.25])
 
 
 def test_lists_strided_and_swapped_arrays_give_what_plain_ones_do(device):
