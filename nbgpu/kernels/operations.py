@@ -22,6 +22,7 @@ THREADS, MOST_THREADS, WARP = 256, 1024, 32
 SUM_THREADS, SUM_LOADS, SUM_BLOCKS = 512, 4, 8192
 SCAN_THREADS, SCAN_BYTES_PER_THREAD, SCAN_SHARE_OF_L2 = 256, 256, 4
 ROW_BYTES_PER_THREAD = 64
+ROW_THREADS = 512  # Past this, each takes twice as much, so that an SM still holds two rows.
 TRANSPOSE_SIDES = {1: 128, 2: 128, 4: 64, 8: 32, 16: 32}  # By the size of an element.
 RANDOM_STEPS = 4
 
@@ -147,9 +148,10 @@ def _plan_rows(name: str, place: Place, x: Operand) -> Plan:
         return lambda *_: new()
     rows, columns = math.prod(x.shape[:-1]), x.shape[-1]
     width, items = x.width(columns), ROW_BYTES_PER_THREAD // real.itemsize
-    is_long = columns > 2 * items * MOST_THREADS
-    if not is_long and (columns > items * MOST_THREADS or x.dtype != real):
-        items *= 2
+    growth = 1 if (name, real) == ("softmax", np.float64) else 2  # Its powers leave no registers to spare.
+    is_long = columns > growth * items * MOST_THREADS
+    if not is_long and (columns > items * ROW_THREADS or x.dtype != real):
+        items *= growth
     items = min(items, _power_of_two(columns))
     team = min(ceiling(columns, items), MOST_THREADS)
     lanes = _power_of_two(team) if team <= WARP else 0

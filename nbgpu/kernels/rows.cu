@@ -51,13 +51,15 @@ class Row {
 
  private:
   __device__ static int team() { return Lanes ? Lanes : blockDim.x; }
-  __device__ static int place(int i) { return ((Lanes ? threadIdx.x % team() : threadIdx.x) + i * team()) * Width; }
-  __device__ int left(long long done) const { return min(size_ - done, 1LL << 30); }
+  // Each warp takes one run of the row, so that a thread's vectors lie a constant apart and share one address.
+  static constexpr int lanes = Lanes ? Lanes : gpu::warp_size, step = lanes * Width;
+  __device__ static int place() { return (Lanes ? 0 : threadIdx.x / lanes * Loads * step) + threadIdx.x % lanes * Width; }
+  __device__ int left(long long done) const { return int(min(size_ - done, 1LL << 30)) - place(); }
 
   __device__ void load(long long done) {
 #pragma unroll
     for (int i = 0; i < Loads; i++) {
-      if (place(i) < left(done)) held_[i] = gpu::load<Width>(x_ + done + place(i));
+      if (i * step < left(done)) held_[i] = gpu::load<Width>(x_ + done + place() + i * step);
     }
   }
 
@@ -67,7 +69,7 @@ class Row {
     do {
       if (IsLong) load(done);
 #pragma unroll
-      for (int i = 0; i < Loads; i++) visit(held_[i], done + place(i), place(i) < left(done));
+      for (int i = 0; i < Loads; i++) visit(held_[i], done + place() + i * step, i * step < left(done));
     } while (IsLong && (done += team() * Loads * Width) < size_);
   }
 
