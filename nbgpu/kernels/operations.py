@@ -148,7 +148,7 @@ def _plan_rows(name: str, place: Place, x: Operand) -> Plan:
         return lambda *_: new()
     rows, columns = math.prod(x.shape[:-1]), x.shape[-1]
     width, items = x.width(columns), ROW_BYTES_PER_THREAD // real.itemsize
-    growth = 1 if (name, real) == ("softmax", np.float64) else 2  # Its powers leave no registers to spare.
+    growth = 1 if name == "softmax" and real == np.float64 else 2  # Its powers leave no registers to spare.
     is_long = columns > growth * items * MOST_THREADS
     if not is_long and (columns > items * ROW_THREADS or x.dtype != real):
         items *= growth
