@@ -43,11 +43,8 @@ class Place:
         return lambda: DeviceBuffer(backend, backend.allocate(size_bytes), shape, dtype)
 
     def launcher(self, kernel: Kernel, blocks: Any, threads: int, **options: Any) -> Callable[..., None]:
-        device = self.device
-        # The shapes are ours, and need no watching.
-        launch = kernel._prepare(device._backend, None, lambda: "always" if device.check == "always" else "never")
         options |= {"stream": self.stream} if self.stream else {}
-        return functools.partial(launch, grid_dim=blocks, block_dim=threads, **options)
+        return functools.partial(_launch_for(kernel, self.device), grid_dim=blocks, block_dim=threads, **options)
 
 
 def compute(planner: Callable[..., Plan], arrays: tuple[Any, ...], *numbers: Any) -> Any:
@@ -74,6 +71,12 @@ def instance(file: str, name: str, *arguments: Any) -> Kernel:
 
 def ceiling(count: int, size: int) -> int:
     return -(-count // size)
+
+
+@functools.lru_cache(maxsize=MOST_PLANS)
+def _launch_for(kernel: Kernel, device: DeviceContext) -> Callable[..., None]:
+    """Like the kernel's own, but checked only on request: the shapes are ours, and need no watching."""
+    return kernel._prepare(device._backend, None, lambda: "always" if device.check == "always" else "never")
 
 
 def _likeness(planner: object, arrays: tuple[Any, ...]) -> object:
