@@ -1,5 +1,7 @@
 """Guards that were moved out of a loop, or merged, still pass exactly the accesses that are inside."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -25,6 +27,17 @@ __global__ void search(const int* x, int* out, int wanted) {
   while (x[i] != wanted) i++;
   *out = i;
 }
+__global__ void along(gpu::Tensor<const int, 2> x, int* out, int first, int step, int count) {
+  int sum = 0;
+  for (int i = 0; i < count; i++) sum += x(1, first + i * step);
+  *out = sum;
+}
+__global__ void around(gpu::Tensor<const int, 1> x, int* out, unsigned first, int count) {
+  int sum = 0;
+  #pragma unroll 1
+  for (int i = 0; i < count; i++) sum += x((first + i) - 0xfffffff0ll);
+  *out = sum;
+}
 __global__ void neighbors(const int* x, int* out, int i) { *out = x[i] + x[i + 2] + x[i - 1]; }
 }"""
 ONE = {"grid_dim": 1, "block_dim": 1, "check": "always"}
@@ -35,9 +48,9 @@ def module():
     return nbgpu.compile(SOURCE)
 
 
-@pytest.mark.parametrize("name", ["walk", "wrap", "search"])
+@pytest.mark.parametrize("name", ["walk", "wrap", "search", "along", "around"])
 def test_these_loops_lose_all_their_guards(module, name):
-    survey = Survey(parse(module.walk.ptx), name, (0, 8))
+    survey = Survey(parse(module.walk.ptx), name, (0, module[name].entry().function.parameter_offsets[1]))
     guards = survey.guards[survey.kernel]
     loops = list(find_loops(survey.kernel, survey.flows[survey.kernel], guards))
     assert loops and all(loop.hoisted == guards.keys() & set(loop.indices) for loop in loops)
@@ -48,7 +61,7 @@ def outcome(kernel, x, *scalars):
     try:
         kernel(x, out, *scalars, **ONE)
     except nbgpu.OutOfBounds as error:
-        return str(error).split()[2].rstrip(",")
+        return re.search(r"x[(\[].*?[)\]]", str(error))[0]
     return out[0]
 
 
@@ -63,6 +76,19 @@ class TestEdges:
         assert outcome(module.walk, x, first, step, inside) == indices[:inside].sum()
         for count in range(inside + 1, min(inside + 6, 70), 2):
             assert outcome(module.walk, x, first, step, count) == f"x[{indices[inside]}]"
+
+    @pytest.mark.parametrize(("first", "step"), [(0, 1), (3, 2), (52, -1), (50, -3)])
+    def test_a_walk_along_an_axis_ends_there_though_the_array_goes_on(self, module, first, step):
+        x, indices = np.arange(9 * 53, dtype=np.int32).reshape(9, 53), first + step * np.arange(70)
+        inside = int(np.count_nonzero((indices >= 0) & (indices < 53)))
+        assert outcome(module.along, x, first, step, inside) == x[1, indices[:inside]].sum()
+        for count in range(inside + 1, inside + 10, 2):
+            assert outcome(module.along, x, first, step, count) == f"x(1, {indices[inside]})"
+
+    def test_a_tensors_index_that_wraps_is_not_taken_to_go_on(self, module):
+        x = np.ones(64, np.int32)
+        assert outcome(module.around, x, 0xFFFFFFF0, 16) == 16
+        assert outcome(module.around, x, 0xFFFFFFF0, 17) == f"x({-0xFFFFFFF0})"
 
     def test_an_index_that_wraps_is_not_taken_to_go_on(self, module):
         x = np.ones(64, np.int8)

@@ -1,13 +1,14 @@
 """Moves guards out of innermost loops, by loop versioning: such a loop gets a second copy that lacks them.
 
 An address that grows by the same stride in every pass stays inside its array for a number of passes that one division
-gives. After each pass of the guarded loop, a thread works that number out, and spends so many passes in the fast copy.
-The trip count is never needed: a loop that would overrun returns to its guarded copy just in time to be caught there.
+gives, and so does a tensor's index inside its axis. After each pass of the guarded loop, a thread works that number
+out, and spends so many passes in the fast copy. The trip count is never needed: a loop that would overrun returns to
+its guarded copy just in time to be caught there.
 """
 
 import collections
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from nbgpu.ptx.analysis.dominators import FlowGraph, branch_targets
@@ -15,6 +16,7 @@ from nbgpu.ptx.guards.accesses import ORDINARY
 from nbgpu.ptx.guards.merging import SimpleAccess, Span, aligned, member_at, span_test, spans_of
 from nbgpu.ptx.guards.spelling import load_address, spell
 from nbgpu.ptx.guards.survey import Guards
+from nbgpu.ptx.indices import OPCODE, IndexCheck
 from nbgpu.ptx.opcode import type_bytes
 from nbgpu.ptx.program import Function
 from nbgpu.ptx.syntax import Address, Immediate, Instruction, Operand, Register, Symbol
@@ -22,7 +24,7 @@ from nbgpu.ptx.syntax import Address, Immediate, Instruction, Operand, Register,
 MOST_PASSES = 1024  # In the fast copy, between two polls.
 MOST_SPANS, DEEPEST_TERM = 32, 64
 # Threads in different copies of a barrier or a shuffle would not meet.
-COPYABLE = (*ORDINARY, "bra", "ret", "exit", "tex", "nbgpu.index")
+COPYABLE = (*ORDINARY, "bra", "ret", "exit", "tex", OPCODE)
 LINEAR = re.compile(r"(mov|cvta(\.to)?\.\w+|add|sub|shl|neg|(mul|mad)\.(lo|wide)|cvt\.[su](32|64))\.[bsu](32|64)")
 
 
@@ -33,6 +35,13 @@ class Term(NamedTuple):
     operand: Operand
     sources: tuple[int, ...] = ()  # Places in the loop's list of terms.
     depth: int = 0
+
+
+class Axis(NamedTuple):
+    """One of a tensor's indices and its extent, as places in the loop's list of terms."""
+
+    position: int
+    extent: int
 
 
 class VersionedLoop(NamedTuple):
@@ -60,9 +69,11 @@ def find_loops(function: Function, flow: FlowGraph, guards: Guards) -> Iterator[
         if indices and is_simple and (text := _text_of(function, indices)):
             terms = _Terms(body.instructions, flow, indices)
             members = [item for index in indices if (item := member_at(body, guards, index)) and terms.is_strided(item)]
-            if groups := terms.group(members)[:MOST_SPANS]:
-                hoisted = {member.position for _, group in groups for member in group}
-                yield VersionedLoop(indices, text, hoisted, terms.entry_test(groups))
+            groups = terms.group(members)[:MOST_SPANS]
+            checks = [index for index in indices if index in guards and terms.axes_at(index)][:MOST_SPANS]
+            if hoisted := {*checks, *(member.position for _, group in groups for member in group)}:
+                axes = dict.fromkeys(axis for index in checks for axis in terms.axes_at(index))
+                yield VersionedLoop(indices, text, hoisted, terms.entry_test(groups, axes))
 
 
 def _text_of(function: Function, indices: range) -> range | None:
@@ -87,12 +98,17 @@ class _Terms:
         self._terms: list[Term] = []
         self._values: dict[str, int | None] = {}  # What each register that the pass has written holds, if known.
         self._leaves: dict[Operand, int] = {}
-        self._addresses: dict[int, int | None] = {}  # For the instructions that run in every pass.
+        # For the instructions that run in every pass: their addresses, and a tensor's indices and extents.
+        self._addresses: dict[int, int | None] = {}
+        self._axes: dict[int, list[tuple[int | None, int | None]]] = {}
         for index in indices:
             instruction = instructions[index]
             always_runs = not instruction.guard and flow.dominates(flow.block_of[index], flow.block_of[indices[-1]])
             if always_runs and instruction.address:
                 self._addresses[index] = self._value(instruction.address.base)
+            if always_runs and instruction.opcode == OPCODE:
+                _, positions, extents = IndexCheck.of(instruction)
+                self._axes[index] = list(zip(map(self._value, positions), map(self._value, extents)))
             self._values.update(dict.fromkeys(instruction.writes, self._result(instruction) if always_runs else None))
         self._widenings: list[int | None] = []
         self._is_fixed: list[bool] = []
@@ -103,9 +119,17 @@ class _Terms:
             self._widenings.append(self._count_widenings(term))
 
     def is_strided(self, member: SimpleAccess) -> bool:
-        """Two wraps of 32-bit values could hide each other, so only one such value may be widened."""
         term = self._addresses.get(member.position)
-        return term is not None and self._widenings[term] in (0, 1) and "@" not in member.access.arrays[0].symbol
+        return term is not None and self._is_linear(term) and "@" not in member.access.arrays[0].symbol
+
+    def axes_at(self, index: int) -> list[Axis]:
+        """Returns those of an index check, if all its indices are linear in the pass and all its extents are fixed."""
+        axes = []
+        for position, extent in self._axes.get(index, ()):
+            if position is None or extent is None or not (self._is_linear(position) and self._is_fixed[extent]):
+                return []
+            axes.append(Axis(position, extent))
+        return axes
 
     def group(self, members: list[SimpleAccess]) -> list[tuple[int, list[SimpleAccess]]]:
         groups: dict[int, list[SimpleAccess]] = collections.defaultdict(list)
@@ -113,23 +137,35 @@ class _Terms:
             groups[self._addresses[member.position] or 0].append(member)
         return list(groups.items())
 
-    def entry_test(self, groups: list[tuple[int, list[SimpleAccess]]]) -> str:
+    def entry_test(self, groups: list[tuple[int, list[SimpleAccess]]], axes: Collection[Axis]) -> str:
         passes = [_Pass(self._terms, self._is_fixed, name) for name in ("first", "second", "last")]
         first, second, last = passes
         second.start = lambda term: first.compute(self._next(term))
         last.start = lambda term: last.extrapolate(first.compute(term), second.compute(term))
         tests, wrap_tests = [], []
+        for position, extent in axes:
+            now, following, limit = map(
+                spell, (first.compute(position), second.compute(position), first.compute(extent))
+            )
+            tests.append(
+                _INSIDE_AXIS.format(now, following, limit) + _SAFE_PASSES.format("") * (not self._is_fixed[position])
+            )
         for term, members in groups:
             for span in spans_of(members):
                 at_first, at_second = (span._replace(address=item.address(term, span)) for item in (first, second))
                 stride = f"{load_address(at_second.address, span.space)}mov.u64 %g_value, %g_address;\n"
                 tests.append(f"{stride}{span_test(at_first)}{_SAFE_PASSES.format(aligned(span.width))}")
-            if self._widenings[term]:  # The address is linear only until the narrow value wraps.
+        for term in dict.fromkeys([*(axis.position for axis in axes), *(term for term, _ in groups)]):
+            if self._widenings[term]:  # It is linear only until the narrow value wraps.
                 expected = last.extrapolate(first.compute(term), second.compute(term))
                 bits = 8 * (type_bytes(expected.type) or 0)
                 wrap_tests.append(f"setp.eq.and.b{bits} %g_ok, {spell(last.compute(term))}, {expected.name}, %g_ok;\n")
         start = f".reg .f32 %g_real<2>; mov.pred %g_ok, 1; mov.u32 %g_passes, {MOST_PASSES - 1};\n"
         return "".join(["{ ", start, *first.code, *second.code, *tests, *last.code, *wrap_tests, "}\n"])
+
+    def _is_linear(self, term: int) -> bool:
+        """Two wraps of 32-bit values could hide each other, so only one such value may be widened."""
+        return self._widenings[term] in (0, 1)
 
     def _value(self, operand: Operand | None) -> int | None:
         match operand:
@@ -231,6 +267,11 @@ class _Pass:
         return Register(name, like.type)
 
 
+# Takes an index in the first and the second pass, and its extent. It leaves them as `span_test` leaves an address.
+_INSIDE_AXIS = """
+mov.u64 %g_address, {0}; mov.u64 %g_offset, {0}; mov.u64 %g_value, {1}; mov.u64 %g_limit, {2};
+setp.lt.and.u64 %g_ok, %g_offset, %g_limit, %g_ok;
+"""
 # Takes the second pass's address in `%g_value`. The quotient is found in floats, a little too high, and then corrected.
 _SAFE_PASSES = f"""
 sub.s64 %g_value, %g_value, %g_address; cvt.u32.u64 %g_low, %g_value; {{}}
