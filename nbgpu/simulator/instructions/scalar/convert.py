@@ -37,7 +37,7 @@ def integer_to_float(mode: str, saturates: str, result: str, source: str) -> Ope
             converted = native_type(result)(value)
             return saturate(converted) if saturates else converted
         if value.bits < 64:
-            converted = rounding.narrow(F64(value), target, mode)
+            converted = rounding.narrow((F32 if value.bits < 32 else F64)(value), target, mode)
         else:
             parts = F64(value >> 32) * 2.0**32, F64(U32(value))
             if result == "f64":  # Rounding down would make an exact zero negative.
@@ -71,7 +71,7 @@ def _converter(mode: str, modifiers: str, result: str, source: str) -> Callable[
     def convert(code: Any) -> Any:
         value = decode(code, form)
         flushes_source = "ftz" in words and source == "f32" and result != "f16"
-        wide = F64(encode(flush(value, form), form) if flushes_source else value)
+        wide = encode(flush(value, form), form) if flushes_source else value
         if mode.endswith("i"):
             wide = rounding.to_integer(wide, mode[:-1])
         if "satfinite" in words:
@@ -139,7 +139,7 @@ def from_narrow_pair(modifiers: str, result: str, source: str) -> Operation:
 @operation(rf"cvt\.(rz|rp)(\.satfinite)?\.ue8m0x2{PAIR_SOURCES}")
 def to_scale_pair(mode: str, saturates: str, source: str) -> Operation:
     def convert(code: Value) -> U8:
-        value = F32(decode(code, FORMATS[source.removesuffix("x2")]))
+        value = decode(code, FORMATS[source.removesuffix("x2")])
         magnitude = raw(abs(value))
         # The lowest code stands for 2^-127, which as a float32 is a subnormal.
         scale = select(magnitude > 0x400000, magnitude + 0x7FFFFF >> 23, 0) if mode == "rp" else magnitude >> 23

@@ -10,7 +10,7 @@ from nbgpu.simulator.codegen.table import Operation, operation, raw
 from nbgpu.simulator.instructions.scalar import rounding
 from nbgpu.simulator.instructions.scalar.formats import FORMATS, decode, encode, flush, rectify, saturate, with_sign_of
 from nbgpu.simulator.instructions.scalar.packing import pack, unpack
-from nbgpu.simulator.native import F32, F64, U64, Float, Variable, rare, select, when
+from nbgpu.simulator.native import F64, U64, Float, Variable, rare, select, when
 from nbgpu.simulator.native.c_library import MATH
 
 FLOAT = r"\.(f64|(?:f32|f16|bf16)(?:x2)?)"
@@ -83,9 +83,8 @@ def arithmetic(name: str, mode: str, flushes: str, limit: str, kind: str) -> Ope
     target = FORMATS[kind.removesuffix("x2")]
 
     def function(first: Float, second: Float) -> Float:
-        if mode in ("", "rn"):  # A double has enough digits that rounding a half twice is harmless.
-            result = PLAIN[name](first, second)
-            return result if target.bits >= 32 else rounding.narrow(result, target, "rn")
+        if mode in ("", "rn"):  # A float32 has enough digits that rounding a half twice is harmless.
+            return rounding.narrow(PLAIN[name](first, second), target, "rn")
         one, zero = type(first)(1), type(first)(0.0 if mode == "rm" else -0.0)
         sources = (first, second, zero) if name == "mul" else (first, one, second if name == "add" else -second)
         return rounding.fused(*sources, target, mode)
@@ -103,7 +102,7 @@ def fused_multiply_add(mode: str, flushes: str, limit: str, kind: str) -> Operat
 def mixed_precision(name: str, mode: str, limit: str, kind: str) -> Operation:
     plain = fused_multiply_add(mode, "", limit, "f32") if name == "fma" else arithmetic(name, mode, "", limit, "f32")
     return Operation(
-        lambda *sources: plain.compute(*(F32(decode(source, FORMATS[kind])) for source in sources)),
+        lambda *sources: plain.compute(*(decode(source, FORMATS[kind]) for source in sources)),
         ["f32"],
         [kind] * (len(plain.sources) - 1) + ["f32"],
     )

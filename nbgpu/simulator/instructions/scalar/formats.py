@@ -1,4 +1,4 @@
-"""The formats of floats. A float32 is computed as itself, and every other as a double."""
+"""The formats of floats. A double is computed as itself, and every other as a float32."""
 
 from typing import Any, NamedTuple
 
@@ -6,10 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from nbgpu.simulator.codegen.table import raw
-from nbgpu.simulator.native import F32, F64, U64, Bool, Float, Variable, integer_type, minimum, select, when
-
-DOUBLE_FRACTION_BITS, DOUBLE_MIN_EXPONENT = 52, -1022
-DOUBLE_INFINITY = 0x7FF << DOUBLE_FRACTION_BITS
+from nbgpu.simulator.native import F32, F64, U32, Bool, Float, Variable, integer_type, minimum, select, when
 
 
 class Format(NamedTuple):
@@ -39,8 +36,20 @@ class Format(NamedTuple):
         """The least magnitude that is no finite number."""
         return self.infinity if self.has_infinity else self.sign - self.has_nan
 
-    def is_ordinary(self, value: F64) -> Bool:
-        """Says whether a double is zero, or within the range of the normal numbers. Integer arithmetic serves those."""
+    @property
+    def shift(self) -> int:
+        """How many fewer bits of fraction it has than a float32."""
+        return SINGLE.fraction_bits - self.fraction_bits
+
+    @property
+    def bias(self) -> int:
+        """How much smaller the bias of its exponent is than a float32's."""
+        return self.min_exponent - SINGLE.min_exponent
+
+    def is_ordinary(self, value: F32) -> Bool:
+        """Says whether integer arithmetic on a float32's bits can round it to this format."""
+        if not self.bias:  # The two formats have the same subnormals and infinities.
+            return ~value.is_nan()
         return (value == 0) | (abs(value) >= self.smallest_normal) & (abs(value) <= self.largest)
 
 
@@ -61,39 +70,40 @@ FORMATS = {
     "e2m3": _format(ml_dtypes.float6_e2m3fn, has_infinity=False, has_nan=False),
     "e2m1": _format(ml_dtypes.float4_e2m1fn, has_infinity=False, has_nan=False),
 }
+SINGLE = FORMATS["f32"]
 
 
 def decode(code: Any, source: Format) -> Any:
     """Returns a register's value, as a float. A NaN keeps its payload."""
     if isinstance(code, Float):
         return code
-    magnitude, shift = U64(code) & source.sign - 1, DOUBLE_FRACTION_BITS - source.fraction_bits
-    # With its fields in a double's places, a number is only too small by the difference of the two biases.
-    bias, first_special = source.min_exponent - DOUBLE_MIN_EXPONENT, source.first_special
-    value = Variable(select(magnitude != 0, (magnitude << shift) + (bias << DOUBLE_FRACTION_BITS), 0))
+    if not source.bias:
+        return (U32(code) << source.shift).view(F32)
+    magnitude, first_special = U32(code) & source.sign - 1, source.first_special
+    # With its fields in a float32's places, a number is only too small by the difference of the two biases.
+    moved = magnitude << source.shift
+    value = Variable(select(magnitude != 0, moved + (source.bias << SINGLE.fraction_bits), 0))
     with when((magnitude - 1 < (1 << source.fraction_bits) - 1) | (magnitude >= first_special), unlikely=True):
-        subnormal = raw((magnitude << shift).view(F64) * 2.0**bias)
-        value.value = select(magnitude >= first_special, magnitude << shift | DOUBLE_INFINITY, subnormal)
-    return (value.value | U64(code.has(source.sign)) << 63).view(F64)
+        subnormal = raw(F32(magnitude) * 2.0 ** (source.min_exponent - source.fraction_bits))
+        value.value = select(magnitude >= first_special, moved | SINGLE.infinity, subnormal)
+    return (value.value | U32(code.has(source.sign)) << 31).view(F32)
 
 
 def encode(value: Float, target: Format, *, keeps_payload: bool = False) -> Any:
     """Takes a float that the format holds exactly. Below float64, a GPU has one NaN: every bit set but the sign."""
-    if target.bits >= 32:
-        wide = F64(value) if target.bits == 64 else F32(value)
-        if target.bits == 64 or keeps_payload:
-            return wide
-        return select(wide.is_nan(), target.sign - 1, raw(wide)).view(F32)
-    value, shift = F64(value), DOUBLE_FRACTION_BITS - target.fraction_bits
-    bias, sign = target.min_exponent - DOUBLE_MIN_EXPONENT, raw(value) >> 63 << target.bits - 1
-    magnitude = raw(value) << 1 >> shift + 1
-    code = Variable(select(magnitude != 0, magnitude - (bias << target.fraction_bits), 0) | sign)
+    if target.bits == 64:
+        return F64(value)
+    value = F32(value)
+    if target.bits == 32:
+        return value if keeps_payload else select(value.is_nan(), target.sign - 1, raw(value)).view(F32)
+    sign, magnitude = raw(value) >> 31 << target.bits - 1, raw(abs(value)) >> target.shift
+    ordinary = select(magnitude != 0, magnitude - (target.bias << target.fraction_bits), 0) | sign
+    code = Variable(ordinary if target.bias else raw(value) >> target.shift)
     with when(~target.is_ordinary(value), unlikely=True):
-        scaled = raw(abs(value) * 2.0**-bias) >> shift
+        scaled = raw(F32(F64(abs(value)) * 2.0**-target.bias)) >> target.shift
         number = (minimum(scaled, target.infinity) if target.has_infinity else scaled) | sign
-        code.value = select(
-            value.is_nan(), scaled & target.sign - 1 | sign if keeps_payload else target.sign - 1, number
-        )
+        nan = scaled & target.sign - 1 | sign if keeps_payload else target.sign - 1
+        code.value = select(value.is_nan(), nan, number)
     return integer_type(max(target.bits, 8))(code.value)
 
 
