@@ -246,6 +246,9 @@ class Backend(Protocol):
         self, destination: Array, source: Memory, stream: Stream = DEFAULT_STREAM, *, waits: bool = True
     ) -> None: ...
 
+    def read_aside(self, source: Memory) -> bytes:
+        """Reads memory that no queued work touches. It waits for nothing and raises no fault, so any thread may."""
+
     def copy(self, destination: Memory, source: Memory, stream: Stream = DEFAULT_STREAM) -> None: ...
 
     def fill(self, destination: Memory, byte: int, stream: Stream = DEFAULT_STREAM) -> None: ...

@@ -172,7 +172,15 @@ def entry_point(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
 
 def warn(warning: Warning) -> None:
     """Blames the user's call, however deep in the package this one is."""
-    level, frame = 1, sys._getframe()
+    warner()(warning)
+
+
+def warner() -> Callable[[Warning], None]:
+    """Returns a function that blames the user's current call, even later and from another thread."""
+    frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "nbgpu":
-        level, frame = level + 1, frame.f_back
-    warnings.warn(warning, stacklevel=level)
+        frame = frame.f_back
+    scope = frame.f_globals
+    place = frame.f_code.co_filename, frame.f_lineno, scope.get("__name__", "<string>")
+    registry = scope.setdefault("__warningregistry__", {})
+    return lambda warning: warnings.warn_explicit(warning, type(warning), *place, registry)

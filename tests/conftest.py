@@ -6,12 +6,14 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import hypothesis
 import pytest
 
 import nbgpu
 from nbgpu.cuda.driver import find_driver
+from nbgpu.runtime.launch import first_launch
 
 ROOT = Path(__file__).parent.parent
 HAS_GPU = find_driver().device_count > 0
@@ -32,6 +34,13 @@ def interruptible():
     """A process that a shell starts in the background ignores interrupts, and some tests end only by one."""
     with contextlib.suppress(ValueError):  # Not the main thread.
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def samples_are_waited_for():
+    """Or a first launch's warning could come during a later test."""
+    with mock.patch.object(first_launch, "SECONDS", 600):
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -106,6 +106,10 @@ class CudaBackend:
                 gpu.enqueue(gpu.calls.download, _address_of(destination), source.address, size_bytes, stream)
                 gpu.wait(stream)
 
+    def read_aside(self, source: Memory) -> bytes:
+        with self._gpu.current():
+            return self._gpu.read(source.address, source.size_bytes).tobytes()
+
     def copy(self, destination: Memory, source: Memory, stream: Stream = DEFAULT_STREAM) -> None:
         if source.size_bytes:
             self._gpu.enter_and_call(

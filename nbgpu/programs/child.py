@@ -19,6 +19,7 @@ from nbgpu.programs.api import FUNCTIONS, devices
 from nbgpu.programs.api.state import EARLY_ACCESS, Runtime
 from nbgpu.programs.loader import Loader
 from nbgpu.runtime.devices import open_backend
+from nbgpu.runtime.launch import first_launch
 
 
 def main(device: str, folder: Path, job_descriptor: int, notices_descriptor: int) -> NoReturn:
@@ -44,7 +45,7 @@ def main(device: str, folder: Path, job_descriptor: int, notices_descriptor: int
     warnings.showwarning = lambda message, *_, **__: runtime.send(message)
 
     crash_file = os.open(folder / messages.CRASH_FILE, os.O_WRONLY | os.O_CREAT)
-    finish = runtime.entry_point("exit", devices.synchronize)  # A kernel that is still running may yet fault.
+    finish = runtime.entry_point("exit", _wait_for_reports)
     loader.run(
         job.executable.library,
         job.arguments,
@@ -52,6 +53,12 @@ def main(device: str, folder: Path, job_descriptor: int, notices_descriptor: int
         finish,
         runtime.entry_point(EARLY_ACCESS, Runtime.notice_access),
     )
+
+
+def _wait_for_reports(runtime: Runtime) -> None:
+    """A kernel that is still running may yet fault, and a sample may yet find a race."""
+    devices.synchronize(runtime)
+    first_launch.wait_for_samples()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Picks a back end. No other code asks which one it has."""
 
-import concurrent.futures
 import functools
 import os
 import re
@@ -11,6 +10,7 @@ from nbgpu.backend import Backend
 from nbgpu.compiler.options import can_compile_for, runs_on
 from nbgpu.errors import ArgumentError, DeviceError
 from nbgpu.info.facts import Info, nvidia_target
+from nbgpu.runtime.sampler.process import SAMPLER
 
 SPEC = re.compile(r"cuda(?:\s*:\s*(?P<ordinal>\d{1,4}))?|(?P<sim>sim)(?:\s*:(?P<model>.+))?", re.IGNORECASE | re.ASCII)
 DEFAULT_MODEL = "H100"
@@ -95,21 +95,6 @@ def _require_nvidia(info: Info) -> None:
         )
 
 
-@functools.cache
-def load_sampler() -> concurrent.futures.Future[None]:
-    """Starts to load what a first launch on a GPU has no time for, while we wait for the driver and the compiler."""
-
-    def load() -> None:
-        from nbgpu.simulator.sampling import warm_up
-
-        warm_up()
-
-    thread = concurrent.futures.ThreadPoolExecutor(1, "nbgpu sampler")
-    loading = thread.submit(load)
-    thread.shutdown(wait=False)
-    return loading
-
-
 # Each back end is imported on first use.
 @functools.cache
 def _simulator(info: Info, fields: tuple[object, ...]) -> Backend:
@@ -120,7 +105,7 @@ def _simulator(info: Info, fields: tuple[object, ...]) -> Backend:
 
 @functools.cache
 def _gpu(ordinal: int) -> Backend:
+    SAMPLER.start()  # It loads the simulator while we wait for the driver and the compiler.
     from nbgpu.cuda.device import CudaBackend
 
-    load_sampler()
     return CudaBackend(ordinal)

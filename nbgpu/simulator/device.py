@@ -131,6 +131,10 @@ class Simulator:
                 np.putmask(destination, source.unwritten(), UNWRITTEN_BYTES)
             self._streams.copy(stream, destination, source, waits=waits)
 
+    def read_aside(self, source: Memory) -> bytes:
+        assert isinstance(source, Allocation)
+        return source.buffer.data[source.span].tobytes()
+
     def copy(self, destination: Memory, source: Memory, stream: Stream = DEFAULT_STREAM) -> None:
         assert isinstance(destination, Allocation) and isinstance(source, Allocation)
         with self.lock:

@@ -5,11 +5,8 @@ fetched a piece at a time as threads touch it. Whatever else goes wrong here may
 an address that only the GPU knows, so it ends the sample with nothing to report.
 """
 
-import contextlib
-import contextvars
-import math
 import mmap
-import time
+import warnings
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -27,15 +24,12 @@ from nbgpu.simulator.libc.output import Silence
 from nbgpu.simulator.memory.heap import Allocation, Buffer
 from nbgpu.simulator.memory.translation import PagerCallback
 from nbgpu.simulator.module import CHECKERS, DeviceState, SimulatedImage
-from nbgpu.simulator.native import U64
 from nbgpu.simulator.settings import launch_settings
 from nbgpu.simulator.state.access import PAGE_SHIFT, WIDEST_BYTES, Outcome, Space
-from nbgpu.simulator.state.instrumentation import Step
 
 PIECE_BYTES = 16 << PAGE_SHIFT
-MOST_WARP_STEPS = 20_000
-WARP_STEPS_AFTER_FAULT = 4_000  # However long they take: the cure depends on which other threads race too.
-SECONDS_AFTER_WRITING = 0.025  # For LLVM, which cannot be cut short, and for some steps.
+MOST_WARP_STEPS = 200_000
+WARP_STEPS_AFTER_FAULT = 4_000  # The cure depends on which other threads race too.
 # Some of each family of instruction, to load what the first kernel would.
 WARM_UP = """.version 7.0
 .target sm_75
@@ -53,9 +47,7 @@ DONE:
 }
 """
 
-Read = Callable[[Array, int], None]  # Fills an array with the bytes from an offset on.
-
-_DEADLINE = contextvars.ContextVar[float]("deadline")  # For the instance that writes the code, which has no state.
+Read = Callable[[int, int], bytes | None]  # Takes an offset and a size. None means that those bytes cannot be had.
 
 
 class _Abandoned(Exception):
@@ -63,14 +55,14 @@ class _Abandoned(Exception):
 
 
 class Sample(Plugin):
-    """Owns a private device, and ends its one launch at a limit of steps or at a `time.perf_counter` deadline."""
+    """Owns a private device, and ends its one launch at a limit of steps."""
 
     is_brief = True
     services = (Silence,)
     fuel = 1 << 15
 
-    def __init__(self, info: Info, deadline: float) -> None:
-        self._device, self._deadline = DeviceState(info), deadline
+    def __init__(self, info: Info) -> None:
+        self._device = DeviceState(info)
         self._last_step, self._has_fault = MOST_WARP_STEPS, False
         self._sources: dict[Buffer, tuple[Read, Array]] = {}  # With a flag for each page that has been filled.
         self._pager = PagerCallback(self._fill_page)
@@ -95,22 +87,16 @@ class Sample(Plugin):
     ) -> errors.LocatedError | errors.KernelWarning | None:
         """Returns the report of a race or an uninitialized read, or the warning that a simulated launch would give."""
         image, plugins = SimulatedImage(self._device, binary, variables), [*(kind() for kind in CHECKERS), self]
-        _DEADLINE.set(self._deadline)
-        try:
-            with contextlib.suppress(_Abandoned):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
                 image.run(symbol, shape, arguments, lambda: names_for(arguments), plugins, clusters=_neighbours(shape))
-        except (errors.DataRace, errors.UninitializedRead, errors.KernelWarning) as error:
-            return error.with_traceback(None)
-        except errors.Error as error:
-            if error in self._pager.failures:
-                raise
-        finally:
-            self._sources.clear()
-        return None
-
-    def before_instruction(self, step: Step, address: U64 | None) -> None:
-        if time.perf_counter() > _DEADLINE.get() - SECONDS_AFTER_WRITING:
-            raise _Abandoned
+            except (errors.DataRace, errors.UninitializedRead) as error:
+                return error.with_traceback(None)
+            except (errors.Error, _Abandoned):
+                pass
+            finally:
+                self._sources.clear()
+        return next((item.message for item in caught if isinstance(item.message, errors.KernelWarning)), None)
 
     def start(self, machine: Machine) -> None:
         machine.launch.pager = self._pager.address
@@ -121,30 +107,26 @@ class Sample(Plugin):
             raise _Abandoned
         if machine.held_fault and not self._has_fault:
             self._last_step, self._has_fault = machine.launch.warp_steps + WARP_STEPS_AFTER_FAULT, True
-        if machine.launch.warp_steps > self._last_step or self._is_late:
+        if machine.launch.warp_steps > self._last_step:
             raise machine.held_fault or _Abandoned
-
-    @property
-    def _is_late(self) -> bool:
-        return not self._has_fault and time.perf_counter() > self._deadline
 
     def _fill_page(self, address: int) -> int:
         allocation = self._device.heap.find(address)
         assert isinstance(allocation, Allocation)
-        if self._is_late:
-            return Outcome.FAULT
         buffer, offset = allocation.buffer, allocation.offset + address - allocation.address
         read, pages = self._sources[buffer]
         start = offset - offset % PIECE_BYTES
-        read(buffer.data[start : min(start + PIECE_BYTES, buffer.size_bytes)], start)
+        if (content := read(start, min(PIECE_BYTES, buffer.size_bytes - start))) is None:
+            return Outcome.FAULT
+        buffer.data[start : start + len(content)] = np.frombuffer(content, np.uint8)
         pages[start >> PAGE_SHIFT : start + PIECE_BYTES >> PAGE_SHIFT] = True
         return Outcome.DONE
 
 
 def warm_up() -> None:
     """Does what only a process's first sample would: above all, it loads the runtime library."""
-    sample = Sample(Info.from_name("H100"), math.inf)
-    address = sample.allocate(4, lambda part, offset: None).address
+    sample = Sample(Info.from_name("H100"))
+    address = sample.allocate(4, lambda offset, size_bytes: bytes(size_bytes)).address
     binary = Binary(parse(WARM_UP), b"", {"warm_up": Resources._make([1] * len(Resources._fields))})
     with launch_settings(waivers=False):  # It has no source to find them in.
         sample.run(binary, "warm_up", LaunchShape((1, 1, 1), (1, 1, 1)), address.to_bytes(8, "little"), {}, _no_names)

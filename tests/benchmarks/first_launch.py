@@ -47,31 +47,42 @@ def cases():
         for tile in (16, 32):
             body = TILED.replace("BARRIER", barrier).replace("TILE", str(tile))
             yield f"matmul in tiles of {tile}{label}", body, square(tile)
-    for steps in (60, 240, 360, 480, 1000):
-        yield f"{steps} unrolled loads", UNROLLED.replace("STEPS", str(steps)), LINE
+    for steps in (60, 1000):
+        body = UNROLLED.replace("STEPS", str(steps))
+        yield f"{steps} unrolled loads", body, LINE
+        yield f"{steps} unrolled loads, and then a race", f"{body} c[0] += v;", LINE
 
 
 def main():
-    device, times, sample = nbgpu.set_device("cuda"), [], first_launch.sample
+    device, added = nbgpu.set_device("cuda"), []
     arrays = [device.to_device(np.random.default_rng(0).random(SIDE * SIDE, np.float32)) for _ in range(3)]
 
-    def timed(*args):
-        start, found = time.perf_counter(), sample(*args)
-        times.append(1000 * (time.perf_counter() - start))
-        return found
+    def timed(method):
+        def call(*args):
+            start = time.perf_counter()
+            method(*args)
+            added[-1] += 1000 * (time.perf_counter() - start)
 
-    first_launch.sample = timed
-    print(f"{'kernel':40} instructions  median ms  most ms  warnings")
+        return call
+
+    sample = first_launch.Sample
+    sample.start, sample.__exit__ = timed(sample.start), timed(sample.__exit__)
+    print(f"{'kernel':40} instructions  added ms: median  most  ends after ms  warnings: in the call  in all")
     for name, body, shape in cases():
-        times.clear()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", nbgpu.KernelWarning)
+        added.clear()
+        ends, in_call = [], 0
+        with warnings.catch_warnings(record=True, action="always", category=nbgpu.KernelWarning) as caught:
             for _ in range(3):
                 kernel = nbgpu.compile(f"{SIGNATURE} {{ {body} }}\n__device__ int v{uuid.uuid4().hex};").k
-                device.synchronize()
+                added.append(0)
+                start, before = time.perf_counter(), len(caught)
                 kernel(*arrays, SIDE, **shape)
+                in_call += len(caught) - before
+                first_launch.wait_for_samples()
+                ends.append(1000 * (time.perf_counter() - start))
         count = kernel.entry().build.binary.program.instruction_count(kernel.entry().symbol)
-        print(f"{name:40} {count:12} {statistics.median(times):10.1f} {max(times):8.1f} {len(caught):6} of 3")
+        times = f"{statistics.median(added):17.0f} {max(added):5.0f} {statistics.median(ends):14.0f}"
+        print(f"{name:40} {count:12} {times} {in_call:22} {len(caught):7}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,3 @@
-import concurrent.futures
-import math
 import warnings
 
 import numpy as np
@@ -8,6 +6,7 @@ import pytest
 import nbgpu
 from nbgpu.runtime import devices
 from nbgpu.runtime.launch import first_launch
+from nbgpu.runtime.sampler import process
 from nbgpu.simulator import sampling
 from nbgpu.simulator.checks.uninitialized import UninitializedChecker
 from nbgpu.simulator.device import Simulator
@@ -35,8 +34,7 @@ BLOCK = {"grid_dim": 1, "block_dim": 64}
 
 @pytest.fixture(params=["sim", "cuda"] if HAS_GPU else ["sim"])
 def gpu_like(request, monkeypatch):
-    """A GPU, or a simulator that passes for one. A busy computer does not cut its samples short."""
-    monkeypatch.setattr(first_launch, "SECONDS", math.inf)
+    """A GPU, or a simulator that passes for one."""
     if request.param == "sim":
         backend, inspect = Simulator(nbgpu.Info.from_name("H100")), UninitializedChecker.inspect
         backend.api = "cuda"
@@ -62,15 +60,7 @@ def test_a_missing_barrier_is_a_warning_once(gpu_like, on_device):
     kernel(*arrays, grid_dim=2, block_dim=64)
 
 
-def test_a_race_that_shows_first_within_a_warp_still_gets_the_blocks_barrier(gpu_like, monkeypatch):
-    """The time runs out as soon as the first race is found."""
-    inspect = sampling.Sample.inspect
-
-    def inspect_late(sample, machine):
-        sample._deadline = 0 if machine.held_fault else math.inf
-        inspect(sample, machine)
-
-    monkeypatch.setattr(sampling.Sample, "inspect", inspect_late)
+def test_a_race_that_shows_first_within_a_warp_still_gets_the_blocks_barrier(gpu_like):
     kernel = nbgpu.compile(REVERSE.replace("BARRIER", "").replace("63 - threadIdx.x", "(threadIdx.x + 63) % 64")).k
     with pytest.warns(nbgpu.KernelWarning, match=r"Put `__syncthreads\(\)`"):
         kernel(np.arange(64, dtype=np.int32), np.zeros(64, np.int32), **BLOCK)
@@ -155,33 +145,65 @@ def test_blocks_that_wait_for_the_others_give_no_false_alarm(gpu_like):
 
 
 def test_what_is_never_sampled(gpu_like, monkeypatch):
-    monkeypatch.setattr(sampling.Sample, "run", lambda *_: pytest.fail("it was sampled"))
+    monkeypatch.setattr(first_launch.Sample, "start", lambda *_: pytest.fail("it was sampled"))
     kernel, values = reverse("__syncthreads();"), gpu_like.to_device(np.arange(64, dtype=np.int32))
     kernel(values, values, **BLOCK, check="never")
     with gpu_like.capture() as graph:
         kernel(values, values, **BLOCK)
     graph.replay()
     assert np.array_equal(nbgpu.kernels.transpose(values.reshape(8, 8)).to_numpy(), np.arange(64).reshape(8, 8).T)
-    monkeypatch.setattr(first_launch, "MOST_INSTRUCTIONS", 5)
-    kernel(values, values, **BLOCK)
 
 
-def test_a_sample_that_is_out_of_time_is_dropped(gpu_like, monkeypatch):
+def test_a_late_sample_sees_the_data_as_they_were_and_blames_the_launch(gpu_like, monkeypatch):
     monkeypatch.setattr(first_launch, "SECONDS", 0)
-    reverse()(np.zeros(64, np.int32), np.zeros(64, np.int32), **BLOCK)
+    kernel = nbgpu.compile("__global__ void k(int* at, int* y) { int t = threadIdx.x; y[at[t]] = t, at[t] = t; }").k
+    places = gpu_like.to_device(np.maximum(np.arange(64, dtype=np.int32), 1))
+    with pytest.warns(nbgpu.KernelWarning, match=r"race on y\[1\]") as caught:
+        with process.SAMPLER._turn:  # As if it were busy with another kernel.
+            kernel(places, np.zeros(64, np.int32), **BLOCK)
+            assert np.array_equal(places.to_numpy(), np.arange(64)) and not caught
+        first_launch.wait_for_samples()
+    assert (len(caught), caught[0].filename) == (1, __file__)
+
+
+def test_a_script_that_ends_at_once_still_hears_of_its_race(python):
+    result = python(f"""
+        import nbgpu, numpy as np
+        from nbgpu.runtime.launch import first_launch
+        from nbgpu.simulator.module import SimulatedLauncher
+        first_launch.is_sampled, first_launch.SECONDS, SimulatedLauncher._launch = lambda *_: True, 0, lambda *_: None
+        nbgpu.set_device("sim")
+        nbgpu.compile({REVERSE.replace("BARRIER", "")!r}).k(np.zeros(64, np.int32), np.zeros(64, np.int32), **{BLOCK})
+        """)
+    assert "KernelWarning: k has a race on tile[" in result.stderr
+
+
+def test_a_race_at_the_end_of_a_large_kernel_is_found(gpu_like):
+    steps = "int v = x[i];\n#pragma unroll\nfor (int j = 0; j < 1200; j++) v = v * v + j; tile[threadIdx.x] = v;"
+    kernel = nbgpu.compile(REVERSE.replace("BARRIER", "").replace("tile[threadIdx.x] = x[i];", steps)).k
+    with pytest.warns(nbgpu.KernelWarning, match="race on tile"):
+        kernel(np.arange(64, dtype=np.int32), np.zeros(64, np.int32), **BLOCK)
+
+
+@pytest.mark.parametrize(("offset", "warnings_given"), [(0, 1), (1 << 19, 0)])
+def test_of_a_large_array_only_the_start_is_kept(gpu_like, monkeypatch, offset, warnings_given):
+    monkeypatch.setattr(first_launch, "SNAPSHOTS_SHARE", gpu_like.backend.total_bytes >> 20)
+    kernel = nbgpu.compile("__global__ void k(const int* at, int* y, int first) { y[at[first + threadIdx.x]] += 1; }").k
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        kernel(gpu_like.to_device(np.ones(1 << 20, np.int32)), np.zeros(2, np.int32), offset, **BLOCK)
+    assert len(caught) == warnings_given
 
 
 def test_a_gpu_works_without_the_simulator(gpu_like, monkeypatch):
-    (broken := concurrent.futures.Future()).set_exception(ImportError("llvmlite"))
-    monkeypatch.setattr(first_launch, "load_sampler", lambda: broken)
     values = np.arange(64, dtype=np.int32)
+    monkeypatch.setattr(first_launch, "SAMPLER", process.Sampler())
+    monkeypatch.setattr(process, "MOST_SECONDS", 0)  # Its process dies at once.
     reverse("__syncthreads();")(values, values, **BLOCK)
     assert np.array_equal(values, np.arange(64)[::-1])
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - LEFT_OUT))
 def test_no_sample_of_a_correct_kernel_raises_an_alarm(simulator, monkeypatch, name):
-    monkeypatch.setattr(first_launch, "SECONDS", math.inf)
     monkeypatch.setattr(first_launch, "is_sampled", lambda backend, check: True)
     CASES[name].run()
 

@@ -81,24 +81,29 @@ class ProgramKernel:
         if len(self._launched_at) >= MOST_REMEMBERED:
             del self._launched_at[next(iter(self._launched_at))]
         self._launched_at[arguments] = calls
-        if self._needs_sample:
-            self._sample(shape, arguments, calls, stream)
+        if not self._needs_sample:
+            self._run(shape, arguments, stream)
+            return
+        self._needs_sample = False
+        with first_launch.Sample() as sample:
+            sample.start(self._described(shape, arguments, calls), stream)
+            self._run(shape, arguments, stream)
+
+    def _run(self, shape: LaunchShape, arguments: bytes, stream: Stream) -> None:
         sizes = self._bounds(arguments)
         key = (*sizes, shape.cluster_dim, shape.cooperative, shape.dependent)
         if key not in self._plans:
-            self._plans[key] = self._launcher.plan(list(sizes), shape, runtime.check)
+            self._plans[key] = self._launcher.plan(list(sizes), shape, self._runtime.check)
         plan = self._plans[key]
         plan.fill(shape, arguments, sizes, stream)
         plan.launch()
 
-    def _sample(self, shape: LaunchShape, arguments: bytes, calls: Calls, stream: Stream) -> None:
-        runtime, self._needs_sample = self._runtime, False
+    def _described(self, shape: LaunchShape, arguments: bytes, calls: Calls) -> first_launch.FirstLaunch:
+        runtime = self._runtime
         targets = ((offset, runtime.addresses.around(word)) for offset, word in words_of(arguments))
         arrays = [(offset, item.memory) for offset, item in targets if item and item.memory and item.kind in ON_DEVICE]
         names_for = functools.partial(ProgramNames, self.entry, runtime=runtime, calls=calls)
-        launch = first_launch.FirstLaunch(runtime.backend, self._image, self.entry, shape, arguments, arrays, names_for)
-        if warning := first_launch.sample(launch, stream):
-            runtime.send(warning)
+        return first_launch.FirstLaunch(runtime.backend, self._image, self.entry, shape, arguments, arrays, names_for)
 
     def _bounds(self, arguments: bytes) -> dict[int, int]:
         """The types are not at hand, so any word that points into an allocation gets its bounds."""

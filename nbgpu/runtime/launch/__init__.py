@@ -8,5 +8,5 @@
   them, and launches. Whatever has no `Repeat`, or does not pack, goes to `PreparedLaunch`, which reports any error.
 - `fixed.py` serves `nbgpu.kernels`, whose calls differ only in their addresses.
 
-On a GPU, `first_launch.py` has the simulator run a few blocks of a kernel's first call, just before the GPU does.
+On a GPU, `first_launch.py` has the simulator run a few blocks of a kernel's first call, in another process.
 """

@@ -1,25 +1,33 @@
-"""Simulates a sample of a kernel's first launch on a GPU, whose guards see neither races nor uninitialized values."""
+"""Simulates a sample of a kernel's first launch on a GPU, whose guards see neither races nor uninitialized values.
 
+The sample runs in another process, on a snapshot of the launch's memory that stays on the GPU. The launch waits a
+little for it. One that takes longer goes on in the background, and warns when it ends.
+"""
+
+import contextlib
+import contextvars
 import functools
-import struct
+import threading
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
-from nbgpu.backend import Backend, Image, LaunchShape, Memory, NamesFor, Stream
+from nbgpu.backend import DEFAULT_STREAM, Backend, Image, LaunchShape, Memory, NamesFor, Stream
 from nbgpu.compiler.build import Entry
-from nbgpu.dtypes import Array
-from nbgpu.errors import KernelWarning, warn
+from nbgpu.errors import DeviceError, KernelWarning, warner
 from nbgpu.runtime.arguments.device_copies import Span, overlapping
-from nbgpu.runtime.devices import load_sampler
 from nbgpu.runtime.launch.names import LaunchNames
 from nbgpu.runtime.launch.prepare import PreparedLaunch
+from nbgpu.runtime.sampler.messages import ArrayPlace, Job, Region
+from nbgpu.runtime.sampler.process import SAMPLER
 from nbgpu.runtime.variables import module_variables
 
-SECONDS = 0.07  # A slow computer overruns this by up to 20 ms.
-MOST_INSTRUCTIONS = 1000  # Even a quick computer takes 0.07 ms to build the machine code for each.
-ADDRESS = struct.Struct("<Q")
+SECONDS = 0.08  # For the snapshot and the wait together. The rest of a tenth of a second is for waking up.
+MOST_UNDER_WAY = 16
+SNAPSHOTS_SHARE = 64  # The snapshots together take at most this fraction of the GPU's memory.
 EXPLANATION = "The simulator found this in a sample of the kernel's first launch. The result is the GPU's own."
+
+_UNDER_WAY: dict[threading.Thread, int] = {}  # Each sample's thread, and the size of its snapshot.
 
 
 class FirstLaunch(NamedTuple):
@@ -50,47 +58,112 @@ def run_with_sample(launch: PreparedLaunch) -> None:
     names_for = functools.partial(LaunchNames, launch.entry)
     arguments = bytes(packing.bytes)
     first = FirstLaunch(launch.backend, kernel.image, launch.entry, launch.shape, arguments, arrays, names_for)
-    found: list[KernelWarning | None] = []
-    launch.run(before=lambda stream: found.append(sample(first, stream)))
-    kernel.was_sampled = True
-    for warning in filter(None, found):
-        warn(warning)
+    with Sample() as sample:
+        launch.run(before=functools.partial(sample.start, first))
+        kernel.was_sampled = True
 
 
-def sample(launch: FirstLaunch, stream: Stream) -> KernelWarning | None:
-    if load_sampler().exception():  # A GPU does not need the simulator to work.
-        return None
-    from nbgpu.simulator import sampling
+def wait_for_samples() -> None:
+    """Python does so by itself before it exits."""
+    for thread in list(_UNDER_WAY):
+        thread.join()
 
-    backend, binary, symbol = launch.backend, launch.entry.build.binary, launch.entry.symbol
-    if binary.program.instruction_count(symbol) > MOST_INSTRUCTIONS:
-        return None
-    backend.synchronize(stream)  # It costs nothing: a kernel's first launch waits anyway.
 
-    def read(parts: Sequence[tuple[Memory, int]], destination: Array, offset: int) -> None:
-        """Each part comes with its offset in the whole."""
-        for memory, place in parts:
-            low, high = max(offset, place), min(offset + len(destination), place + memory.size_bytes)
-            if low < high:
-                piece = memory.view(low - place, high - low)
-                backend.download(destination[low - offset : high - offset], piece, stream)
+class Sample:
+    """One launch's sample. The launch is made inside its `with` block, and if that raises, nothing is reported."""
 
-    copy = sampling.Sample(backend.info, time.perf_counter() + SECONDS)
-    arguments, variables = bytearray(launch.arguments), {}
-    try:
-        for members, first, end in overlapping(launch.arrays, _span):
-            parts = [(memory, memory.position - first) for _, memory in members]
-            whole = copy.allocate(end - first, functools.partial(read, parts))
-            for (offset, _), (memory, place) in zip(members, parts):
-                within = ADDRESS.unpack_from(arguments, offset)[0] - memory.address
-                ADDRESS.pack_into(arguments, offset, whole.view(place, memory.size_bytes).address + within)
-        for name in module_variables(binary.program).keys() & binary.program.reachable(symbol):
-            variable, own = binary.program.variables[name], functools.partial(read, [(launch.image.variable(name), 0)])
-            variables[name] = copy.allocate(variable.size_bytes, own, variable.space, name)
-    except OSError:  # The host lacks the address space.
-        return None
-    report = copy.run(binary, symbol, launch.shape, bytes(arguments), variables, launch.names_for)
-    return KernelWarning(f"{report}\n  {EXPLANATION}", report.line) if report else None
+    def __init__(self) -> None:
+        self._warn: Callable[[Warning], None] | None = warner()  # None once there is nothing more to warn of.
+        self._warning: KernelWarning | None = None
+        self._seconds_left = 0.0
+        self._has_ended, self._has_launch_returned = threading.Event(), threading.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def start(self, launch: FirstLaunch, stream: Stream) -> None:
+        """Comes just before the launch is queued."""
+        backend, binary = launch.backend, launch.entry.build.binary
+        if len(_UNDER_WAY) >= MOST_UNDER_WAY:
+            return
+        backend.synchronize(stream)  # It costs nothing: a kernel's first launch waits anyway.
+        deadline = time.perf_counter() + SECONDS
+        room_bytes = backend.total_bytes // SNAPSHOTS_SHARE - sum(list(_UNDER_WAY.values()))
+        with contextlib.suppress(DeviceError):  # The GPU's memory is full.
+            snapshot = Snapshot(launch, stream, room_bytes // 2)  # The other half is for the next kernels.
+            text, symbol = binary.program.text, launch.entry.symbol
+            job = Job(backend.info, text, binary.resources, symbol, launch.shape, launch.arguments, snapshot.regions)
+            # A notebook tells by the context which cell a late warning belongs to.
+            run = functools.partial(contextvars.copy_context().run, self._run, job, snapshot, launch.names_for)
+            thread = threading.Thread(target=run, name="nbgpu sample", daemon=False)
+            _UNDER_WAY[thread] = snapshot.size_bytes
+            thread.start()
+            self._seconds_left = deadline - time.perf_counter()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind or self._has_ended.wait(max(self._seconds_left, 0)):
+                warn, self._warn = self._warn, None
+                if not kind and warn and self._warning:
+                    warn(self._warning)
+        finally:
+            self._has_launch_returned.set()
+
+    def _run(self, job: Job, snapshot: "Snapshot", names_for: NamesFor) -> None:
+        try:
+            if (finding := SAMPLER.run(job, snapshot.read, names_for)) and finding.report:
+                self._warning = KernelWarning(f"{finding.report}\n  {EXPLANATION}", finding.line)
+            self._has_ended.set()
+            self._has_launch_returned.wait()
+            if self._warn and self._warning:
+                self._warn(self._warning)
+        finally:
+            self._has_ended.set()
+            del _UNDER_WAY[threading.current_thread()]
+
+
+class Snapshot:
+    """Owns a copy, on the device, of a launch's arrays and variables. Of those that do not fit it has the starts."""
+
+    def __init__(self, launch: FirstLaunch, stream: Stream, room_bytes: int) -> None:
+        self._backend = backend = launch.backend
+        sources = _regions_of(launch)
+        self.regions = [region for region, _ in sources]
+        most_bytes = _fair_share([region.size_bytes for region in self.regions], room_bytes)
+        self._copies = [backend.allocate(min(region.size_bytes, most_bytes)) for region in self.regions]
+        self.size_bytes = sum(copy.size_bytes for copy in self._copies)
+        if stream != DEFAULT_STREAM:  # Memory is allocated in the default stream's order.
+            backend.order(stream, DEFAULT_STREAM)
+        for copy, (_, parts) in zip(self._copies, sources):
+            for start, memory in parts:
+                if (size_bytes := min(memory.size_bytes, copy.size_bytes - start)) > 0:
+                    backend.copy(copy.view(start, size_bytes), memory.view(0, size_bytes), stream)
+        backend.synchronize(stream)
+
+    def read(self, region: int, offset: int, size_bytes: int) -> bytes | None:
+        copy = self._copies[region]
+        is_kept = offset + size_bytes <= copy.size_bytes
+        return self._backend.read_aside(copy.view(offset, size_bytes)) if is_kept else None
+
+
+def _regions_of(launch: FirstLaunch) -> list[tuple[Region, list[tuple[int, Memory]]]]:
+    """Each comes with the memories that it is made of, and their starts in it."""
+    program, found = launch.entry.build.binary.program, []
+    for members, first, end in overlapping(launch.arrays, _span):
+        arrays = [ArrayPlace(offset, item.address, item.position - first, item.size_bytes) for offset, item in members]
+        found.append((Region(end - first, arrays), [(item.position - first, item) for _, item in members]))
+    for name in module_variables(program).keys() & program.reachable(launch.entry.symbol):
+        found.append((Region(program.variables[name].size_bytes, [], name), [(0, launch.image.variable(name))]))
+    return found
+
+
+def _fair_share(sizes: list[int], room: int) -> int:
+    """Returns the largest limit under which the sizes fit in the room together."""
+    for count, size in zip(range(len(sizes), 0, -1), sorted(sizes)):
+        if size * count > room:
+            return room // count
+        room -= size
+    return max(sizes, default=0)
 
 
 def _span(array: tuple[int, Memory]) -> Span:

@@ -1,0 +1,75 @@
+"""The sampler's process: `python -m nbgpu.runtime.sampler.child`. It ends when its parent closes its input."""
+
+import functools
+import os
+import pickle
+import struct
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from nbgpu.compiler.assembler import Binary
+from nbgpu.errors import Error
+from nbgpu.faults import Fault, Names
+from nbgpu.ptx.program import parse
+from nbgpu.runtime.sampler.messages import BytesWanted, Explained, Finding, Job, NameWanted, send
+from nbgpu.simulator import sampling
+
+ADDRESS = struct.Struct("<Q")
+
+Ask = Callable[[BytesWanted | NameWanted], Any]
+
+
+class ParentsNames:
+    """Stands in for a launch's `Names`, whose sources and compiler only the parent has."""
+
+    def __init__(self, ask: Ask, packed: bytes) -> None:
+        self._ask, self._packed = ask, packed
+
+    def __getattr__(self, attribute: str) -> Any:
+        def ask(*arguments: Any) -> Any:
+            return self._ask(NameWanted(self._packed, attribute, arguments))
+
+        is_property = isinstance(getattr(Names, attribute), property)
+        return self._ask(NameWanted(self._packed, attribute, None)) if is_property else ask
+
+    def error(self, fault: Fault) -> Error:
+        explained = Explained(fault.explain(self))
+        return self._ask(NameWanted(self._packed, "error", (explained,)))
+
+
+def run(job: Job, ask: Ask) -> Finding:
+    def read(region: int, offset: int, size_bytes: int) -> bytes | None:
+        return ask(BytesWanted(region, offset, size_bytes))
+
+    program, sample = parse(job.ptx), sampling.Sample(job.info)
+    arguments, variables = bytearray(job.arguments), {}
+    for number, (size_bytes, arrays, name) in enumerate(job.regions):
+        space = program.variables[name].space if name else "global"
+        memory = sample.allocate(size_bytes, functools.partial(read, number), space, name)
+        if name:
+            variables[name] = memory
+        for array in arrays:
+            within = ADDRESS.unpack_from(arguments, array.pointer_offset)[0] - array.address
+            own = memory.view(array.start, array.size_bytes)
+            ADDRESS.pack_into(arguments, array.pointer_offset, own.address + within)
+    binary, names_for = Binary(program, b"", job.resources), functools.partial(ParentsNames, ask)
+    report = sample.run(binary, job.symbol, job.shape, bytes(arguments), variables, names_for)
+    return Finding(str(report), report.line) if report else Finding("", None)
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Nothing that is printed may mix with the replies.
+
+    def ask(question: BytesWanted | NameWanted) -> Any:
+        send(replies, question)
+        return pickle.load(sys.stdin.buffer)
+
+    sampling.warm_up()
+    while True:
+        send(replies, run(pickle.load(sys.stdin.buffer), ask))
+
+
+if __name__ == "__main__":
+    main()

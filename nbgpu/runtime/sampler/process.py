@@ -1,0 +1,94 @@
+"""The sampler's process, as its parent sees it."""
+
+import atexit
+import contextlib
+import functools
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+
+from nbgpu.backend import NamesFor
+from nbgpu.errors import Error
+from nbgpu.runtime.sampler.messages import BytesWanted, Finding, Job, NameWanted, send
+
+MOST_SECONDS = 30  # For one job, with the child's start and the compilations that a report takes.
+# Python 3.12.0 to 3.12.2 raise `RuntimeError` for a thread that starts after the main one has ended.
+FAILURES = (OSError, EOFError, pickle.UnpicklingError, Error, RuntimeError)
+
+
+class Sampler:
+    """Owns the child process, which runs one job at a time."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._turn = threading.Lock()
+
+    def start(self) -> None:
+        """Returns at once."""
+        threading.Thread(target=self._get_ready, name="nbgpu sampler").start()
+
+    def run(self, job: Job, read: Callable[[int, int, int], bytes | None], names_for: NamesFor) -> Finding | None:
+        """Returns None if the child fails or takes too long: a GPU does not need the simulator to work."""
+        with self._turn, contextlib.suppress(*FAILURES):
+            process = self._running()
+            deadline = threading.Timer(MOST_SECONDS, process.kill)
+            try:
+                deadline.start()
+                return _converse(process, job, read, functools.cache(names_for))
+            except BaseException:
+                self._close()
+                raise
+            finally:
+                deadline.cancel()
+        return None
+
+    def _get_ready(self) -> None:
+        with self._turn, contextlib.suppress(OSError):
+            self._running()
+        importlib.import_module("nbgpu.compiler.dwarf")  # A report's names need it, and it is slow to import.
+
+    def _running(self) -> "subprocess.Popen[bytes]":
+        if not self._process or self._process.poll() is not None:
+            self._close()
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "nbgpu.runtime.sampler.child"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                process_group=0,  # Ctrl-C goes to a whole process group, and is not meant for the child.
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+            )
+            atexit.register(self._close)
+        return self._process
+
+    def _close(self) -> None:
+        atexit.unregister(self._close)
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(OSError), process:
+                process.kill()
+
+
+def _converse(
+    process: "subprocess.Popen[bytes]", job: Job, read: Callable[[int, int, int], bytes | None], names_for: NamesFor
+) -> Finding:
+    assert process.stdin and process.stdout
+    reply: object = job
+    while True:
+        send(process.stdin, reply)
+        match pickle.load(process.stdout):
+            case BytesWanted(region, offset, size_bytes):
+                reply = read(region, offset, size_bytes)
+            case NameWanted(packed, attribute, arguments):
+                value = getattr(names_for(packed), attribute)
+                reply = value if arguments is None else value(*arguments)
+            case finding:
+                return finding
+
+
+SAMPLER = Sampler()
