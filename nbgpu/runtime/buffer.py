@@ -1,6 +1,7 @@
 """An array in a device's memory, as users hold it."""
 
 import contextlib
+import functools
 import math
 import operator
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from nbgpu.runtime.host_arrays import device_form
 from nbgpu.runtime.interop import dlpack, extractors
 from nbgpu.runtime.interop.stream_order import LEGACY_STREAM, mapping, refuse_in_capture
 
+EVERYTHING = slice(None)
 UNORDERED = -1  # A DLPack consumer that takes care of the order itself.
 
 
@@ -158,6 +160,7 @@ def create(layout: Layout) -> DeviceBuffer:
     return buffer
 
 
+@functools.lru_cache(maxsize=256)
 def _dummy_array(shape: tuple[int, ...]) -> Array:
     """Returns an array of that shape with one byte per element, for NumPy to work out views on. Never read it."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
@@ -165,15 +168,27 @@ def _dummy_array(shape: tuple[int, ...]) -> Array:
 
 
 def _select(shape: tuple[int, ...], index: Any) -> tuple[int, tuple[int, ...]]:
-    """Returns a view's first element and its shape. Rows are found without NumPy, which takes longer than a launch."""
-    if shape and type(index) is slice and index.step is None:
-        start, stop, _ = index.indices(shape[0])
-        return start * math.prod(shape[1:]), (stop - start if stop > start else 0, *shape[1:])
-    if shape and isinstance(index, int | np.integer) and -shape[0] <= index < shape[0]:
-        return int(index) % shape[0] * math.prod(shape[1:]), shape[1:]
-    whole, parts = _dummy_array(shape), index if isinstance(index, tuple) else (index,)
+    """Returns a view's first element and its shape."""
+    parts = index if isinstance(index, tuple) else (index,)
+    if 0 < len(parts) <= len(shape) and (rows := _select_rows(shape, parts)):
+        return rows
+    whole = _dummy_array(shape)
     basic = [part if isinstance(part, slice | None) or part is ... else operator.index(part) for part in parts]
     part = whole[*basic] if ... in basic else whole[*basic, ...]
     if not part.flags.c_contiguous:
         raise ArgumentError("that slice is not contiguous, so it cannot be a view\n  Slice `to_numpy()` instead.")
     return part.ctypes.data - whole.ctypes.data, part.shape
+
+
+def _select_rows(shape: tuple[int, ...], parts: tuple[Any, ...]) -> tuple[int, tuple[int, ...]] | None:
+    """Takes whole numbers and then a range, as in `x[2, 4:8, :]`. NumPy would take longer than a launch does."""
+    first = 0
+    while parts:
+        part, parts, size, shape = parts[0], parts[1:], shape[0], shape[1:]
+        if type(part) is slice and part.step is None and (not parts or parts.count(EVERYTHING) == len(parts)):
+            start, stop, _ = part.indices(size)
+            return (first * size + start) * math.prod(shape), (stop - start if stop > start else 0, *shape)
+        if not (isinstance(part, (int, np.integer)) and -size <= part < size):
+            return None
+        first = first * size + int(part) % size
+    return first * math.prod(shape), shape

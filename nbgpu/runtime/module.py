@@ -47,33 +47,38 @@ class Module:
         variable = variables[_lookup(name, _index(variables), "variable")]
         return DeviceBuffer(backend, code.variable(backend, build, variable), *variable_layout(build, variable.name))
 
-    @entry_point
     def __getitem__(self, name: str) -> Kernel:
         """Takes a kernel's C++ name, or its symbol in the PTX."""
-        code, index = code_of(self), self._index()
-        name = str(name)
-        if index.get(name) != [name] and name not in code.base().entries and not code.is_template(name):
-            name = _lookup(name, index, "kernel")
-        return self._kernels.setdefault(name, self._kernels.get(name) or Kernel(self, name))
+        return self._kernels.get(name := str(name)) or self._find(name)
 
     @entry_point
     def __getattr__(self, name: str) -> Kernel:
         if "_kernels" not in vars(self) or name.startswith(("_repr_", "_ipython_")) or name[:2] == name[-2:] == "__":
             raise AttributeError(name)
-        return self._kernels.get(name) or self[name]
+        kernel = self[name]
+        if kernel.name == name:  # A failed lookup takes a fifth as long as a launch.
+            setattr(self, name, kernel)
+        return kernel
 
     def __iter__(self) -> Any:
         """Gives the kernels' full names."""
         return iter(self._names())
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *(name.rpartition("::")[2] for name in self._names())]
+        return list({*super().__dir__(), *(name.rpartition("::")[2] for name in self._names())})
 
     def __repr__(self) -> str:
         return f"<module with {', '.join(self._names()) or 'no kernels'}>"
 
     def __reduce__(self) -> tuple[type["Module"], tuple[Code]]:
         return Module, (code_of(self),)
+
+    @entry_point
+    def _find(self, name: str) -> Kernel:
+        code, index = code_of(self), self._index()
+        if index.get(name) != [name] and name not in code.base().entries and not code.is_template(name):
+            name = _lookup(name, index, "kernel")
+        return self._kernels.setdefault(name, self._kernels.get(name) or Kernel(self, name))
 
     def _names(self) -> list[str]:
         return [name for name, matches in self._index().items() if matches == [name]]

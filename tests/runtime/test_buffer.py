@@ -1,4 +1,5 @@
 import gc
+import itertools
 
 import ml_dtypes
 import numpy as np
@@ -27,6 +28,23 @@ def test_a_slice_is_a_view_that_outlives_its_parent(device, kernel_from):
     gc.collect()
     device.to_device(np.zeros(12, np.int32))
     assert (list(row), row[1]) == ([8, 9, 10, 11], 9)
+
+
+def test_every_index_gives_numpys_view_or_is_refused(simulator):
+    values = np.arange(24, dtype=np.int32).reshape(2, 3, 4)
+    buffer, parts = simulator.to_device(values), [0, -1, np.int8(1), 3, slice(None), slice(1, 9), slice(2, 1), ...]
+    for index in (index for count in range(5) for index in itertools.product(parts, repeat=count)):
+        try:
+            expected = values[index]
+        except IndexError:
+            with pytest.raises(IndexError):
+                buffer[index]
+            continue
+        if expected.flags.c_contiguous:
+            np.testing.assert_array_equal(buffer[index], expected, strict=True)
+        else:
+            with pytest.raises(nbgpu.ArgumentError, match="not contiguous"):
+                buffer[index]
 
 
 @pytest.mark.parametrize("index", [np.s_[::2], np.s_[:, 0], np.s_[::-1], [0, 1], 1.5])

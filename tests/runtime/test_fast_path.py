@@ -24,6 +24,14 @@ __global__ void nested(Job job) { BODY(job.scales[1], job.from.data, job.to.data
 __global__ void listed(cuda::std::array<float, 2> a, const float* x, float* y, int n) { BODY(a[1], x, y, n); }
 template <typename T> __global__ void any(T a, const T* x, T* y, int n) { BODY(a, x, y, n); }
 __global__ void shaped(float a, gpu::Tensor<const float, 1> x, gpu::Tensor<float, 1> y) { BODY(a, x, y, y.size()); }
+__global__ void flagged(bool is_on, char letter, float a, const float* x, float* y, int n) {
+  BODY(a * is_on * (letter - 'a'), x, y, n);
+}
+__global__ void sized(const float* x, float* y, int n) {
+  unsigned a;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(a));
+  BODY(a, x, y, n);
+}
 __global__ void quads(float4* x) {}
 """
 Vector = collections.namedtuple("Vector", "data size")
@@ -32,6 +40,10 @@ SPELLINGS = {
     "positions": lambda m, a, x, y, n, **shape: m.saxpy(a, x, y, n, **shape),
     "names": lambda m, a, x, y, n, **shape: m.saxpy(a, n=n, y=y, x=x, **shape),
     "NumPy's scalars": lambda m, a, x, y, n, **shape: m.saxpy(np.float32(a), x, y, np.int64(n), **shape),
+    "other kinds of number": lambda m, a, x, y, n, **shape: m.saxpy(np.int64(a), x, y, float(n), **shape),
+    "arrays of no dimensions": lambda m, a, x, y, n, **shape: m.saxpy(np.array(a), x, y, np.array(n), **shape),
+    "a number for a bool": lambda m, a, x, y, n, **shape: m.flagged(1, "b", a, x, y, n, **shape),
+    "new shared memory": lambda m, a, x, y, n, **shape: m.sized(x, y, n, shared_mem_bytes=a, **shape),
     "bfloat16": lambda m, a, x, y, n, **shape: m.narrow(ml_dtypes.bfloat16(a), x, y, n, **shape),
     "tuples": lambda m, a, x, y, n, **shape: m.nested(([0, a], (x, n), Vector(y, n)), **shape),
     "dicts": lambda m, a, x, y, n, **shape: m.nested(
@@ -44,6 +56,9 @@ SPELLINGS = {
     "a stream": lambda m, *args, **shape: m.saxpy(*args, stream=stream_of(nbgpu.context()), **shape),
     "lists": lambda m, a, x, y, n, grid_dim, block_dim: m.saxpy(
         a, x, y, n, grid_dim=[grid_dim, 1], block_dim=[block_dim]
+    ),
+    "arrays for a shape": lambda m, *args, grid_dim, block_dim: m.saxpy(
+        *args, grid_dim=np.array([grid_dim, 1]), block_dim=np.array([block_dim, 1])
     ),
     "a float for a grid": lambda m, a, x, y, n, grid_dim, **shape: m.saxpy(
         a, x, y, n, grid_dim=np.ceil(n / 8), **shape
@@ -105,10 +120,18 @@ def test_what_is_refused_at_first_is_refused_later_too(device, module):
         module.saxpy(1, fixed, host, 8, **shape)
         module.nested(((0, 1), (x, 8), (x, 8)), **shape)
         module.quads(x, **shape)
+        module.flagged(1, "a", 1, x, x, 8, **shape)
     for attempt, words in [
         (lambda: module.saxpy(1, x, x, 8, n=8, **shape), "given twice"),
         (lambda: module.saxpy(1, x, n=8, **shape), "no value was given for `y`"),
         (lambda: module.saxpy(1, x, x, 2**31, **shape), "holds"),
+        (lambda: module.saxpy(1, x, x, np.int64(2**31), **shape), "holds"),
+        (lambda: module.saxpy(1, x, x, 7.5, **shape), "whole number"),
+        (lambda: module.saxpy(1, x, x, np.ma.masked_array(8, True), **shape), "whole number"),
+        (lambda: module.flagged(2, "a", 1, x, x, 8, **shape), "holds 0 to 1"),
+        (lambda: module.saxpy(1j, x, x, 8, **shape), "real number"),
+        (lambda: module.saxpy(1, x, x, 8, shared_mem_bytes=1 << 20, **shape), "bytes of shared memory"),
+        (lambda: module.saxpy(1, x, x, 8, shared_mem_bytes=-4, **shape), "bytes of shared memory"),
         (lambda: module.saxpy(1e39, x, x, 8, **shape), "too narrow"),
         (lambda: module.saxpy("1", x, x, 8, **shape), "real number"),
         (lambda: module.saxpy(1, x, x.address, 8, **shape), "needs an array"),

@@ -97,12 +97,14 @@ def plain_bytes(kind: CppType, value: Any) -> bytes:
 
 def field_values(struct: Struct) -> Callable[[Any], Sequence[Any]]:
     """Returns what lists a value's fields in order, for a struct with no unions."""
-    names = [item.name for item in struct.fields]
+    names = tuple(item.name for item in struct.fields)
     from_dict = operator.itemgetter(*names)
 
     def values(value: Any) -> Sequence[Any]:
         if type(value) is dict and len(value) == len(names) > 1:
             return from_dict(value)
+        if isinstance(value, tuple | list) and len(value) == len(names) and getattr(value, "_fields", names) == names:
+            return value
         return [given for _, given in _match_fields(struct, _record_as_dict(value))]
 
     return values

@@ -114,7 +114,7 @@ def add_torch(torch: Any, kind: type[Any]) -> None:
 
         def extract(tensor: Any) -> tuple[object, int, int]:
             address, index, dtype = tensor.data_ptr(), tensor.get_device(), tensor.dtype
-            if address < LOWEST_ADDRESS or not tensor.is_contiguous() or tensor.is_neg():
+            if (address < LOWEST_ADDRESS and tensor.nbytes) or not tensor.is_contiguous() or tensor.is_neg():
                 raise LookupError
             if dtype in complex_types and tensor.is_conj():
                 raise LookupError

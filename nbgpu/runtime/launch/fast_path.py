@@ -1,7 +1,8 @@
 """Remembers what `PreparedLaunch` found, so that a later call has only to pack its arguments and launch.
 
-A `Repeat` serves any sizes, grid and scalars. Where the back end also knows that a launch on buffers needs no guards,
-its bound driver call is kept, for that shape, those sizes and the integers that its addresses depend on.
+A `Repeat` serves any sizes, grid, shared memory and scalars. Where the back end also knows that a launch on buffers
+needs no guards, its bound driver call is kept, for that shape, those sizes and the integers that its addresses depend
+on.
 """
 
 import bisect
@@ -18,7 +19,6 @@ import numpy as np
 from nbgpu.backend import BEFORE, SIZE_FORMAT, BoundCall, Plan
 from nbgpu.compiler.cpp_types import CppType, Pointer, View
 from nbgpu.errors import STOPS, KernelFault, trim_traceback
-from nbgpu.faults import Dim
 from nbgpu.runtime.arguments.elements import is_map_type
 from nbgpu.runtime.arguments.packing import LAUNCH_KEYWORDS
 from nbgpu.runtime.arguments.tensor_maps import map_extractors
@@ -30,27 +30,29 @@ from nbgpu.runtime.launch.fast_path_source import Leaf, Signature
 from nbgpu.runtime.launch.first_launch import run_with_sample
 from nbgpu.runtime.launch.host_repeat import host_repeater
 from nbgpu.runtime.launch.prepare import LoadedKernel, PreparedLaunch, record_end
-from nbgpu.runtime.launch.shape import grid_checker
+from nbgpu.runtime.launch.shape import shape_limits
 from nbgpu.runtime.pointer import ArrayPointer, pointer_extractor
 from nbgpu.runtime.scalars import Mismatch
 
-MOST_REMEMBERED = 1024  # In each thread, for each kernel.
+MOST_REMEMBERED = 4096  # In each thread, for each kernel.
 MOST_KEYS = 64  # Python cannot compile a very long chain of lookups.
 MISSING, REPEATS = object(), object()
 CONSTANT_TYPES = (str, int, float, types.NoneType, np.generic)
-GRID_FORMAT = "3I"
+# The back end's `SHAPE_FORMAT`, with the block and the stream as they lie in a record. So many values follow the sizes.
+SHAPE_LAYOUT, AFTER_SIZES = "3I12sI4x8s", 6
 OnFault = Callable[[KernelFault, list[Any], dict[str, Any]], None]
-AFTER_SIZES = 4  # So many values follow the sizes, among those that a `Repeat` packs.
 
 
 class Repeat(NamedTuple):
     """What launches with the same block, options and kinds of array share. It holds none of their arrays."""
 
-    pack: Callable[..., None]  # It takes the record, 0, the arguments' leaves, the sizes, the grid and `ending`.
+    pack: Callable[..., None]  # It takes the record, 0, the arguments' leaves, the sizes and the shape.
     record: bytearray
-    ending: bytes  # The block, the shared memory and the stream.
-    most_blocks: int  # So many along x need no check.
-    check_grid: Callable[[Any], Dim]
+    block: bytes
+    stream: bytes
+    most_blocks: int  # These three are a `ShapeLimits`.
+    most_shared_bytes: int
+    check_shape: Callable[[Any, Any], tuple[int, int, int, int]]
     run: Callable[..., Any]
     takes_arrays: bool  # Whether `run` takes the arrays, to stage them.
     plan: Plan | None  # If it may offer bound calls.
@@ -91,13 +93,15 @@ class FastPath:
         exec(self._signature.function(self._key_arguments), self._scope)
         return self._scope["launch"]
 
-    def _general(self, args: list[Any], named: dict[str, Any], grid_dim: Any, block_dim: Any, stream: Any) -> None:
-        if type(block_dim) is list:
-            self.launch(*args, grid_dim=grid_dim, block_dim=tuple(block_dim), stream=stream, **named)
+    def _general(
+        self, args: list[Any], named: dict[str, Any], grid_dim: Any, block_dim: Any, shared_bytes: Any, stream: Any
+    ) -> None:
+        shape = {"grid_dim": grid_dim, "block_dim": block_dim, "shared_mem_bytes": shared_bytes, "stream": stream}
+        if tuples := _as_tuples(block_dim=block_dim, cluster_dim=named.get("cluster_dim")):
+            self.launch(*args, **named | shape | tuples)
             return
         args, named = self._as_given(args, named)
-        keywords = {**named, "grid_dim": grid_dim, "block_dim": block_dim, "stream": stream}
-        launch = PreparedLaunch(self._kernel, args, keywords, self._check)
+        launch = PreparedLaunch(self._kernel, args, named | shape, self._check)
         run_with_sample(launch)
         options = {name: value for name, value in named.items() if name in LAUNCH_KEYWORDS}
         if len(options) < len(named) and not self._names:
@@ -115,11 +119,12 @@ class FastPath:
         }
         return args[:count], named | later
 
-    def _note_error(self, error: BaseException, args: list[Any], named: dict[str, Any], grid: Any, block: Any) -> None:
+    def _note_error(self, error: BaseException, args: list[Any], named: dict[str, Any], *shape: Any) -> None:
         if not isinstance(error, KernelFault) or error.reopen:
             return
         if error.origin and error.origin.symbol == self._kernel.entry.symbol:
-            self._on_fault(error, *self._as_given(args, named | {"grid_dim": grid, "block_dim": block}))
+            named = named | dict(zip(("grid_dim", "block_dim", "shared_mem_bytes"), shape))
+            self._on_fault(error, *self._as_given(args, named))
 
     def _remember(self, launch: PreparedLaunch, options: object, block_dim: Any) -> None:
         """`options` is the key that the launch function makes of the stream and the other keywords."""
@@ -148,15 +153,14 @@ class FastPath:
                 formats.append(SIZE_FORMAT if count == 1 else f"{8 * count}s")
         plan, has_only_buffers = launch.plan(), all(type(value) is DeviceBuffer for value in packing.given.values())
         is_bare = has_only_buffers and launch.route.is_direct and not launch.copies
-        ending = bytes(plan.record[plan.shape_offset + struct.calcsize(GRID_FORMAT) : record_end(plan)])
-        layout = f"{self._signature.layout(plan.sizes_offset)}{''.join(formats)}{GRID_FORMAT}{len(ending)}s"
-        most_blocks, check_grid = grid_checker(launch.entry, launch.backend.info, launch.shape)
+        *_, block, _, stream = struct.unpack_from(f"<{SHAPE_LAYOUT}", plan.record, plan.shape_offset)
+        layout = f"{self._signature.layout(plan.sizes_offset)}{''.join(formats)}{SHAPE_LAYOUT}"
         repeat = Repeat(
-            pack=_packer(layout, plan, befores),
-            record=plan.record,
-            ending=ending,
-            most_blocks=most_blocks,
-            check_grid=check_grid,
+            _packer(layout, plan, befores),
+            plan.record,
+            block,
+            stream,
+            *shape_limits(launch.entry, launch.backend.info, launch.shape),
             run=run,
             takes_arrays=launch.staging is not None,
             plan=plan if is_bare and self._allow_bound_calls(plan) else None,
@@ -234,6 +238,12 @@ def _packer(layout: str, plan: Plan, befores: Mapping[int, int]) -> Callable[...
             pack_size(record, offset, values[index].before_bytes)
 
     return pack_with_befores if befores else pack
+
+
+def _as_tuples(**dimensions: Any) -> dict[str, tuple[Any, ...]]:
+    """Converts those that are lists or arrays, which cannot be keys."""
+    lists = {name: value.tolist() if type(value) is np.ndarray else value for name, value in dimensions.items()}
+    return {name: tuple(value) for name, value in lists.items() if type(value) is list}
 
 
 def _is_constant(key: object) -> bool:

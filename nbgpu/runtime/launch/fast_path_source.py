@@ -21,24 +21,21 @@ from nbgpu.runtime.arguments.aliasing import restrictions
 from nbgpu.runtime.arguments.elements import is_map_type
 from nbgpu.runtime.arguments.textures import texture_uses
 from nbgpu.runtime.arguments.values import field_values, plain_bytes, sequence_values
+from nbgpu.runtime.scalars import plain_number
 from nbgpu.runtime.texture import Texture
 
 CODES = {"i1": "b", "u1": "B", "i2": "h", "u2": "H", "i4": "i", "u4": "I", "i8": "q", "u8": "Q", "b1": "?"}
 CODES |= {"f2": "e", "f4": "f", "f8": "d"}
-# `struct` itself refuses an integer that does not fit, but would take a truth value or a float from anything.
-CONDITIONS = dict.fromkeys("efd", "(type({0}) is float or type({0}) in REALS)")
-CONDITIONS |= {"?": "({0} is True or {0} is False or type({0}) is NUMPY_BOOL)"}
-CONSTANTS: dict[str, Any] = {
-    "REALS": frozenset({float, int, np.float16, np.float32, np.float64}),
-    "NUMPY_BOOL": np.bool_,
-    "TEXTURE": Texture,
-}
+# By code, what `struct` would pack wrongly or slowly: it takes a truth value or a float from anything.
+UNUSUAL = dict.fromkeys("bBhHiIqQ", "type({0}) is not int") | {"?": "type({0}) is not bool"}
+UNUSUAL |= dict.fromkeys("efd", "type({0}) is not float and type({0}) not in REALS")
+CONSTANTS: dict[str, Any] = {"REALS": frozenset({int, np.float16, np.float32, np.float64}), "TEXTURE": Texture}
 # Each view on the simulator has addresses of its own. A host array has none yet, and its overlaps are found later.
 POSITION = "({0}.memory.position if type({0}) is BUFFER else {0}_address)"
 MOST_ELEMENTS = 256  # A longer array of numbers is converted as a whole.
 
 FUNCTION = """
-def launch({parameters}*extra, grid_dim=None, block_dim=None, stream=None, **named):
+def launch({parameters}*extra, grid_dim=None, block_dim=None, shared_mem_bytes=0, stream=None, **named):
     try:
         try:
             if named:
@@ -47,35 +44,38 @@ def launch({parameters}*extra, grid_dim=None, block_dim=None, stream=None, **nam
             else:
                 cache = thread.cache if stream is None else thread.caches[stream]
             {flatten}
-            if extra or OPEN_BLOCKS or not ({conditions}):
-                raise TypeError  # Before `pack`, which would warn of a complex number.
+            if extra or OPEN_BLOCKS:
+                raise LookupError
             {bound_call}
             {extract}
             {overlaps}
             if {misfits}:
                 raise LookupError
             repeat = cache[REPEATS][block_dim, {kinds}]
-            pack_all, record, ending, most_blocks, check_grid, run, takes_arrays, plan = repeat
-            if type(grid_dim) is int and 0 < grid_dim <= most_blocks:
-                pack_all(record, 0, {values}{sizes}grid_dim, 1, 1, ending)
+            pack_all, record, block, handle, most_blocks, most_bytes, check_shape, run, takes_arrays, plan = repeat
+            if type(grid_dim) is type(shared_mem_bytes) is int and 0 < grid_dim <= most_blocks and (
+                0 <= shared_mem_bytes <= most_bytes
+            ):
+                pack_all(record, 0, {values}{sizes}grid_dim, 1, 1, block, shared_mem_bytes, handle)
             else:
-                pack_all(record, 0, {values}{sizes}*check_grid(grid_dim), ending)
+                x, y, z, shared_bytes = check_shape(grid_dim, shared_mem_bytes)
+                pack_all(record, 0, {values}{sizes}x, y, z, block, shared_bytes, handle)
         except Exception:
             pass
         else:
             if not (run({arrays}) if takes_arrays else run()):
                 if plan and (go := plan.bound_call()):
-                    promote(cache, plan, go, ({axes}), grid_dim, block_dim, {buffer_keys})
+                    promote(cache, plan, go, ({axes}), grid_dim, block_dim, shared_mem_bytes, {buffer_keys})
                 return
-        general([{names}*extra], named, grid_dim, block_dim, stream)
+        general([{names}*extra], named, grid_dim, block_dim, shared_mem_bytes, stream)
     except STOPS as error:
-        note_error(error, [{names}*extra], named, grid_dim, block_dim)
+        note_error(error, [{names}*extra], named, grid_dim, block_dim, shared_mem_bytes)
         trim_traceback(error)
         raise
 """
 BOUND_CALL = """if {all_buffers}:
     try:
-        record, ending, call, bound, _, {axes}= cache[grid_dim][block_dim]{lookups}
+        record, ending, call, bound, _, {axes}= cache[grid_dim][block_dim][shared_mem_bytes]{lookups}
     except (KeyError, TypeError):
         pass
     else:
@@ -155,12 +155,10 @@ class Signature:
                 for x in arrays
             ),
         }
-        conditions = [CONDITIONS[leaf.code].format(leaf.name) for leaf in self.leaves if leaf.code in CONDITIONS]
         source = FUNCTION.format(
             parameters=_listed("{}=MISSING", names) + "/, " * bool(names),
             names=_listed("{}", names),
             **{key: _indented(text, 16 if key == "take_by_name" else 12) for key, text in blocks.items()},
-            conditions=" and ".join(conditions) or "True",
             misfits=" or ".join(self._partial_elements()) or "False",
             kinds=_listed("{}_kind", arrays),
             values=self._values("{}_address"),
@@ -195,9 +193,9 @@ class Signature:
             self._statements.append(
                 f"{name}_handle = {name}.handles[{name}_key] if type({name}) is TEXTURE else {name}"
             )
-            yield Leaf(f"{name}_handle", kind, offset, "Q")
+            yield self._number(f"{name}_handle", kind, offset, "Q")
         elif isinstance(kind, Scalar) and (code := CODES.get(kind.dtype.str[1:])):
-            yield Leaf(name, kind, offset, code)
+            yield self._number(name, kind, offset, code)
         elif parts := _parts(kind):
             inner = [f"{name}_{index}" for index in range(len(parts))]
             self.scope[f"{name}_split"] = field_values(kind) if isinstance(kind, Struct) else sequence_values
@@ -209,6 +207,11 @@ class Signature:
             self.scope[f"{name}_convert"] = functools.partial(plain_bytes, kind)
             self._statements.append(f"{name}_bytes = {name}_convert({name})")
             yield Leaf(f"{name}_bytes", kind, offset, f"{kind.size_bytes}s")
+
+    def _number(self, name: str, kind: Scalar, offset: int, code: str) -> Leaf:
+        self.scope[f"{name}_convert"] = functools.partial(plain_number, kind)
+        self._statements.append(f"if {UNUSUAL[code].format(name)}: {name} = {name}_convert({name})")
+        return Leaf(name, kind, offset, code)
 
 
 def _parts(kind: CppType) -> list[tuple[CppType, int]]:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,10 @@ def dimensions(kernel: str, keyword: str, value: Any) -> Dim:
         )
     if type(value) is int:
         return value, 1, 1
+    if type(value) is tuple and 0 < len(value) <= 3:  # The rest of this function takes a fifth as long as a launch.
+        x, y, z = (*value, 1, 1)[:3]
+        if type(x) is type(y) is type(z) is int:
+            return x, y, z
     is_several = isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim)
     sizes = value if is_several else [value]
     if not 1 <= len(sizes) <= 3:
@@ -39,7 +43,7 @@ def launch_shape(entry: Entry, info: Info, options: Mapping[str, Any]) -> Launch
     shape = LaunchShape(
         dimensions(entry.name, "grid_dim", options.get("grid_dim")),
         dimensions(entry.name, "block_dim", options.get("block_dim")),
-        _whole(entry.name, "shared_mem_bytes", options.get("shared_mem_bytes") or 0),
+        _shared_bytes(entry, options.get("shared_mem_bytes")),
         None if cluster_dim is None else dimensions(entry.name, "cluster_dim", cluster_dim),
         bool(options.get("cooperative")),
         bool(options.get("dependent")),
@@ -47,22 +51,36 @@ def launch_shape(entry: Entry, info: Info, options: Mapping[str, Any]) -> Launch
     return _checked(shape, entry, info)
 
 
-def grid_checker(entry: Entry, info: Info, shape: LaunchShape) -> tuple[int, Callable[[Any], Dim]]:
-    """For launches like this one with another grid: returns how many blocks along x need no check, and the check."""
+class ShapeLimits(NamedTuple):
+    """For launches that differ from a checked one only in their grid and their shared memory."""
+
+    most_blocks: int  # So many along x need no check, with so much shared memory.
+    most_shared_bytes: int
+    check: Callable[[Any, Any], tuple[int, int, int, int]]  # Takes both as users give them, and returns their numbers.
+
+
+def shape_limits(entry: Entry, info: Info, shape: LaunchShape) -> ShapeLimits:
     is_free = not (shape.cluster_dim or shape.cooperative)
     most_x, most_y, most_z = info.max_grid_dim
+    most_shared_bytes = info.max_shared_bytes_per_block - entry.resources.shared_bytes
 
     @functools.lru_cache(maxsize=256)
-    def check_fully(grid_dim: Dim) -> Dim:
-        return _checked(shape._replace(grid_dim=grid_dim), entry, info).grid_dim
+    def check_fully(grid_dim: Dim, shared_bytes: int) -> None:
+        _checked(shape._replace(grid_dim=grid_dim, shared_mem_bytes=shared_bytes), entry, info)
 
-    def check(value: Any) -> Dim:
-        x, y, z = grid_dim = dimensions(entry.name, "grid_dim", value)
-        return (
-            grid_dim if is_free and 0 < x <= most_x and 0 < y <= most_y and 0 < z <= most_z else check_fully(grid_dim)
-        )
+    def check(grid: Any, shared: Any) -> tuple[int, int, int, int]:
+        x, y, z = grid_dim = dimensions(entry.name, "grid_dim", grid)
+        shared_bytes = shared if type(shared) is int else _shared_bytes(entry, shared)
+        fits = 0 < x <= most_x and 0 < y <= most_y and 0 < z <= most_z and 0 <= shared_bytes <= most_shared_bytes
+        if not (fits and is_free):
+            check_fully(grid_dim, shared_bytes)
+        return x, y, z, shared_bytes
 
-    return most_x * is_free, check
+    return ShapeLimits(most_x * is_free, most_shared_bytes, check)
+
+
+def _shared_bytes(entry: Entry, value: Any) -> int:
+    return 0 if value is None else _whole(entry.name, "shared_mem_bytes", value)
 
 
 def _checked(shape: LaunchShape, entry: Entry, info: Info) -> LaunchShape:
