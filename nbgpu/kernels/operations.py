@@ -16,8 +16,8 @@ from nbgpu.kernels.plans import (
     Place,
     Plan,
     ceiling,
-    compute,
     instance,
+    of_one_array,
     one_launch,
     power_of_two,
 )
@@ -33,24 +33,6 @@ SCAN_THREADS, LONE_SCAN_THREADS, SCAN_BYTES_PER_THREAD, SCAN_SHARE_OF_L2 = 256, 
 TRANSPOSE_SIDES = {1: 128, 2: 64, 4: 64, 8: 32, 16: 32}  # By the size of an element.
 NARROW_BYTES_PER_THREAD, NARROW_LOADS, NARROW_SHARE = 32, 16, 2
 RANDOM_STEPS = 4
-
-
-@entry_point
-def sum(x: Any) -> Any:
-    """Returns the sum of all elements, in the type that NumPy gives it. The bits are the same on every run."""
-    return compute(_plan_sum, (x,))
-
-
-@entry_point
-def prefix_sum(x: Any) -> Any:
-    """Returns the running sums of the flattened array, as `np.cumsum` does. The bits are the same on every run."""
-    return compute(_plan_prefix_sum, (x,))
-
-
-@entry_point
-def transpose(x: Any) -> Any:
-    """Returns a matrix with its rows and columns swapped, in new memory."""
-    return compute(_plan_transpose, (x,))
 
 
 @entry_point
@@ -74,7 +56,9 @@ def _randomizer(place: Place, size: int, dtype: DType) -> Launch:
     return place.launcher(kernel, ceiling(size, THREADS * RANDOM_STEPS * numbers_per_step), THREADS, size)
 
 
-def _plan_sum(place: Place, x: Operand) -> Plan:
+@of_one_array
+def sum(place: Place, x: Operand) -> Plan:
+    """Returns the sum of all elements, in the type that NumPy gives it. The bits are the same on every run."""
     total, result = _sum_types("sum", x.dtype)
     x, new = contiguous(place, x), place.allocator((), result)
     size_bytes = x.size * x.dtype.itemsize
@@ -94,7 +78,9 @@ def _plan_sum(place: Place, x: Operand) -> Plan:
     return after_copies([x], run)
 
 
-def _plan_prefix_sum(place: Place, x: Operand) -> Plan:
+@of_one_array
+def prefix_sum(place: Place, x: Operand) -> Plan:
+    """Returns the running sums of the flattened array, as `np.cumsum` does. The bits are the same on every run."""
     size, (total, result) = x.size, _sum_types("prefix_sum", x.dtype)
     new = place.allocator((size,), result)
     if not size:
@@ -118,7 +104,9 @@ def _plan_prefix_sum(place: Place, x: Operand) -> Plan:
     return after_copies([x], run)
 
 
-def _plan_transpose(place: Place, x: Operand) -> Plan:
+@of_one_array
+def transpose(place: Place, x: Operand) -> Plan:
+    """Returns a matrix with its rows and columns swapped, in new memory."""
     if len(x.shape) > 2:
         raise ArgumentError(f"transpose needs a matrix, but got shape {x.shape}")
     if x.dtype.itemsize not in TRANSPOSE_SIDES or x.dtype.names:

@@ -13,7 +13,7 @@ from nbgpu.backend import DEFAULT_STREAM, Stream
 from nbgpu.compiler.options import Options
 from nbgpu.compiler.source import Source
 from nbgpu.dtypes import DType
-from nbgpu.errors import ArgumentError
+from nbgpu.errors import STOPS, ArgumentError, trim_traceback
 from nbgpu.info import Info
 from nbgpu.kernels.operand import BFLOAT, WIDEST_BYTES, Operand
 from nbgpu.runtime import buffer, copies
@@ -89,7 +89,7 @@ def compute(planner: Callable[..., Plan], arrays: tuple[Any, ...], options: tupl
     key: Any = (planner, options, SESSION.get().launch_key)
     try:
         for array in arrays:
-            key += (array.__class__, LAYOUT_KEYS[array.__class__](array))
+            key += (type(array), LAYOUT_KEYS[type(array)](array))
     except Exception:  # It is on the host, or unusual. What follows will say what is wrong, if anything.
         key = None
     if plan := _plans.get(key):
@@ -112,11 +112,33 @@ def compute(planner: Callable[..., Plan], arrays: tuple[Any, ...], options: tupl
     return result if on_device else result.to_numpy()[()]
 
 
-def one_launch(new: Callable[[], DeviceBuffer], launch: Launch) -> Plan:
-    """Returns the plan for a kernel that takes an array, its result, and any numbers."""
+def of_one_array(planner: Callable[[Place, Operand], Plan]) -> Callable[[Any], Any]:
+    """Turns a planner into the public function of its name, which its docstring describes.
 
-    def run(array: Any, *numbers: Any) -> DeviceBuffer:
-        launch(array, out := new(), *numbers)
+    This is `entry_point` and the start of `compute` in one frame: on a small array, they take longer than the kernel.
+    """
+
+    def call(x: Any) -> Any:
+        try:
+            plan = _plans.get((planner, (), SESSION.get().launch_key, type(x), LAYOUT_KEYS[type(x)](x)))
+        except Exception:
+            plan = None
+        try:
+            return plan(x) if plan else compute(planner, (x,))
+        except STOPS as error:
+            trim_traceback(error)
+            raise
+
+    for name in ("__module__", "__name__", "__qualname__", "__doc__"):
+        setattr(call, name, getattr(planner, name))
+    return call
+
+
+def one_launch(new: Callable[[], DeviceBuffer], launch: Launch) -> Plan:
+    """Returns the plan for a kernel that takes an array and its result."""
+
+    def run(array: Any) -> DeviceBuffer:
+        launch(array, out := new())
         return out
 
     return run

@@ -9,7 +9,7 @@ import numpy as np
 from nbgpu.compiler.options import cpp_text
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.kernels.operand import DOUBLE, FLOAT, Operand, require_floats
-from nbgpu.kernels.plans import WARP, Place, Plan, ceiling, compute, instance, one_launch, power_of_two
+from nbgpu.kernels.plans import WARP, Place, Plan, ceiling, compute, instance, of_one_array, one_launch, power_of_two
 from nbgpu.kernels.staging import after_copies, contiguous
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.scalars import describe
@@ -19,10 +19,10 @@ SHORTEST_RAGGED = 160  # Below this, narrower loads cost less than the elements 
 SUMMARIES = {"softmax": ("Softmax", 2), "layer_norm": ("LayerNorm", 5)}  # The C++ type, and how many numbers it holds.
 
 
-@entry_point
-def softmax(x: Any) -> Any:
+@of_one_array
+def softmax(place: Place, x: Operand) -> Plan:
     """Returns `exp(x)`, scaled so that it sums to one along the last axis."""
-    return compute(_plan, (x,), ("softmax",))
+    return _plan(place, "softmax", 0.0, x)
 
 
 @entry_point
@@ -30,18 +30,18 @@ def layer_norm(x: Any, *, epsilon: float = 1e-5) -> Any:
     """Returns `(x - mean) / sqrt(variance + epsilon)` along the last axis."""
     if not isinstance(epsilon, float | numbers.Real) or not epsilon >= 0:
         raise ArgumentError(f"epsilon must be a number that is not negative, but got {describe(epsilon)}")
-    return compute(_plan, (x,), ("layer_norm",), epsilon)
+    return compute(_plan, (x,), ("layer_norm", float(epsilon)))
 
 
-def _plan(place: Place, name: str, x: Operand) -> Plan:
+def _plan(place: Place, name: str, epsilon: float, x: Operand) -> Plan:
     require_floats(name, x.dtype)
     if not x.shape:
         raise ArgumentError(f"{name} works along the last axis, but got a single number")
     if not x.size:
         new = place.allocator(x.shape, x.dtype)
-        return lambda *_: new()
+        return lambda _: new()
     x = contiguous(place, x)
-    return after_copies([x], _bind(place, name, x, *_choose(place, name, x)))
+    return after_copies([x], _bind(place, name, epsilon, x, *_choose(place, name, x)))
 
 
 def _choose(place: Place, name: str, x: Operand) -> tuple[int, int, int]:
@@ -62,7 +62,7 @@ def _choose(place: Place, name: str, x: Operand) -> tuple[int, int, int]:
     return width, items // width, chunks
 
 
-def _bind(place: Place, name: str, x: Operand, width: int, loads: int, chunks: int) -> Plan:
+def _bind(place: Place, name: str, epsilon: float, x: Operand, width: int, loads: int, chunks: int) -> Plan:
     """Each thread holds `loads` vectors of `width` elements, and each row is cut into about `chunks` chunks."""
     rows, columns = math.prod(x.shape[:-1]), x.shape[-1]
     length = min(ceiling(columns, chunks * width) * width, columns)
@@ -75,8 +75,7 @@ def _bind(place: Place, name: str, x: Operand, width: int, loads: int, chunks: i
     )
     (kind, fields), element = SUMMARIES[name], cpp_text(x.dtype)
     types = f"{kind}<{element}>", f"Chunk<{element}, {width}, {loads}, {lanes}, {cpp_text(is_ragged)}>"
-    new, sizes = place.allocator(x.shape, x.dtype), (rows, columns, chunks, length)
-    constants = (0.0, sizes) if name == "softmax" else (sizes,)  # Only layer norm's calls bring an epsilon.
+    new, constants = place.allocator(x.shape, x.dtype), (epsilon, (rows, columns, chunks, length))
     if chunks == 1 or (chunks <= MOST_CLUSTER and place.info.compute >= (9, 0)):
         kernel = instance("rows.cu", "normalize", *types, chunks > 1)
         return one_launch(new, place.launcher(kernel, blocks, threads, *constants, cluster=chunks))
@@ -86,10 +85,10 @@ def _bind(place: Place, name: str, x: Operand, width: int, loads: int, chunks: i
     merge = place.launcher(instance("rows.cu", "merge", types[0]), rows, min(chunks, MOST_THREADS), chunks)
     apply = place.launcher(instance("rows.cu", "apply", *types), blocks, threads, *constants)
 
-    def run(values: Any, *epsilon: float) -> DeviceBuffer:
-        summarize(values, summaries := new_summaries(), *epsilon)
+    def run(values: Any) -> DeviceBuffer:
+        summarize(values, summaries := new_summaries())
         merge(summaries)
-        apply(values, out := new(), summaries, *epsilon)
+        apply(values, out := new(), summaries)
         return out
 
     return run

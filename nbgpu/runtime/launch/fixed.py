@@ -5,6 +5,7 @@ import operator
 import struct
 import sys
 import threading
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,22 @@ from nbgpu.runtime.scalars import scalar_bytes
 from nbgpu.runtime.tensor_map import TensorMap, encoded, moved
 
 RECENT_MAPS = 16
+# It is written out for each number of arguments, because a loop over them takes as long as all the rest. The driver's
+# call alone will do, unless a fault awaits its report or PyTorch may be capturing a graph.
+FUNCTION = """
+def launch({arguments}):
+    try:
+        pack, record, rest, bare, run, {converters}= thread.repeat
+        pack(record, 0, {values}rest)
+    except Exception:
+        pass
+    else:
+        if bare and not (OPEN_BLOCKS or attention[0] or "torch" in MODULES and torch_streams.current() or bare()):
+            return
+        if not (OPEN_BLOCKS or run()):
+            return
+    prepare([{arguments}])
+"""
 
 
 def fixed_launch(
@@ -28,11 +45,11 @@ def fixed_launch(
     Each array must keep its Python type, element type, shape, strides, alignment and stream. For an index in `maps` the
     function takes a bare array, and lays that map over it.
     """
-    thread, attention, streams = threading.local(), kernel.backend.attention, torch_streams(kernel.backend)
+    thread = threading.local()
 
     def prepare(leading: Sequence[Any]) -> None:
-        types = kernel.entry.types
-        args = [value if isinstance(kind, Scalar) else Strided(value) for kind, value in zip(types, leading)]
+        kinds = kernel.entry.types
+        args = [value if isinstance(kind, Scalar) else Strided(value) for kind, value in zip(kinds, leading)]
         args = [moved(maps[index], value) if index in maps else value for index, value in enumerate(args)]
         prepared = PreparedLaunch(kernel, [*args, *trailing], options, check)
         prepared.run()
@@ -48,23 +65,23 @@ def fixed_launch(
         if all(converters):
             pack = struct.Struct(f"{layout}{len(rest)}s").pack_into
             bare = plan.bound_call() if check == "never" and prepared.route.is_direct else None
-            thread.repeat = (pack, plan.record, converters, rest, bare, prepared.route.repeater(plan.launch))
+            thread.repeat = (pack, plan.record, rest, bare, prepared.route.repeater(plan.launch), *converters)
 
-    def launch(*leading: Any) -> None:
-        try:
-            pack, record, converters, rest, bare, run = thread.repeat
-            pack(record, 0, *map(operator.call, converters, leading), rest)
-        except Exception:
-            pass
-        else:
-            # The driver's call alone will do, unless a fault awaits its report or PyTorch may be capturing a graph.
-            if bare and not (OPEN_BLOCKS or attention[0] or ("torch" in sys.modules and streams.current()) or bare()):
-                return
-            if not (OPEN_BLOCKS or run()):
-                return
-        prepare(leading)
+    scope = {"thread": thread, "prepare": prepare, "OPEN_BLOCKS": OPEN_BLOCKS, "MODULES": sys.modules}
+    scope |= {"attention": kernel.backend.attention, "torch_streams": torch_streams(kernel.backend)}
+    return types.FunctionType(_code(len(kernel.entry.types) - len(trailing)), scope)
 
-    return launch
+
+@functools.cache
+def _code(count: int) -> types.CodeType:
+    def listed(pattern: str) -> str:
+        return "".join(pattern.format(index) + ", " for index in range(count))
+
+    source = FUNCTION.format(
+        arguments=listed("argument_{}"), converters=listed("convert_{}"), values=listed("convert_{0}(argument_{0})")
+    )
+    code: types.CodeType = compile(source, "<launch>", "exec").co_consts[0]
+    return code
 
 
 def _converter(
