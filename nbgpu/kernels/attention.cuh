@@ -51,6 +51,9 @@ __device__ __forceinline__ void mask(float (&scores)[Count], int first_query, in
   for (int i = 0; i < Count; i++) scores[i] = column_of(i, 0) < ends[which_row(i)] ? scores[i] : -INFINITY;
 }
 
+// A row whose scores are all minus infinity has no weight. It gives zeros, as in PyTorch, and so spoils no other slice.
+__device__ inline float inverse_of_total(float total) { return total == 0 ? 0 : __fdividef(1, total); }
+
 // The softmax of a warp's 16 rows, a tile of scores at a time. `scale` includes log2(e), so that the powers are of two.
 class OnlineSoftmax {
  public:
@@ -100,7 +103,7 @@ class OnlineSoftmax {
   __device__ __forceinline__ void finish(float (&sums)[Count]) {
 #pragma unroll
     for (float& total : total_) total += __shfl_xor_sync(~0u, total, 1), total += __shfl_xor_sync(~0u, total, 2);
-    float inverse[2] = {__fdividef(1, total_[0]), __fdividef(1, total_[1])};
+    float inverse[2] = {inverse_of_total(total_[0]), inverse_of_total(total_[1])};
 #pragma unroll
     for (int i = 0; i < Count; i++) sums[i] *= inverse[which_row(i)];
   }

@@ -1,6 +1,6 @@
 // Joins what the slices of the keys gave for each query, always in the same order. A warp takes up to `Loads` slices of
 // one row, and asks for them all at once. Where there are more, the row `IsShared` among the warps of a block.
-#include "common.cuh"
+#include "attention.cuh"
 
 template <typename T, int Width, int Loads, bool IsShared>
 __global__ void __launch_bounds__(1024) attention_merge(const float* parts, T* out, float scale, int rows, int slices) {
@@ -44,6 +44,6 @@ __global__ void __launch_bounds__(1024) attention_merge(const float* parts, T* o
   }
   gpu::Vector<T, count> result;
 #pragma unroll
-  for (int j = 0; j < count; j++) result[j] = T(sums[j] / sums[count]);
+  for (int j = 0; j < count; j++) result[j] = T(sums[j] * inverse_of_total(sums[count]));
   gpu::store<count>(out + row * Width + lane * count, result);
 }

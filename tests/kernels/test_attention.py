@@ -84,6 +84,16 @@ def test_huge_and_rising_scores_lose_nothing(device, scale):
     check(np.round(4 * q), np.round(k * np.linspace(1, 9, 300, dtype=np.float16)[:, None]), v, scale=scale)
 
 
+def test_keys_that_score_minus_infinity_get_no_weight(device):
+    """First they fill whole slices of the keys, and then all of them, which gives zeros as in PyTorch."""
+    q, k, v = operands(1, 2, 1, 1, 2700, 64, ml_dtypes.bfloat16)
+    q[..., 0] = 1
+    k[:, :, 100:, 0] = -np.inf
+    check(q, k, v)
+    k[..., 0] = -np.inf
+    assert not kernels.attention(q, k, v).astype(np.float32).any()
+
+
 def test_misaligned_and_transposed_operands_are_copied(device):
     q, k, v = operands(1, 2, 2, 70, 300, 64)
     shifted = device.to_device(np.append(np.float16(0), q))[1:].reshape(q.shape)
