@@ -17,6 +17,7 @@ from nbgpu.ptx.guards.layout import BEFORE as BEFORE
 from nbgpu.ptx.program import Function
 from nbgpu.ptx.tensor_maps import Tiling
 from nbgpu.ptx.textures import Box, Sampler, TexelLayout
+from nbgpu.sizes import round_up
 
 Stream = int  # A driver's handle. It may belong to another library.
 DEFAULT_STREAM = 0  # Its work is ordered, both ways, with that of every stream that `create_stream` made.
@@ -62,7 +63,7 @@ class RecordLayout:
 
     def __init__(self, kernel: Function, bounded: Sequence[int]) -> None:
         self.bounded, self._arguments_bytes = tuple(bounded), kernel.parameter_offsets[-1]
-        self.number_offset = self._arguments_bytes + -self._arguments_bytes % 8
+        self.number_offset = round_up(self._arguments_bytes, 8)
         self.sizes_offset = self.number_offset + 8
         self.shape_offset = self.sizes_offset + 8 * len(self.bounded)
         self._tail = struct.Struct(f"<{len(self.bounded)}{SIZE_FORMAT}{SHAPE_FORMAT}")

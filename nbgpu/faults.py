@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 from nbgpu import errors
 from nbgpu.ptx.program import Program
 from nbgpu.ptx.syntax import SourceLine
+from nbgpu.wording import plural
 
 Dim = tuple[int, int, int]
 RANK_STRIDE = 1 << 24  # How far apart the shared addresses of a cluster's blocks lie.
@@ -190,7 +191,7 @@ class BadAccess(ThreadFault):
         extent = self.place.extent
         count = extent.size_bytes // (array.element_bytes or self.place.element_bytes)
         count = math.prod(array.shape or ()) if array.shape and array.shape[0] else count
-        size = f"{count} element{'' if count == 1 else 's'}"
+        size = f"{count} {plural(count, 'element')}"
         if array.shape and len(array.shape) > 1:
             sizes = (count // math.prod(array.shape[1:]), *array.shape[1:])
             size = f"{' by '.join(map(str, sizes))} elements"
@@ -256,7 +257,7 @@ class BadIndex(ThreadFault):
         if not name:
             headline = f"element {f'({indices})' if rank > 1 else indices} of an array whose shape is {shape}"
         elif is_span:
-            headline = f"{name}[{indices}], but {name} has {shape[0]} element{'' if shape[0] == 1 else 's'}"
+            headline = f"{name}[{indices}], but {name} has {shape[0]} {plural(shape[0], 'element')}"
         else:
             headline = f"{name}({indices}), but {name} has shape {shape}"
         return self.report(errors.OutOfBounds, names, f"{self.verb} {headline}")

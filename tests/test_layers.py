@@ -13,7 +13,7 @@ PACKAGE = Path(nbgpu.__file__).parent
 LAYERS = [
     *("__main__", "cli", "__init__", "notebook", "views", "exercises", "measure", "programs", "wrapping"),
     *("kernels", "runtime", "cuda", "simulator", "guarding", "backend", "compiler", "faults", "printf", "ptx", "info"),
-    *("errors", "dtypes"),
+    *("errors", "dtypes", "sizes", "wording"),
 ]
 SIMULATOR_LAYERS = [
     *("device", "sampling", "module", "hidden_locals", "streams", "launch", "executable", "checks", "instructions"),

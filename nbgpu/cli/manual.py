@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nbgpu.cli import copying, pages
 from nbgpu.errors import ArgumentError
+from nbgpu.wording import counted
 
 FOLDER = "nbgpu-manual"
 FIRST_CHAPTER = "01_first_thread.ipynb"
@@ -48,7 +49,7 @@ def _folder(directory: str) -> Path:
 def _report(folder: Path, changes: copying.Changes) -> Iterator[str]:
     groups = {"copied": changes.added, "updated": changes.updated, "removed": changes.removed}
     groups["kept with your edits"] = [*changes.edited, *changes.stale]
-    counts = [f"{len(names)} file{'s' * (len(names) > 1)} {verb}" for verb, names in groups.items() if names]
+    counts = [f"{counted(len(names), 'file')} {verb}" for verb, names in groups.items() if names]
     yield f"The manual is in {folder}: {', '.join(counts) or 'nothing needed copying'}."
     for name, spare in changes.stale.items():
         yield f"  {name} is stale: it has your edits, but the manual's has changed. The new version is {spare}."

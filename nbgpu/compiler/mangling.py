@@ -38,6 +38,11 @@ def function_name(symbol: str) -> str:
     return re.split(r"[<(]", demangle(symbol).removeprefix("void "))[0]
 
 
+def unqualified(name: str) -> str:
+    """Returns `scale` for `ns::scale`."""
+    return name.rpartition("::")[2]
+
+
 def spelled_parameters(symbol: str) -> list[str] | None:
     """Returns the types of a kernel's parameters, with every alias resolved, if its symbol has them."""
     match = re.search(r"\(([^()]*)\)$", demangle(symbol))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from nbgpu.compiler.build import Build, CppBuild, Entry
 from nbgpu.compiler.declarations import NESTING, declared_names
+from nbgpu.compiler.mangling import unqualified
 from nbgpu.compiler.outline import Definition, Kind, outline
 from nbgpu.compiler.source import Source
 from nbgpu.errors import CompileError
@@ -107,7 +108,7 @@ def restricted_shared_pointer(entry: Entry) -> RestrictedPointer | None:
 
 
 def _short_name(entry: Entry) -> str:
-    return entry.name.partition("<")[0].rpartition("::")[2]
+    return unqualified(entry.name.partition("<")[0])
 
 
 @functools.lru_cache(maxsize=4)

@@ -6,6 +6,7 @@ import numpy as np
 
 from nbgpu.compiler.cpp_types import CppType, Field, FixedArray, Pointer, Scalar, Struct, View
 from nbgpu.dtypes import SCALARS, DType
+from nbgpu.sizes import round_up
 
 OPEN_EXTENT = 2**64 - 1  # `dynamic_extent`.
 SCOPE = r"(?:\w+::)*"
@@ -36,7 +37,9 @@ def view_of(match: re.Match[str], pointer: Pointer, index: DType | None = None) 
     fields = plain_fields(pointer, extents, layout, index)
     end = fields[-1].offset + fields[-1].type.size_bytes
     name = _tidied(match[0], parts["element"], pointer.name.removesuffix("*"))
-    return View(name, end + -end % POINTER_BYTES, fields, pointer=pointer, extents=extents, layout=layout, index=index)
+    return View(
+        name, round_up(end, POINTER_BYTES), fields, pointer=pointer, extents=extents, layout=layout, index=index
+    )
 
 
 def plain_fields(pointer: Pointer, extents: tuple[int | None, ...], layout: str, index: DType) -> list[Field]:

@@ -7,6 +7,7 @@ from cuda.bindings import driver as api
 from nbgpu.cuda.driver import bare
 from nbgpu.cuda.gpu import Gpu
 from nbgpu.ptx.tensor_maps import MAP_BYTES, MOST_DIMENSIONS, Tiling
+from nbgpu.sizes import round_up
 
 KINDS = {"u": "UINT", "s": "INT", "f": "FLOAT", "bf": "BFLOAT"}
 
@@ -18,7 +19,7 @@ def encode(gpu: Gpu, tiling: Tiling, address: int) -> bytes:
     promotion = f"L2_{tiling.l2_promotion}B" if tiling.l2_promotion else "NONE"
     fill = "NAN_REQUEST_ZERO_FMA" if tiling.fills_nan else "NONE"
     room = ctypes.create_string_buffer(2 * MAP_BYTES)  # The bindings would not align the map as the driver asks.
-    start = ctypes.addressof(room) + -ctypes.addressof(room) % MAP_BYTES
+    start = round_up(ctypes.addressof(room), MAP_BYTES)
     with gpu.current():
         status = bare("cuTensorMapEncodeTiled")(
             ctypes.c_void_p(start),

@@ -20,6 +20,7 @@ from cuda.bindings import driver as api
 from nbgpu.cuda.gpu import Gpu
 from nbgpu.cuda.memory import Allocator
 from nbgpu.cuda.queues import GpuQueue
+from nbgpu.sizes import ceil_div
 
 SMALLEST_SHARE_BYTES, MOST_SHARES = 2 << 20, 8
 # Waking threads takes some tenths of a millisecond, so for less than this the driver's own copy is quicker.
@@ -201,4 +202,4 @@ def _spans(size_bytes: int, step: int) -> list[Span]:
 
 
 def _shares(size_bytes: int) -> list[Span]:
-    return _spans(size_bytes, max(SMALLEST_SHARE_BYTES, -(-size_bytes // MOST_SHARES)))
+    return _spans(size_bytes, max(SMALLEST_SHARE_BYTES, ceil_div(size_bytes, MOST_SHARES)))

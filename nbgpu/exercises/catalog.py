@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, overload
 
+from nbgpu.compiler.mangling import unqualified
 from nbgpu.errors import ArgumentError
 from nbgpu.exercises import chapters
 from nbgpu.runtime.kernel import Kernel
@@ -114,7 +115,7 @@ def find(wanted: Kernel | Exercise | str) -> Exercise:
         return wanted
     if not isinstance(wanted, Kernel | str):
         raise ArgumentError(f"an exercise goes by its kernel or its name, but got {describe(wanted)}")
-    name = wanted if isinstance(wanted, str) else wanted.name.rpartition("::")[2]
+    name = wanted if isinstance(wanted, str) else unqualified(wanted.name)
     known = catalog() | DEFINED
     if name not in known:
         nearest = ", ".join(difflib.get_close_matches(name, known, cutoff=0))

@@ -14,6 +14,7 @@ from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.context import context
 from nbgpu.runtime.kernel import Kernel
 from nbgpu.simulator.memory.heap import Allocation
+from nbgpu.sizes import ceil_div
 
 MEASURES = [field.name for field in dataclasses.fields(Counts)]
 
@@ -24,7 +25,7 @@ class NotYet(Exception):
 
 def blocks_for(count: int, per_block: int) -> int:
     """Returns how many blocks cover `count` things. A grid cannot be empty, so it is at least one."""
-    return max(1, -(-count // per_block))
+    return max(1, ceil_div(count, per_block))
 
 
 class Trial:

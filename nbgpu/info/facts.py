@@ -6,6 +6,7 @@ from typing import NamedTuple, TextIO
 
 from nbgpu.errors import ArgumentError
 from nbgpu.info.table import AMD_ARCHITECTURES, OTHER_NAMES, ROWS, Row
+from nbgpu.sizes import ceil_div, round_up
 
 
 class Flops(NamedTuple):
@@ -170,7 +171,7 @@ class Info:
         if registers_per_thread:
             limits["registers"] = self.warps_that_fit(registers_per_thread) // warps
         if shared_bytes := int(shared_mem_bytes) + self.reserved_shared_bytes:
-            per_block = _round_up(shared_bytes, self.shared_memory_allocation_unit_size)
+            per_block = round_up(shared_bytes, self.shared_memory_allocation_unit_size)
             limits["shared memory"] = self.shared_memory_per_multiprocessor // per_block
         if barriers and self.vendor == "NVIDIA" and self.compute >= (9, 0):
             per_block_slot = 2 if self.compute <= (10, 0) else 1
@@ -194,7 +195,7 @@ class Info:
         """Returns how many warps one SM has registers for."""
         if registers_per_thread > self.max_registers_per_thread:
             return 0
-        per_warp = _round_up(self.warp_size * int(registers_per_thread), self.register_allocation_unit_size)
+        per_warp = round_up(self.warp_size * int(registers_per_thread), self.register_allocation_unit_size)
         parts = self.warp_allocation_granularity
         return parts * (self.register_file_size // parts // per_warp)
 
@@ -222,7 +223,7 @@ class Info:
         return next(rows, None)
 
     def _warps(self, threads: int) -> int:
-        return -(-int(threads) // self.warp_size)
+        return ceil_div(int(threads), self.warp_size)
 
 
 def _from_row(row: Row) -> Info:
@@ -260,10 +261,6 @@ def _require_count(name: str, value: object, least: int = 0) -> None:
 
 def _plain(name: str) -> str:
     return "".join(filter(str.isalnum, str(name).lower())).removeprefix("nvidia").removeprefix("amd")
-
-
-def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
 
 
 def nvidia_target(compute: tuple[int, int]) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbgpu.dtypes import Array
-from nbgpu.measure.wording import aligned, duration
+from nbgpu.wording import aligned, counted, duration
 
 RECORD = np.dtype(
     [(name, "i8") for name in ("start", "end", "cycles", "block")]
@@ -68,7 +68,7 @@ class Timeline:
         where = f"{self.device}, {span}" if self.device else f"no GPU: {span} of the simulator, which are not a time"
         if not self.dropped:
             sm_count = len(np.unique(self.records["sm"]))
-            return f"{where}, on {sm_count} SM{'s' * (sm_count != 1)}"
+            return f"{where}, on {counted(sm_count, 'SM')}"
         return (
             f"{where}. {self.dropped:,} late records were dropped: "
             f"pass max_records={len(self.records) + self.dropped} to keep them all."

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbgpu.errors import ArgumentError
 from nbgpu.measure.estimating.result import UNCALIBRATED, Estimate
-from nbgpu.measure.wording import aligned, duration, estimated, figure
+from nbgpu.wording import aligned, duration, estimated, figure
 
 NO_GPU = "no GPU, so each ran once on the simulator, untimed. Only a kernel's launch can be estimated."
 SAMPLED = "; of a large grid only a sample ran"

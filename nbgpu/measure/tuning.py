@@ -9,9 +9,9 @@ from nbgpu.errors import LaunchError, entry_point
 from nbgpu.measure import variants
 from nbgpu.measure.candidates import Candidate, Settings
 from nbgpu.measure.estimating.result import UNCALIBRATED, Estimate
-from nbgpu.measure.wording import aligned, duration, estimated
 from nbgpu.runtime.kernel import Kernel
 from nbgpu.runtime.variables import Value, Values
+from nbgpu.wording import aligned, duration, estimated
 
 DISPUTE = "The candidates give different results, and nothing says which are right."
 CURE = "Pass `reference=`: the expected output, or a function that computes it."

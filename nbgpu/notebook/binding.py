@@ -5,6 +5,7 @@ import keyword
 from collections import Counter
 from typing import Any, NoReturn
 
+from nbgpu.compiler.mangling import unqualified
 from nbgpu.errors import CompileError, Error
 from nbgpu.notebook.outline import outline
 from nbgpu.runtime.code import Code
@@ -37,9 +38,9 @@ class Bindings:
     def bind(self, module: Module, text: str, path: str) -> list[str]:
         """Binds each kernel of `module`, and returns a warning for each name that may surprise."""
         names, source, warnings = list(module), outline(text), []
-        short_names = Counter(name.rpartition("::")[2] for name in names)
+        short_names = Counter(unqualified(name) for name in names)
         for name in names:
-            chosen = short = name.rpartition("::")[2]
+            chosen = short = unqualified(name)
             if keyword.iskeyword(short) or (name != short and short_names[short] > 1):
                 chosen = _long_name(name)
                 warnings.append(f"{name} is called {chosen} in Python.")

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from nbgpu.compiler.mangling import unqualified
 from nbgpu.compiler.source import COMMENT, LITERAL, Source
 from nbgpu.notebook import language, option_line, primitives
 from nbgpu.notebook.cells import CudaCell
@@ -142,13 +143,13 @@ def _inside(scope: str, known: Symbols) -> Iterator[tuple[str, str]]:
     """Yields the names directly inside a namespace or a class, with their kinds."""
     for full, found in known.items():
         owner, _, name = full.rpartition("::")
-        if owner == scope and name.isidentifier() and name != scope.rpartition("::")[2]:
+        if owner == scope and name.isidentifier() and name != unqualified(scope):
             yield name, found[0].kind
 
 
 def _own_in_scope(scope: str, code: str, known: Symbols) -> list[str]:
     """Returns what the cell has after `scope::`, and all its words if it declares that scope itself."""
-    last = scope.rpartition("::")[2]
+    last = unqualified(scope)
     declared = re.search(rf"\b(?:namespace|struct|class|enum)\s+{last}\b[^;{{]*\{{(.*)", code, re.DOTALL)
     words = IDENTIFIER.findall(declared[1]) if declared else []
     return [*re.findall(rf"\b{last}::(\w+)", code), *(word for word in words if word not in known)]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from nbgpu.compiler.mangling import unqualified
 from nbgpu.errors import Error
 from nbgpu.runtime.arguments.packing import LAUNCH_KEYWORDS
 from nbgpu.runtime.kernel import Kernel
@@ -63,5 +64,5 @@ def kernel_help(kernel: Kernel, with_source: bool) -> str:
 
 def _parameter_names(kernel: Kernel) -> list[str]:
     signatures = kernel_help(kernel, with_source=False).partition("\n\n")[0]
-    parameters = " ".join(re.findall(rf"\b{kernel.name.rpartition('::')[2]}\s*\(([^)]*\))", signatures))
+    parameters = " ".join(re.findall(rf"\b{unqualified(kernel.name)}\s*\(([^)]*\))", signatures))
     return re.findall(r"[\w>*&]\s*(?<!\w)([^\W\d]\w*)\s*[,)]", parameters)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nbgpu.compiler.mangling import demangle
+from nbgpu.compiler.mangling import demangle, unqualified
 from nbgpu.programs.loader import Loader
 
 DebugEntry = Any  # A pyelftools DIE.
@@ -49,7 +49,7 @@ class HostArrays:
     def _globals(self) -> list[HostArray]:
         table = self._file.get_section_by_name(".symtab")
         return [
-            HostArray(demangle(symbol.name).rpartition("::")[2], symbol["st_value"], symbol["st_size"])
+            HostArray(unqualified(demangle(symbol.name)), symbol["st_value"], symbol["st_size"])
             for symbol in (table.iter_symbols() if table else ())
             if symbol["st_info"]["type"] == "STT_OBJECT"
         ]

@@ -12,6 +12,7 @@ from nbgpu.ptx.body import parse_body
 from nbgpu.ptx.operands import NAME
 from nbgpu.ptx.syntax import Body, Register, Variable, malformed
 from nbgpu.ptx.variables import parse_variables
+from nbgpu.sizes import round_up
 
 ESCAPE = re.compile(rb"\\(?:([0-3][0-7]{2})|\\)")
 COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"(?>(?:[^"\\\n]|\\.)*)"?', re.DOTALL)
@@ -63,7 +64,7 @@ class Function:
         """Where each parameter lies among a kernel's packed arguments, and lastly where they end."""
         offsets, end = [], 0
         for parameter in self.parameters:
-            offsets.append(end + -end % parameter.alignment)
+            offsets.append(round_up(end, parameter.alignment))
             end = offsets[-1] + parameter.size_bytes
         return [*offsets, end]
 

@@ -10,6 +10,7 @@ from nbgpu import errors
 from nbgpu.ptx.analysis.provenance import Provenance, Root
 from nbgpu.ptx.program import Function, Program
 from nbgpu.ptx.syntax import Address, Symbol
+from nbgpu.sizes import ceil_div
 
 MAP_BYTES = 128
 MOST_DIMENSIONS = 5
@@ -68,7 +69,7 @@ class Tiling(NamedTuple):
     def facts(self) -> dict[Fact, int]:
         element_bytes = int(self.element.lstrip("busf")) // 8
         row_bytes = self.box[0] * element_bytes
-        rows = math.prod(-(-side // step) for side, step in zip(self.box[1:], self.element_strides[1:]))
+        rows = math.prod(ceil_div(side, step) for side, step in zip(self.box[1:], self.element_strides[1:]))
         last = (rows - 1) * max(row_bytes, self.swizzle) + row_bytes - UNIT_BYTES
         last -= last % TILE_ALIGNMENT if self.swizzle else 0
         return {Fact.RANK: len(self.shape), Fact.ELEMENT_BYTES: element_bytes, Fact.LAST_UNIT: last}

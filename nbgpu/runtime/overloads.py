@@ -22,6 +22,7 @@ from nbgpu.runtime.interop import frameworks
 from nbgpu.runtime.pointer import ArrayPointer
 from nbgpu.runtime.scalars import Mismatch
 from nbgpu.runtime.tensor_map import TensorMap
+from nbgpu.wording import counted
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 KEYWORDS = frozenset(LAUNCH_KEYWORDS)
@@ -161,7 +162,7 @@ def _misfit(name: str, given: tuple[str, ...], declared: list[Declaration], type
     counts = {len(item.parameter_names) for item in declared}
     if len(counts) == 1 and len(types) not in counts and "..." not in quoted:
         (count,) = counts
-        return ArgumentError(f"{spelled} takes {count} argument{'s' * (count != 1)}, but got {len(types)}{quoted}")
+        return ArgumentError(f"{spelled} takes {counted(count, 'argument')}, but got {len(types)}{quoted}")
     return ArgumentError(
         f"{spelled}: the template does not fit, or is not determined by, "
         f"({', '.join(item.type or '...' for item in types)}){quoted}\n"

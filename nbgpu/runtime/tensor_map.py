@@ -15,6 +15,7 @@ from nbgpu.ptx.tensor_maps import MOST_DIMENSIONS, UNIT_BYTES, Tiling
 from nbgpu.runtime.copies import take
 from nbgpu.runtime.device_array import DeviceArray
 from nbgpu.runtime.scalars import describe
+from nbgpu.sizes import ceil_div, round_up
 
 LONGEST_BOX, LONGEST_STEP = 256, 8
 LONGEST_SIDE, STRIDE_LIMIT_BYTES, LARGEST_BOX_BYTES = 1 << 31, 1 << 40, 227 << 10
@@ -191,7 +192,7 @@ _known_tiling = functools.lru_cache(maxsize=1024, typed=True)(_checked_tiling)
 
 
 def _tile_shape(tiling: Tiling) -> tuple[int, ...]:
-    return tuple(-(-side // step) for side, step in zip(tiling.box, tiling.element_strides))[::-1]
+    return tuple(ceil_div(side, step) for side, step in zip(tiling.box, tiling.element_strides))[::-1]
 
 
 def _check_box(tiling: Tiling, dtype: DType) -> None:
@@ -266,7 +267,7 @@ def _strides(shape: tuple[int, ...], given: Any, element_bytes: int, size: int) 
     if (span := 1 + sum((side - 1) * stride for side, stride in zip(shape, strides))) > size:
         raise _refusal(f"shape {shape} with strides {strides} spans {span:,} elements, but the array has {size:,}")
     # The stride of a dimension of one is never used, but the driver checks it.
-    return (*(stride + -stride % per_unit for stride in strides[:-1]), 1), span
+    return (*(round_up(stride, per_unit) for stride in strides[:-1]), 1), span
 
 
 def _check_address(address: int) -> None:

@@ -23,7 +23,8 @@ from nbgpu.simulator.limits import too_large, too_many_waiting
 from nbgpu.simulator.reports import Conflict, LaneFault, Party, SyncFault
 from nbgpu.simulator.settings import SETTINGS, STILL_RUNNING
 from nbgpu.simulator.state.events import Event, EventKind
-from nbgpu.simulator.state.records import WARP_SIZE, SlotState, State, Status
+from nbgpu.simulator.state.records import SlotState, State, Status
+from nbgpu.sizes import WARP_SIZE
 
 # All of these count thread instructions, and never seconds, so that a report reads the same on every machine.
 FUEL = Plugin.fuel  # For each call of the scheduler.

@@ -13,6 +13,7 @@ from nbgpu.views import markup, plots
 from nbgpu.views.kernels import kernel_name
 from nbgpu.views.live import View
 from nbgpu.views.markup import Html
+from nbgpu.wording import counted
 
 LABELS = {
     "threads_per_block": "Threads per block",
@@ -117,7 +118,7 @@ def _verdict(info: Info, block: dict[str, int], bound: int) -> str:
     if not blocks:
         return f"0%, since no such block fits, {reason}."
     most = info.warps_per_multiprocessor
-    held = f"{blocks} block{'s' * (blocks != 1)} and {round(fraction * most)} of {most} warps on each SM"
+    held = f"{counted(blocks, 'block')} and {round(fraction * most)} of {most} warps on each SM"
     return f"{fraction:.0%}, with {held}{f', {reason}' * (fraction < 1)}."
 
 

@@ -12,6 +12,7 @@ from nbgpu.runtime.variables import module_variables
 from nbgpu.views import listing, markup
 from nbgpu.views.markup import Html
 from nbgpu.views.registry import displays
+from nbgpu.wording import plural
 from nbgpu.wrapping.wrapped import WrappedKernel
 
 HEADER = ("", "Registers", "Shared memory", "Local memory")
@@ -29,7 +30,7 @@ def show_kernel(kernel: Kernel) -> Html:
 @displays(Module)
 def show_module(module: Module) -> Html:
     kernels = [module[name] for name in module]
-    return _panel(f"Module with {len(kernels) or 'no'} kernel{'s' * (len(kernels) != 1)}", code_of(module), kernels)
+    return _panel(f"Module with {len(kernels) or 'no'} {plural(len(kernels), 'kernel')}", code_of(module), kernels)
 
 
 def with_own_variables(kernel: Kernel) -> Kernel:

@@ -14,6 +14,7 @@ from nbgpu.views import listing, markup
 from nbgpu.views.kernels import kernel_name
 from nbgpu.views.live import View
 from nbgpu.views.markup import Html, tag
+from nbgpu.wording import counted
 
 MOST_ROWS = 1000
 BANDS = (markup.BLUE, markup.ORANGE, markup.GREEN, markup.PURPLE, markup.TEAL, markup.RED)
@@ -133,7 +134,7 @@ class MachineCode:
             drawn.append(markup.note(f"... and {len(shown) - MOST_ROWS:,} more.{advice}"))
         if not shown:
             drawn.append(markup.note("The compiler has merged this line's work into other lines."))
-        instructions = f"{total:,} instruction{'s' * (total != 1)}"
+        instructions = counted(total, "instruction")
         title = f"{language} of line {chosen}: {count:,} of {instructions}" if chosen else f"{language}, {instructions}"
         return _pane(title, drawn, "assembly")
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbgpu.dtypes import Array
-from nbgpu.measure.profiling.costs import ABSENT, BANK_COUNT, SECTOR_BYTES, WARP_SIZE, WORD_BYTES, Banking
+from nbgpu.measure.profiling.costs import ABSENT, Banking
 from nbgpu.measure.profiling.maps import ArrayMap, describe_cost
+from nbgpu.sizes import BANK_COUNT, SECTOR_BYTES, WARP_SIZE, WORD_BYTES, ceil_div
 from nbgpu.views import markup, plots
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ def _window(array: ArrayMap, elements: Array) -> tuple[Array, Array, int]:
         padded = np.union1d(places, np.r_[places[0] - margin : places[0], places[-1] : places[-1] + margin + 1])
         return padded[(padded >= 0) & (padded < size)][:MOST_CELLS]
 
-    rows = around(elements // row_length, -(-count // row_length), MARGIN if len(array.shape) > 1 else 1)
+    rows = around(elements // row_length, ceil_div(count, row_length), MARGIN if len(array.shape) > 1 else 1)
     return rows, around(elements % row_length, row_length, MARGIN), row_length
 
 
@@ -143,7 +144,7 @@ def _color_key(axes: "Axes", thread_count: int) -> None:
 
 
 def _ticks(axis: Any, labels: Sequence[str]) -> None:
-    step = -(-len(labels) // 8)
+    step = ceil_div(len(labels), 8)
     axis.set_ticks(np.arange(0, len(labels), step) + 0.5, labels[::step], fontsize=LABEL_POINTS)
     axis.set_tick_params(length=0)
 

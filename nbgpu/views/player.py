@@ -18,6 +18,7 @@ from nbgpu.views.faults import show_error
 from nbgpu.views.kernels import kernel_name, with_own_variables
 from nbgpu.views.live import View
 from nbgpu.views.markup import Html
+from nbgpu.wording import counted
 
 FRAME_MS = 100
 MOST_FRAME_BYTES = 2 << 30  # For all frames together.
@@ -139,7 +140,7 @@ class _Film:
 
     def _title(self, frame: int) -> str:
         steps = frame * self._steps
-        return f"{self._name} after {steps:,} step{'s' * (steps != 1)}"
+        return f"{self._name} after {counted(steps, 'step')}"
 
     def _remarks(self) -> list[Html]:
         if self._fault:

@@ -6,6 +6,7 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.measure.regions import Timeline
+from nbgpu.sizes import ceil_div
 from nbgpu.views import markup, plots
 from nbgpu.views.markup import Html
 from nbgpu.views.registry import displays
@@ -93,7 +94,7 @@ def _draw(axes: Any, records: Array, rows: Array, labels: list[str], scale: floa
     axes.imshow(pixels, aspect="auto", interpolation="nearest", extent=extent)
     if len(labels) <= MOST_WARPS:
         axes.hlines(np.arange(0.5, len(labels) - 1), *extent[:2], color="white", linewidth=0.3, alpha=0.6)
-    step = -(-len(labels) // MOST_TICKS)
+    step = ceil_div(len(labels), MOST_TICKS)
     axes.set_yticks(range(0, len(labels), step), labels[::step], fontsize=7)
 
 

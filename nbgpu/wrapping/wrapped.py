@@ -13,6 +13,7 @@ from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.runtime.context import context
 from nbgpu.runtime.kernel import Kernel, KernelModule, LaunchFunction
 from nbgpu.runtime.scalars import describe
+from nbgpu.sizes import ceil_div
 from nbgpu.wrapping.fast_path import FastPath
 from nbgpu.wrapping.front_end import FrontEnd
 
@@ -70,7 +71,7 @@ class WrappedKernel(Kernel):
     def forall(self, ntasks: int, tpb: int = 0, stream: Any = 0, sharedmem: int = 0) -> Any:
         """As Numba's: returns a launch of at least `ntasks` threads."""
         threads = tpb or FORALL_THREADS
-        return self[-(-ntasks // threads), threads, stream, sharedmem] if ntasks else lambda *_: None
+        return self[ceil_div(ntasks, threads), threads, stream, sharedmem] if ntasks else lambda *_: None
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
         return wrap, (self._original,)

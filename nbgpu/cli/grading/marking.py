@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbgpu.cli.grading.submission import Submission, Unreadable
+from nbgpu.compiler.mangling import unqualified
 from nbgpu.errors import ArgumentError, Error
 from nbgpu.exercises import Exercise
 from nbgpu.exercises.judge import judge
@@ -76,7 +77,7 @@ def _mark(path: Path, exercise: Exercise, course_folder: Path, enter: Callable[[
         for cell in submission.cells_that_may_define(exercise.name):
             enter(f"Compiling {cell.source.label}")
             module = submission.compile(cell)
-            if names := [name for name in module if name.rpartition("::")[2] == exercise.name]:
+            if names := [name for name in module if unqualified(name) == exercise.name]:
                 enter(f"Checking {exercise.name}")
                 verdict = judge(exercise, module[min(names, key=len)])
                 return Mark(verdict.kind, verdict.text.removeprefix(f"{exercise.name}: ").partition(". ")[2])

@@ -7,8 +7,7 @@ import numpy as np
 from nbgpu.dtypes import Array
 from nbgpu.exercises.catalog import exercise
 from nbgpu.exercises.trial import Trial, blocks_for
-
-WARP_SIZE = 32
+from nbgpu.sizes import WARP_SIZE
 
 
 def by_warp(values: Array, neutral: float) -> Array:

@@ -5,8 +5,7 @@ import numpy as np
 from nbgpu.exercises.catalog import exercise
 from nbgpu.exercises.trial import Trial
 from nbgpu.runtime.tensor_map import TensorMap
-
-WARPGROUP_SIZE, WARP_SIZE = 128, 32
+from nbgpu.sizes import WARP_SIZE, WARPGROUP_SIZE
 
 
 @exercise(

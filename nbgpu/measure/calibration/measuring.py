@@ -16,10 +16,11 @@ from nbgpu.measure.bench import bench
 from nbgpu.measure.estimating.constants import Constants, constants_for, path_for
 from nbgpu.runtime.context import context
 from nbgpu.runtime.module import compile
+from nbgpu.sizes import SECTOR_BYTES, WARP_SIZE
 
 MI = 1 << 20
 UNROLLED = 32  # As in probes.cu.
-SCHEDULERS, WARP_SIZE, SECTOR_BYTES, LINE_BYTES = 4, 32, 32, 128
+SCHEDULERS = 4
 ADDRESS_CYCLES = 6  # In a chain of loads, from a result to the next load's issue.
 LOOP_STALLS = 23  # In the machine code of `branch`.
 EMPTY_WARP_CYCLES = 15

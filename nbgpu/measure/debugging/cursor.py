@@ -13,7 +13,7 @@ from nbgpu.measure.debugging.timeline import Test, finishes, is_at
 from nbgpu.measure.debugging.trace import Pass, Trace
 from nbgpu.measure.debugging.values import Held
 from nbgpu.simulator.state.access import Space
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
 
 NEIGHBOURS = 48  # The moments that one replay keeps for the steps to come, and half as many for those behind.
 LEVEL_SHIFT = 16

@@ -14,6 +14,7 @@ from nbgpu.measure.debugging.instrumentation.tracer import Enough, Event, Observ
 from nbgpu.measure.debugging.replay import Replay
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.state.access import Space
+from nbgpu.wording import counted
 
 MOST_WRITES = 1 << 21
 SHOWN = 6  # At each end of a long list.
@@ -65,7 +66,7 @@ class Writes(list[Write]):
 
         rows = list(map(row, self if len(self) <= 2 * SHOWN else self[:SHOWN] + self[-SHOWN:]))
         rows[SHOWN:SHOWN] = ["..."] * (len(self) > 2 * SHOWN)
-        return "\n  ".join([f"{self.label} has {len(self):,} write{'s' * (len(self) != 1)}", *rows])
+        return "\n  ".join([f"{self.label} has {counted(len(self), 'write')}", *rows])
 
 
 class Collector(Observer):

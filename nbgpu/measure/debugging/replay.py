@@ -24,7 +24,7 @@ from nbgpu.simulator.memory import textures
 from nbgpu.simulator.memory.heap import Allocation
 from nbgpu.simulator.module import CHECKERS, STRICT_CHECKERS, SimulatedImage
 from nbgpu.simulator.settings import SETTINGS, STILL_RUNNING, launch_settings
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
 
 STEPS_BEFORE_DOUBT = 1 << 21
 ONLY_UNOPTIMIZED = "The optimizer hides this from an ordinary launch, but the debugger's build stops at it."

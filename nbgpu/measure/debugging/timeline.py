@@ -13,7 +13,7 @@ from nbgpu.measure.debugging.instrumentation.tracer import NEVER, Enough, Observ
 from nbgpu.measure.debugging.moments import Moment, capture
 from nbgpu.measure.debugging.replay import Replay
 from nbgpu.simulator.engine.machine import Machine
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
 
 MOST_STEPS = 1 << 16
 MOST_MOMENT_BYTES = 128 << 20

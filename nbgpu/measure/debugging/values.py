@@ -11,7 +11,7 @@ from nbgpu.dtypes import Array, DType
 from nbgpu.errors import ArgumentError
 from nbgpu.runtime.arguments.elements import is_map_type
 from nbgpu.simulator.instructions.tensor.fragments import mma_layout, wmma_layout
-from nbgpu.simulator.state.records import WARP_SIZE, WARPGROUP_WARPS
+from nbgpu.sizes import WARP_SIZE, WARPGROUP_WARPS
 
 Masked = np.ma.MaskedArray[Any, DType]
 MMA = re.compile(r"Fragment<[^,]*?(a|b|accumulator|[012])E?\)?,([^,]+),(\d+),(\d+)>")

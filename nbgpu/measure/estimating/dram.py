@@ -14,7 +14,8 @@ from nbgpu.dtypes import Array
 from nbgpu.measure.estimating.constants import Constants
 from nbgpu.measure.estimating.placement import Placement
 from nbgpu.measure.estimating.replay import replay
-from nbgpu.measure.estimating.trace import LINE_BYTES, LOCAL, READS, SECTOR_BYTES, WRITES, Trace
+from nbgpu.measure.estimating.trace import LOCAL, READS, WRITES, Trace
+from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES
 
 # Masks of a line's sectors. DRAM is read by pairs.
 PAIRS, SECTORS, WHOLE_LINE = (3, 12), (1, 2, 4, 8), (15,)

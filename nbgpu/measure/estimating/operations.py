@@ -17,9 +17,9 @@ from nbgpu.measure.estimating.multiprocessor import (
     Pipe,
     Unit,
 )
-from nbgpu.measure.estimating.trace import LINE_BYTES, SharedCost, Trace
+from nbgpu.measure.estimating.trace import SharedCost, Trace
+from nbgpu.sizes import LINE_BYTES, WARP_SIZE, WORD_BYTES
 
-WARP_SIZE, WORD_BYTES = 32, 4
 _NAMES_BY_PIPE = {
     Pipe.FP32: "FFMA FMUL FADD",
     Pipe.MULTIPLY: "IMAD IMUL IDP",

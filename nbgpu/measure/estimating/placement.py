@@ -8,6 +8,7 @@ import numpy as np
 from nbgpu.dtypes import Array
 from nbgpu.info import Info
 from nbgpu.measure.estimating.trace import Trace
+from nbgpu.sizes import ceil_div
 
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 LEAST_L1_BYTES = 28 << 10
@@ -31,7 +32,7 @@ class Placement(NamedTuple):
 
 def place(trace: Trace, info: Info, most_resident: int, shared_bytes: int) -> Placement:
     blocks = math.prod(trace.grid)
-    blocks_per_sm = -(-blocks // info.sm_count)
+    blocks_per_sm = ceil_div(blocks, info.sm_count)
     needed = most_resident * (shared_bytes + info.reserved_shared_bytes)
     carved = next((kib << 10 for kib in CARVE_OUTS_KIB if kib << 10 >= needed), needed)
     return Placement(

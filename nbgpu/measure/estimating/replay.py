@@ -3,7 +3,7 @@
 import numpy as np
 
 from nbgpu.dtypes import Array
-from nbgpu.measure.estimating.trace import LINE_BYTES, Trace
+from nbgpu.measure.estimating.trace import Trace
 from nbgpu.simulator.native import (
     U8,
     U32,
@@ -18,6 +18,7 @@ from nbgpu.simulator.native import (
     select,
     when,
 )
+from nbgpu.sizes import LINE_BYTES
 
 TABLE_BITS = 18
 IN_FLIGHT_TURNS = 2  # A line that another warp of the block asked for so recently has not yet come.

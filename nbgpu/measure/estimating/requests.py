@@ -12,7 +12,8 @@ from nbgpu.measure.estimating.multiprocessor import Unit
 from nbgpu.measure.estimating.operations import BULK_COPIES
 from nbgpu.measure.estimating.placement import Placement
 from nbgpu.measure.estimating.replay import replay
-from nbgpu.measure.estimating.trace import LINE_BYTES, LOCAL, READS, SECTOR_BYTES, UPDATES, WRITES, Trace
+from nbgpu.measure.estimating.trace import LOCAL, READS, UPDATES, WRITES, Trace
+from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES
 
 # Parts of opcodes.
 COMBINING = ("VOTEU", "REDUX")  # With these the assembler makes one atomic of a warp's.

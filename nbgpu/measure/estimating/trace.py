@@ -9,7 +9,6 @@ from nbgpu.dtypes import Array
 from nbgpu.faults import Dim
 from nbgpu.ptx.syntax import Instruction
 
-SECTOR_BYTES, LINE_BYTES = 32, 128
 READS, WRITES, UPDATES = range(3)
 LOCAL = 0  # The array that stands for local memory.
 

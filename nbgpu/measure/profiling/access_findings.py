@@ -10,9 +10,10 @@ from nbgpu.faults import ArrayName, Names
 from nbgpu.measure.estimating import operations
 from nbgpu.measure.estimating.model import Model
 from nbgpu.measure.profiling import layouts
-from nbgpu.measure.profiling.costs import ABSENT, SECTOR_BYTES
+from nbgpu.measure.profiling.costs import ABSENT
 from nbgpu.measure.profiling.counter import Patterns, Tally, Traffic
 from nbgpu.measure.profiling.report import CYCLES_PER_COLLISION, CYCLES_PER_SECTOR, Counts, Finding
+from nbgpu.sizes import SECTOR_BYTES
 
 VERBS = {"reads": "reading", "writes": "writing", "updates": "updating"}
 WMMA_ALIGNMENT = 16  # Of a stride, in bytes.

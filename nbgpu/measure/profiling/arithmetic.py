@@ -3,9 +3,8 @@
 import re
 from typing import NamedTuple
 
-from nbgpu.measure.profiling.costs import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE, WARPGROUP_SIZE
 
-WARPGROUP_SIZE = 4 * WARP_SIZE
 SCALAR = re.compile(r"(add|sub|mul|div|fma|mad|rcp|sqrt|rsqrt|sin|cos|tanh|ex2|lg2)\..*?\b(b?f(?:16|32|64))(x2)?$")
 MATRIX = re.compile(r"(mma|wmma\.mma|wgmma\.mma_async)\..*\bm(\d+)n(\d+)k(\d+)\b(.*)")
 TYPE = re.compile(r"\.(b?f16|tf32|f32|f64|e\dm\d|[su][48]|b1|s32)\b")

@@ -9,17 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from nbgpu.dtypes import Array
+from nbgpu.sizes import BANK_COUNT, SECTOR_BYTES, SECTOR_SHIFT, WARP_SIZE, WORD_BYTES, WORD_SHIFT, ceil_div
 
 ABSENT = -1  # It stays so when shifted right.
-WARP_SIZE = BANK_COUNT = SECTOR_BYTES = 32
-SECTOR_SHIFT, WORD_SHIFT = 5, 2
-WORD_BYTES = 4
 ROW_BYTES = BANK_COUNT * WORD_BYTES  # A request costs the same if it is moved by a multiple of this.
 LANES = np.arange(WARP_SIZE)
-
-
-def warps_for(threads: int) -> int:
-    return -(-threads // WARP_SIZE)
 
 
 def distinct(values: Array) -> Array:
@@ -39,7 +33,7 @@ def sectors(offsets: Array) -> Array:
 def sectors_and_ideal(offsets: Array, width: int) -> tuple[Array, Array]:
     """Also returns how many would do if the lanes' elements lay side by side."""
     taken = sectors(offsets)
-    return taken, np.minimum(taken, -(-active(offsets) * width // SECTOR_BYTES))
+    return taken, np.minimum(taken, ceil_div(active(offsets) * width, SECTOR_BYTES))
 
 
 def local_sectors(offsets: Array, width: int) -> Array:

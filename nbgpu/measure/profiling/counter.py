@@ -23,6 +23,7 @@ from nbgpu.simulator.native.containers import Map, MapEntry, Vector, entry_for, 
 from nbgpu.simulator.state.access import AccessType, Mode, Space, Storage
 from nbgpu.simulator.state.instrumentation import Step
 from nbgpu.simulator.state.records import Launch, Thread, Warp
+from nbgpu.sizes import SECTOR_BYTES, WARP_SIZE
 
 Tally = collections.Counter[str]
 # What simulating these takes, where one thread's plain instruction is 1.
@@ -102,7 +103,7 @@ class Counter(RequestPlugin):
     @property
     def footprint_bytes(self) -> int:
         """What would cross the bus if no array went over it more than once in each direction."""
-        return sum(min(sectors * costs.SECTOR_BYTES, size) for (_, _, size), sectors in self._sectors.items())
+        return sum(min(sectors * SECTOR_BYTES, size) for (_, _, size), sectors in self._sectors.items())
 
     def before_instruction(self, step: Step, address: U64 | None) -> None:
         thread, instruction = step.thread, step.instruction
@@ -138,7 +139,7 @@ class Counter(RequestPlugin):
         )
         first = Variable(U64(request.pc) << 32 | request.mode << 8 | request.space << 1 | request.continues)
         second = Variable(request.storage ^ U64(request.lanes) << 32)
-        for lane in count(costs.WARP_SIZE):
+        for lane in count(WARP_SIZE):
             offset = select((request.lanes >> lane).has(1), U64(request.offsets[lane]) - origin, 0)
             first.value = (first.value ^ first.value >> 29) * 0x9E3779B97F4A7C15 + offset
             second.value = (second.value ^ offset) * 0xD6E8FEB86659FD93 + first.value

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from nbgpu.faults import Names
 from nbgpu.measure.estimating.model import SHARED_BY_SMS, Model
 from nbgpu.measure.profiling import access_findings
-from nbgpu.measure.profiling.costs import SECTOR_BYTES, WARP_SIZE, warps_for
 from nbgpu.measure.profiling.counter import Traffic
 from nbgpu.measure.profiling.report import CYCLES_PER_INSTRUCTION, Finding, Profile
+from nbgpu.sizes import SECTOR_BYTES, WARP_SIZE, warps_for
 
 MOST_FINDINGS = 5
 SLIGHT = 0.02  # Of the kernel's whole `cost`.

@@ -13,8 +13,9 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.faults import ArrayName
-from nbgpu.measure.profiling.costs import ABSENT, ROW_BYTES, WORD_BYTES
+from nbgpu.measure.profiling.costs import ABSENT, ROW_BYTES
 from nbgpu.measure.profiling.counter import Patterns
+from nbgpu.sizes import WORD_BYTES, ceil_div
 
 LONGEST_ROW = 1 << 12  # That is tried for an array with none, in elements.
 WORTHWHILE = 0.5  # A layout that leaves more of the conflicts than this is no cure.
@@ -37,7 +38,7 @@ class SharedArray(NamedTuple):
     def unit(self) -> int:
         """The elements that must move as one."""
         widest = max(WORD_BYTES, self.alignment_bytes, *(access.banking.width for access in self.accesses))
-        return -(-widest // self.element_bytes)
+        return ceil_div(widest, self.element_bytes)
 
     def indices(self, access: Patterns) -> Array:
         return (access.offsets - access.array_offset) // self.element_bytes

@@ -10,6 +10,7 @@ import numpy as np
 from nbgpu.dtypes import Array
 from nbgpu.errors import ArgumentError
 from nbgpu.faults import Dim
+from nbgpu.wording import counted
 
 VERBS = ("reads", "writes", "updates")
 MOST_ROWS = 24
@@ -125,5 +126,5 @@ def describe_cost(space: str, cost: int, ideal: int) -> str:
     if not cost:
         return "as a whole tile"
     if space == "shared":
-        return f"{cost - ideal:,} bank conflict{'s' * (cost - ideal > 1)}" if cost > ideal else "no bank conflicts"
-    return f"{cost:,} sector{'s' * (cost > 1)}" + (f", where {ideal:,} would do" if cost > ideal else "")
+        return counted(cost - ideal, "bank conflict") if cost > ideal else "no bank conflicts"
+    return counted(cost, "sector") + (f", where {ideal:,} would do" if cost > ideal else "")

@@ -28,6 +28,7 @@ from nbgpu.simulator.native.c_library import memmove
 from nbgpu.simulator.native.containers import Vector, push
 from nbgpu.simulator.state.access import AccessType, Mode, Space
 from nbgpu.simulator.state.records import Block, Launch, Thread
+from nbgpu.sizes import BANK_COUNT, SECTOR_BYTES, WARP_SIZE, WORD_BYTES
 
 MOST_TOUCHES = 1 << 19
 MOST_THREADS = 1024
@@ -124,8 +125,8 @@ class Recorder(RequestPlugin):
         for name in ("phase", "thread", "width", "request"):
             touches[name] = raw[name]
         touches["byte"] = raw["offset"] + raw["array_offset"] % costs.ROW_BYTES
-        touches["sector"] = touches["byte"] // costs.SECTOR_BYTES
-        touches["bank"] = touches["byte"] // costs.WORD_BYTES % costs.BANK_COUNT
+        touches["sector"] = touches["byte"] // SECTOR_BYTES
+        touches["bank"] = touches["byte"] // WORD_BYTES % BANK_COUNT
         kinds = raw["pc"].astype(np.int64) << 32 | raw["mode"] << 8 | raw["space"]
         order = np.argsort(kinds, kind="stable")
         for places in np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1) if len(raw) else ():
@@ -167,7 +168,7 @@ class Recorder(RequestPlugin):
 
 def _side_by_side(touches: Array) -> Array:
     """Warps run one after another here. This orders their touches as if they took turns, request by request."""
-    stints = touches["phase"].astype(np.int64) * MOST_THREADS + touches["thread"] // costs.WARP_SIZE
+    stints = touches["phase"].astype(np.int64) * MOST_THREADS + touches["thread"] // WARP_SIZE
     keys, which = np.unique(stints << 24 | touches["request"].astype(np.int64), return_inverse=True)
     turns = np.arange(len(keys)) - np.searchsorted(keys, keys >> 24 << 24)
     return touches[np.lexsort((touches["thread"], turns[which], touches["phase"]))]

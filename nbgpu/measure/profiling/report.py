@@ -10,7 +10,7 @@ from nbgpu.errors import ArgumentError
 from nbgpu.faults import Dim
 from nbgpu.measure.estimating.result import UNCALIBRATED, Estimate
 from nbgpu.measure.profiling.roofline import Roofline
-from nbgpu.measure.wording import duration
+from nbgpu.wording import duration
 
 TEXT_WIDTH = 110
 TIME = "estimated_time"  # The column.

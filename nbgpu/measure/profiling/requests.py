@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbgpu.info import Info
-from nbgpu.measure.profiling.costs import SECTOR_SHIFT, WARP_SIZE, Banking
+from nbgpu.measure.profiling.costs import Banking
 from nbgpu.ptx.syntax import Immediate, Instruction
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.engine.plugin import Plugin
@@ -30,6 +30,7 @@ from nbgpu.simulator.native.c_library import memset
 from nbgpu.simulator.state.access import Mode, Space
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.records import ALL_LANES, Block, Launch, Thread, Warp
+from nbgpu.sizes import SECTOR_SHIFT, WARP_SIZE
 
 BY_LANE = re.compile(r"(ldu?|st|atom|red|ldmatrix|stmatrix|cp\.async\.c[ag])\.(?!async|bulk)")
 AS_LDMATRIX = re.compile(r"wmma\.load\.[ab]\..*\bb?f16\b")  # From shared memory.

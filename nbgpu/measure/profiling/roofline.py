@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nbgpu.info import Info
-from nbgpu.measure.wording import figure
+from nbgpu.wording import figure
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from nbgpu.measure.estimating.constants import constants_for
 from nbgpu.measure.estimating.machine_code import read_machine_code
 from nbgpu.measure.estimating.model import Model
 from nbgpu.measure.profiling import findings
-from nbgpu.measure.profiling.costs import SECTOR_BYTES
 from nbgpu.measure.profiling.counter import Tally
 from nbgpu.measure.profiling.report import Counts, Detail, Profile
 from nbgpu.measure.profiling.roofline import place_on_roofline
 from nbgpu.measure.profiling.survey import Survey, survey
 from nbgpu.measure.profiling.target import ProfileTarget
+from nbgpu.sizes import SECTOR_BYTES
 
 ROUGH_EFFORT = 1 / 32
 

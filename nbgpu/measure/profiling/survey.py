@@ -9,10 +9,10 @@ import numpy as np
 from nbgpu.backend import resident_blocks
 from nbgpu.errors import Deadlock, Unsupported
 from nbgpu.measure.profiling import sampling
-from nbgpu.measure.profiling.costs import WARP_SIZE, warps_for
 from nbgpu.measure.profiling.sampling import Sample
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.measure.profiling.tracer import Tracer
+from nbgpu.sizes import WARP_SIZE, warps_for
 
 MOST_THREADS = 1 << 20
 MOST_EFFORT = 1 << 27  # Plain instructions of threads: a second or two.

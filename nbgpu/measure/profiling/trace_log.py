@@ -1,6 +1,5 @@
 """The native side of the `Tracer`: the log of what the traced warps do."""
 
-from nbgpu.measure.profiling.costs import SECTOR_BYTES, SECTOR_SHIFT, WARP_SIZE, WORD_SHIFT
 from nbgpu.measure.profiling.counter import Counter, Counts
 from nbgpu.measure.profiling.requests import Request, offset_in_owner
 from nbgpu.simulator.native import (
@@ -27,8 +26,8 @@ from nbgpu.simulator.native import (
 from nbgpu.simulator.native.containers import Vector, push
 from nbgpu.simulator.state.access import Mode, Space
 from nbgpu.simulator.state.records import Launch, Thread, Warp
+from nbgpu.sizes import LINE_SHIFT, SECTOR_BYTES, SECTOR_SHIFT, WARP_SIZE, WORD_SHIFT
 
-LINE_SHIFT = 7
 LOCAL_LINES = 1 << 56  # Beyond those of any buffer.
 SEARCHED_TOUCHES = 32  # A request's latest, for a line that it touches again.
 ENTRY_TOUCHES = 4  # A visit or a request takes as much of a warp's room as so many touches.

@@ -20,6 +20,7 @@ from nbgpu.simulator.native import U64, when
 from nbgpu.simulator.state.access import Mode, Space, Storage
 from nbgpu.simulator.state.instrumentation import Step
 from nbgpu.simulator.state.records import Launch, Thread
+from nbgpu.sizes import LINE_SHIFT
 
 MOST_TOUCHES = 1 << 21  # The warps share this room evenly.
 LEAST_ROOM = 1 << 13
@@ -130,7 +131,7 @@ class _Reader:
         addresses, arrays = np.unique(np.insert(logged["storage"], 0, LOCAL), return_inverse=True)
         storages = [Storage.struct.from_address(address) for address in addresses[1:].tolist()]
         # Lines are numbered from their array's start, which is the same on every run.
-        shifts = [0, *((number << 40) - (item.data >> trace_log.LINE_SHIFT) for number, item in enumerate(storages, 1))]
+        shifts = [0, *((number << 40) - (item.data >> LINE_SHIFT) for number, item in enumerate(storages, 1))]
         touches = items_of(self._log.touches, Touch)["line"].astype(np.int64)
         touches += np.repeat(np.array(shifts)[arrays[1:]] << 4, logged["count"])
         requests, modes = self._place(logged, REQUEST, logged["time"], self.visits["time"]), logged["mode"]

@@ -5,6 +5,7 @@ from nbgpu.programs.api.arrays import CudaArray, Region
 from nbgpu.programs.api.copies import DIRECTIONS, copy_step
 from nbgpu.programs.api.state import Runtime
 from nbgpu.programs.api.table import Address, CallFailed, Handle, Int, Size, Status, api
+from nbgpu.sizes import ceil_div
 
 WAIT = -1  # In place of a stream, for the calls that return once the copy is done.
 
@@ -131,4 +132,4 @@ def _rows(runtime: Runtime, handle: int, x: int, y: int, width: int, height: int
 def _run_of(runtime: Runtime, handle: int, x: int, y: int, size_bytes: int, direction: int, way: str) -> Region:
     """Returns the whole rows that a run of bytes lies in."""
     row_bytes = runtime.find(handle, CudaArray).layout.row_bytes
-    return _rows(runtime, handle, 0, y, row_bytes, -(-(x + size_bytes) // row_bytes), direction, way)
+    return _rows(runtime, handle, 0, y, row_bytes, ceil_div(x + size_bytes, row_bytes), direction, way)

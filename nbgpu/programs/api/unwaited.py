@@ -14,6 +14,7 @@ import numpy as np
 from nbgpu.backend import HostRaces
 from nbgpu.programs.api.addresses import AddressSpace, Kind
 from nbgpu.programs.loader import Loader
+from nbgpu.sizes import round_up
 
 SMALL_BYTES = 2 * mmap.PAGESIZE  # Such a buffer reaches the system by way of the C library's own.
 MOST_PROTECTED = 32  # Ranges. Each costs two system calls in every call of the API.
@@ -61,4 +62,4 @@ class UnwaitedMemory:
         if not self._has_direct_io or allocation.size_bytes <= SMALL_BYTES:
             return range(used.start - used.start % mmap.PAGESIZE, used.stop)
         end = used.stop if used.stop >= allocation.end else used.stop - used.stop % mmap.PAGESIZE
-        return range(used.start + -used.start % mmap.PAGESIZE, end)
+        return range(round_up(used.start, mmap.PAGESIZE), end)

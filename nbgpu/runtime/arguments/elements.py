@@ -7,6 +7,7 @@ import numpy as np
 
 from nbgpu import dtypes
 from nbgpu.compiler.cpp_types import CppType, FixedArray, Pointer, Scalar, Struct, View, component_of, dtype_of
+from nbgpu.compiler.mangling import unqualified
 from nbgpu.dtypes import DType
 from nbgpu.runtime.scalars import Mismatch
 
@@ -54,7 +55,7 @@ def device_dtype(target: CppType | None, dtype: DType, size: int, *, on_device: 
 def _layout(target: CppType | None, dtype: DType, on_device: bool) -> tuple[DType, int]:
     if dtype.hasobject:
         raise Mismatch("cannot take an array of Python objects")
-    if target is None or (isinstance(target, Scalar) and target.name.rpartition("::")[2] in ("char", "byte")):
+    if target is None or (isinstance(target, Scalar) and unqualified(target.name) in ("char", "byte")):
         return dtype, 1
     if isinstance(target, Scalar) and target.name in CHARACTERS and dtype.kind in "bS":
         return dtype, 1

@@ -28,6 +28,7 @@ from nbgpu.runtime.pointer import ArrayPointer
 from nbgpu.runtime.scalars import Mismatch, describe, integer_range, to_integer
 from nbgpu.runtime.tensor_map import TensorMap
 from nbgpu.runtime.texture import Texture
+from nbgpu.wording import counted
 
 LAUNCH_KEYWORDS = (
     "grid_dim",
@@ -297,7 +298,7 @@ def _wrong_count(entry: Entry, given: int) -> ArgumentError:
     expected = len(entry.types)
     missing = ", ".join(f"`{item.declaration}`" for item in entry.parameters[given:])
     return ArgumentError(
-        f"{entry.name} takes {expected} argument{'' if expected == 1 else 's'}, but got {given}"
+        f"{entry.name} takes {counted(expected, 'argument')}, but got {given}"
         + (f": nothing for {missing}" if missing else "")
         + f"\n  {entry.signature}"
     )

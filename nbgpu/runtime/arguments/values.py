@@ -11,6 +11,7 @@ from nbgpu.runtime.arguments.elements import is_map_type
 from nbgpu.runtime.scalars import Mismatch, describe, integer_range, scalar_bytes, to_integer
 from nbgpu.runtime.tensor_map import TensorMap
 from nbgpu.runtime.texture import Texture
+from nbgpu.sizes import ceil_div
 
 
 class ValuePacker:
@@ -84,7 +85,7 @@ class ValuePacker:
             mismatch.path = path
             raise
         shifted = number % (1 << len(bits)) << bits.start
-        for index, byte in enumerate(shifted.to_bytes(-(-bits.stop // 8), "little")):
+        for index, byte in enumerate(shifted.to_bytes(ceil_div(bits.stop, 8), "little")):
             self.bytes[offset + index] |= byte
 
 

@@ -16,6 +16,7 @@ from nbgpu.runtime.host_arrays import array_at, bool_fields
 from nbgpu.runtime.interop.extractors import Bounds, StridedExtractor
 from nbgpu.runtime.scalars import Mismatch
 from nbgpu.runtime.strides import Sizes, c_strides, is_dense, reach
+from nbgpu.wording import counted
 
 # A host array goes to the device with its gaps, and so keeps its strides, unless that would cost far more than it.
 MOST_GAP_FACTOR, FREE_GAP_BYTES = 4, 1 << 20
@@ -158,7 +159,7 @@ def _in_view_elements(view: View, element_bytes: int, shape: Sizes, strides: Siz
         problem = f"needs an array of {rank + 1} dimensions, whose last has the {width} parts of a {target.name}"
         raise Mismatch(f"{problem}, but got shape {shape}")
     if width == 1 and len(shape) != rank:
-        raise Mismatch(f"needs an array of {rank} dimension{'s' * (rank != 1)}, but got shape {shape}")
+        raise Mismatch(f"needs an array of {counted(rank, 'dimension')}, but got shape {shape}")
     if width > 1 and (strides[-1] != 1 or any(step % width and size > 1 for size, step in zip(shape, strides[:-1]))):
         raise Mismatch(
             f"needs whole {target.name} elements, but the array's strides split them", "Pass a contiguous copy."

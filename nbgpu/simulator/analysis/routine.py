@@ -12,6 +12,7 @@ from nbgpu.ptx.program import Function
 from nbgpu.ptx.syntax import Instruction, Operand, Symbol, Vector
 from nbgpu.simulator.addresses import FRAME_ALIGNMENT
 from nbgpu.simulator.analysis.registers import allocate_slots, register_types
+from nbgpu.sizes import round_up
 
 Rewrite = Callable[["Routine"], None]
 
@@ -90,10 +91,10 @@ def _frame_layout(function: Function) -> tuple[dict[str, range], int]:
     own = [] if function.is_kernel else function.parameters + function.results
     for variable in [*own, *function.body.variables.values()]:
         if variable.space in ("local", "param"):
-            start = end + -end % variable.alignment
+            start = round_up(end, variable.alignment)
             end = start + variable.size_bytes
             spans[variable.name] = range(start, end)
             if variable.name.startswith("__local_depot"):
                 for offset, span in stack_arrays(function.body).items():
                     spans[STACK_ARRAY.format(offset)] = range(start + span.start, start + span.stop)
-    return spans, end + -end % FRAME_ALIGNMENT
+    return spans, round_up(end, FRAME_ALIGNMENT)

@@ -8,6 +8,7 @@ from nbgpu.ptx.program import Function
 from nbgpu.ptx.syntax import Immediate, Instruction, Register, Symbol, Variable
 from nbgpu.simulator import addresses
 from nbgpu.simulator.addresses import RESERVED_SHARED_BYTES, RESERVED_SHARED_TAG, SHARED_TAG_SHIFT
+from nbgpu.sizes import round_up
 
 DYNAMIC_TAG = 0
 TAKE_DESCRIPTORS = ("wgmma.mma_async", "tcgen05.mma", "tcgen05.cp")
@@ -30,7 +31,7 @@ class SharedLayout:
         self._static: dict[int, SharedArray] = {}
         end = RESERVED_SHARED_BYTES
         for count, variable in enumerate(item for item in variables if not item.is_external):
-            start, tag = end + -end % variable.alignment, min(count + 1, RESERVED_SHARED_TAG - 1)
+            start, tag = round_up(end, variable.alignment), min(count + 1, RESERVED_SHARED_TAG - 1)
             end = start + variable.size_bytes
             self.addresses[variable.name] = (tag << SHARED_TAG_SHIFT) + start
             if tag in self._static:  # Out of tags: the last arrays share their bounds.
@@ -38,7 +39,7 @@ class SharedLayout:
             else:
                 self._static[tag] = SharedArray(variable.name, start, variable.size_bytes)
         dynamic = [item for item in variables if item.is_external]
-        self.dynamic_start = end + -end % max([16, *(item.alignment for item in dynamic)])
+        self.dynamic_start = round_up(end, max([16, *(item.alignment for item in dynamic)]))
         self._dynamic_symbol = dynamic[0].name if dynamic else ""
         self.addresses |= {item.name: self.dynamic_start for item in dynamic}
         self.first_byte = 0 if uses_reserved else RESERVED_SHARED_BYTES

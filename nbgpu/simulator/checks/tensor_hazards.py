@@ -16,7 +16,7 @@ from nbgpu.simulator.instructions.async_copy.tracking import Tracker
 from nbgpu.simulator.instructions.tensor.tcgen05.patches import COLUMNS, QUARTERS, Patch
 from nbgpu.simulator.instructions.tensor.tcgen05.uses import AFTER_COMMIT, TensorObserver, TensorUse, Tokens, UseKind
 from nbgpu.simulator.reports import Hazard, Party
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE, ceil_div
 
 HALF = WARP_SIZE // 2
 LOAD, STORE, CORE_READ, CORE_WRITE, FREE = UseKind
@@ -102,4 +102,4 @@ class TensorHazards(TensorObserver):
 
 
 def _index(patch: Patch) -> tuple[Array, slice, slice]:
-    return patch.quarters, patch.columns, slice(patch.lanes.start // HALF, -(-patch.lanes.stop // HALF))
+    return patch.quarters, patch.columns, slice(patch.lanes.start // HALF, ceil_div(patch.lanes.stop, HALF))

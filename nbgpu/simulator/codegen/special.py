@@ -6,7 +6,8 @@ from typing import Any
 from nbgpu.simulator import addresses
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.native import U32, U64
-from nbgpu.simulator.state.records import WARP_SIZE, Thread
+from nbgpu.simulator.state.records import Thread
+from nbgpu.sizes import WARP_SIZE
 
 # Time is counted in a warp's steps, so that every run sees the same. A step is long, or timed waits would take ages.
 NANOSECONDS_PER_TICK = 16

@@ -22,17 +22,8 @@ from nbgpu.simulator.native import (
 from nbgpu.simulator.native.c_library import memset
 from nbgpu.simulator.state.access import DEFINED
 from nbgpu.simulator.state.instrumentation import instrumentation
-from nbgpu.simulator.state.records import (
-    ALL_LANES,
-    BARRIER_COUNT,
-    WARP_SIZE,
-    Block,
-    Launch,
-    SlotState,
-    State,
-    Thread,
-    Warp,
-)
+from nbgpu.simulator.state.records import ALL_LANES, BARRIER_COUNT, Block, Launch, SlotState, State, Thread, Warp
+from nbgpu.sizes import WARP_SIZE
 
 
 def _coordinates(number: Any, sizes: list[Any]) -> list[Any]:

@@ -9,7 +9,8 @@ from nbgpu.ptx.opcode import type_bytes
 from nbgpu.simulator.engine import register_file
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.reports import Party, SyncFault
-from nbgpu.simulator.state.records import ALL_LANES, WARP_SIZE, WARPGROUP_SIZE, WARPGROUP_WARPS, State
+from nbgpu.simulator.state.records import ALL_LANES, State
+from nbgpu.sizes import WARP_SIZE, WARPGROUP_SIZE, WARPGROUP_WARPS
 
 MOST_PARTIES = 3
 WARM_UP_ROUNDS = 4

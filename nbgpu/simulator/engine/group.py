@@ -16,6 +16,7 @@ from nbgpu.simulator.reports import LaneFault
 from nbgpu.simulator.state.access import AccessType, Mode, Outcome, Space
 from nbgpu.simulator.state.poison import ALL_BYTES
 from nbgpu.simulator.state.records import State
+from nbgpu.sizes import ceil_div
 
 WORD_BYTES = 4
 
@@ -79,7 +80,7 @@ class MemoryOperation(NamedTuple):
     def type(self) -> AccessType:
         """Each word of a unit has a poison of its own."""
         size = min(self.width, WORD_BYTES)
-        return AccessType(self.mode, self.width, size, (1 << -(-self.limit // size)) - 1 & 0xFF, self.limit)
+        return AccessType(self.mode, self.width, size, (1 << ceil_div(self.limit, size)) - 1 & 0xFF, self.limit)
 
 
 class Accesses:

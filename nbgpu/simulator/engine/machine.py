@@ -19,7 +19,8 @@ from nbgpu.simulator.native import Function, Record
 from nbgpu.simulator.native.jit import Code
 from nbgpu.simulator.settings import SETTINGS
 from nbgpu.simulator.state.instrumentation import Instrumentation
-from nbgpu.simulator.state.records import WARP_SIZE, State
+from nbgpu.simulator.state.records import State
+from nbgpu.sizes import WARP_SIZE
 
 Kind = TypeVar("Kind")
 

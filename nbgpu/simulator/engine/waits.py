@@ -24,24 +24,14 @@ from nbgpu.simulator.native import (
 )
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.instrumentation import instrumentation
-from nbgpu.simulator.state.records import (
-    ALL_LANES,
-    BARRIER_COUNT,
-    WARP_SIZE,
-    WARPGROUP_WARPS,
-    Block,
-    Launch,
-    State,
-    Thread,
-    Warp,
-)
+from nbgpu.simulator.state.records import ALL_LANES, BARRIER_COUNT, Block, Launch, State, Thread, Warp
 from nbgpu.simulator.state.reporting import log_event
+from nbgpu.sizes import LINE_SHIFT, WARP_SIZE, WARPGROUP_WARPS
 
 RESOLVER: Function[None] = Function("resolver", [Warp], None)  # Fills the results of the lanes in `warp.participants`.
 FAST_PATH: Function[Bool] = Function("fast_path", [Warp, U64], Bool)  # Returns whether it has done a helper's work.
 # The key of a wait at a barrier holds, from the lowest bit: the barrier's number, these flags, and its line in the PTX.
 IS_ALIGNED, HAS_VOTE, HAS_COUNT = 16, 32, 64
-LINE_SHIFT = 7
 
 
 def move(warp: Warp, lanes: U32, source: State, destination: State) -> None:

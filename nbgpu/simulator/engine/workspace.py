@@ -15,7 +15,8 @@ from nbgpu.simulator import addresses
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.state.access import WIDEST_BYTES, Region, Space
 from nbgpu.simulator.state.instrumentation import Instrumentation, state_end
-from nbgpu.simulator.state.records import WARP_SIZE, Block, Launch, LocalVariable, Thread, Warp
+from nbgpu.simulator.state.records import Block, Launch, LocalVariable, Thread, Warp
+from nbgpu.sizes import round_up, warps_for
 
 PART_ALIGNMENT = 128
 SHADOW_BYTES_PER_SHARED_BYTE = 12
@@ -36,7 +37,7 @@ def block_bytes(kernel: LinkedKernel, threads: int, dynamic_shared_bytes: int) -
     words, stack_bytes = kernel.stack_sizes
     shared_bytes = kernel.shared.dynamic_start + dynamic_shared_bytes - kernel.shared.first_byte
     thread_bytes = 8 * words + 2 * stack_bytes + Thread.stride
-    return threads * thread_bytes + -(-threads // WARP_SIZE) * Warp.stride + SHADOW_BYTES_PER_SHARED_BYTE * shared_bytes
+    return threads * thread_bytes + warps_for(threads) * Warp.stride + SHADOW_BYTES_PER_SHARED_BYTE * shared_bytes
 
 
 class Workspace:
@@ -47,11 +48,11 @@ class Workspace:
     ) -> None:
         block_dim, cluster_dim, dynamic_bytes, resident_limit, capacity = geometry
         threads = math.prod(block_dim)
-        warps = -(-threads // WARP_SIZE)
+        warps = warps_for(threads)
         words, stack_bytes = kernel.stack_sizes
         offsets = kernel.function.parameter_offsets
         shared_end = kernel.shared.dynamic_start + dynamic_bytes
-        shared_stride = shared_end + -shared_end % WIDEST_BYTES
+        shared_stride = round_up(shared_end, WIDEST_BYTES)
         shared_bytes = capacity * shared_stride
         stacks_bytes = capacity * threads * stack_bytes + WIDEST_BYTES
         parts = self._allocate_parts(
@@ -115,7 +116,7 @@ class Workspace:
     def _allocate_parts(self, **shapes: tuple[Any, int]) -> dict[str, Array]:
         dtypes: list[DType] = [np.dtype(dtype) for dtype, _ in shapes.values()]
         sizes = [dtype.itemsize * length for dtype, (_, length) in zip(dtypes, shapes.values())]
-        starts = np.cumsum([0, *(size + -size % PART_ALIGNMENT for size in sizes)]).tolist()
+        starts = np.cumsum([0, *(round_up(size, PART_ALIGNMENT) for size in sizes)]).tolist()
         try:  # NumPy would ask for huge pages, which make a small launch clear megabytes.
             self._memory = np.frombuffer(mmap.mmap(-1, starts[-1], access=mmap.ACCESS_COPY), np.uint8)
         except OSError:

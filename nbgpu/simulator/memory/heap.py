@@ -16,6 +16,7 @@ from nbgpu.faults import Extent
 from nbgpu.simulator import addresses
 from nbgpu.simulator.native.c_library import allocate_zeros, release
 from nbgpu.simulator.state.access import DEFINED, WIDEST_BYTES, Region, Space, Storage
+from nbgpu.sizes import round_up
 
 HOST_ALIGNMENT = 64  # JAX takes memory without a copy only if it is aligned so.
 FIRST_TABLE_SIZE = 256
@@ -34,7 +35,7 @@ class Buffer:
     def __init__(self, space: Space, size_bytes: int, data: Array | None = None, owner: object = None) -> None:
         self.size_bytes, self.owner = size_bytes, owner
         self.number, self.is_borrowed = next(self.numbers), data is not None
-        padded = size_bytes + -size_bytes % WIDEST_BYTES
+        padded = round_up(size_bytes, WIDEST_BYTES)
         if data is None:
             spacious = np.zeros(padded + HOST_ALIGNMENT, np.uint8)
             data = spacious[-spacious.ctypes.data % HOST_ALIGNMENT :][:padded]

@@ -11,6 +11,7 @@ from nbgpu.simulator.native import U32, U64, Bool, Function
 from nbgpu.simulator.native.module import current_body
 from nbgpu.simulator.state.access import AccessType, Region, Space
 from nbgpu.simulator.state.records import Block, Launch, Thread, Warp
+from nbgpu.sizes import round_up
 
 
 class Fence(enum.IntEnum):
@@ -130,7 +131,7 @@ class Instrumentation:
 
 
 def state_end(plugins: Sequence[Instrumentation]) -> int:
-    return Launch.stride + sum(plugin.state_bytes + -plugin.state_bytes % 8 for plugin in plugins)
+    return Launch.stride + sum(round_up(plugin.state_bytes, 8) for plugin in plugins)
 
 
 def instrumentation() -> Sequence[Instrumentation]:

@@ -9,10 +9,8 @@ from nbgpu.simulator.native import U8, U32, U64, Bool, Embedded, Field, Indirect
 from nbgpu.simulator.native.containers import Arena, Map, Vector
 from nbgpu.simulator.state.access import Access, Region, Storage, Translation
 from nbgpu.simulator.state.events import Event
+from nbgpu.sizes import WARP_SIZE
 
-WARP_SIZE = 32
-WARPGROUP_WARPS = 4
-WARPGROUP_SIZE = WARPGROUP_WARPS * WARP_SIZE
 ALL_LANES = 0xFFFFFFFF
 BARRIER_COUNT = 16
 # The TLB's first entries go by the address. Each of the others belongs to the accesses through one pointer.

@@ -14,7 +14,7 @@ from nbgpu.measure.debugging.cursor import Cursor
 from nbgpu.measure.debugging.moments import Moment
 from nbgpu.measure.debugging.replay import if_quick
 from nbgpu.measure.debugging.trace import Trace
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import warps_for
 from nbgpu.views import markup
 from nbgpu.views.debugging import panes
 from nbgpu.views.debugging.parts import Part, part_names, words_of
@@ -55,7 +55,7 @@ class Debugger:
             made.observe(lambda change: self._act(action, change.new), "value")
             return made
 
-        cursor, warps = self._cursor, range(-(-subject.threads_per_block // WARP_SIZE))
+        cursor, warps = self._cursor, range(warps_for(subject.threads_per_block))
         self._line = ipywidgets.Text(description="line", placeholder="number or text", **_sized(160))
         self._block, self._warp = box("block", self._choose_block, 150), menu("warp", cursor.follow, 110, options=warps)
         self._shown, self._page = menu("show", self._show, 200), menu("page", lambda _: None, 110)

@@ -9,6 +9,7 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.measure.debugging.values import Masked
+from nbgpu.sizes import ceil_div
 from nbgpu.views import markup
 from nbgpu.views.markup import Html, tag
 
@@ -30,10 +31,10 @@ class Grid(NamedTuple):
 
     @property
     def page_count(self) -> int:
-        return math.prod(-(-size // most) for size, most in zip(self.places.shape, (MOST_ROWS, MOST_COLUMNS)))
+        return math.prod(ceil_div(size, most) for size, most in zip(self.places.shape, (MOST_ROWS, MOST_COLUMNS)))
 
     def page(self, number: int) -> "Grid":
-        down, across = divmod(number, -(-self.places.shape[1] // MOST_COLUMNS))
+        down, across = divmod(number, ceil_div(self.places.shape[1], MOST_COLUMNS))
         rows, columns = (slice(at * most, (at + 1) * most) for at, most in ((down, MOST_ROWS), (across, MOST_COLUMNS)))
         return Grid(self.places[rows, columns], self.row_labels[rows], self.column_labels[columns])
 

@@ -9,7 +9,7 @@ import numpy as np
 from nbgpu.compiler.source import Source
 from nbgpu.dtypes import Array
 from nbgpu.measure.debugging.cursor import Cursor
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
 from nbgpu.views import listing, markup
 from nbgpu.views.debugging import heat_map
 from nbgpu.views.debugging.heat_map import Grid

@@ -39,7 +39,8 @@ from nbgpu.simulator.native.control import jump_if
 from nbgpu.simulator.native.functions import INLINE
 from nbgpu.simulator.state.access import WIDEST_BYTES, Mode, Space
 from nbgpu.simulator.state.instrumentation import InlineAccess
-from nbgpu.simulator.state.records import WARP_SIZE, Block, Launch, Thread
+from nbgpu.simulator.state.records import Block, Launch, Thread
+from nbgpu.sizes import WARP_SIZE
 
 MOST_WARPS = 32
 MOST_UNREAD = 4096  # Steps or accesses, before Python takes them.

@@ -9,7 +9,7 @@ from nbgpu.simulator.checks.races.patterns import Pattern, relation_in_code
 from nbgpu.simulator.checks.races.records import PC_SHIFT, THREAD_BITS, THREAD_SHIFT, Kind, Relation
 from nbgpu.simulator.checks.races.report import Race, Side
 from nbgpu.simulator.engine.machine import Machine
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
 
 CAUSES: dict[int, str] = {Relation.SCOPE: "scope", Relation.NO_PROXY_FENCE: "proxy", Relation.REFILL: "refill"}
 IN_FLIGHT = Kind.ASYNC | Kind.COPYING

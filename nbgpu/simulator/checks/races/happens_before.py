@@ -35,7 +35,8 @@ from nbgpu.simulator.native import (
 from nbgpu.simulator.native.c_library import memmove, memset
 from nbgpu.simulator.native.containers import allocate, entry_for, look_up
 from nbgpu.simulator.state.access import Mode, Space
-from nbgpu.simulator.state.records import WARP_SIZE, Block, Thread, Warp
+from nbgpu.simulator.state.records import Block, Thread, Warp
+from nbgpu.sizes import WARP_SIZE
 
 NARROW, WIDE = 0, 1  # A release's scope: `.cta`, or any wider one.
 UNFENCED = ("unfenced_narrow", "unfenced_wide")

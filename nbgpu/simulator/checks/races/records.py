@@ -13,7 +13,8 @@ import enum
 from nbgpu.simulator.checks.races.vector_clock import Clocks
 from nbgpu.simulator.native import U32, U64, Embedded, Field, Indirect, Inline, Record
 from nbgpu.simulator.native.containers import Map, Vector
-from nbgpu.simulator.state.records import BARRIER_COUNT, TLB_ENTRIES, WARP_SIZE
+from nbgpu.simulator.state.records import BARRIER_COUNT, TLB_ENTRIES
+from nbgpu.sizes import WARP_SIZE
 
 THREAD_SHIFT, PC_SHIFT = 10, 20
 THREAD_BITS = (1 << PC_SHIFT) - (1 << THREAD_SHIFT)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from nbgpu import errors
 from nbgpu.faults import Fault, Names, Place, Site, Thread, element
 from nbgpu.simulator.reports import Party, SyncFault
+from nbgpu.wording import plural
 
 CURE = (
     "Check each count, that every arrival and commit is made, and each parity. "
@@ -31,7 +32,7 @@ class EndlessWait(NamedTuple):
     def party(self, names: Names) -> Party:
         array = names.array(self.barrier, self.site)
         name = element(self.barrier, array, whole=False) if array.name else "an mbarrier"
-        progress = f"has had {self.arrivals} of its {self.expected} arrival{'s' * (self.expected > 1)}"
+        progress = f"has had {self.arrivals} of its {self.expected} {plural(self.expected, 'arrival')}"
         progress += f", and {self.sent_bytes} bytes from copies" if self.sent_bytes else ""
         return self.thread, f"waits for parity {self.parity} of {name}, which {progress}, at", self.site
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.ptx.tensor_maps import UNIT_BYTES, Tiling
+from nbgpu.sizes import ceil_div
 
 MARKER = 0x70616D74
 # The 128 bytes are opaque to kernels, so the layout is ours. The names and codes are those of `tensormap.replace`.
@@ -48,7 +49,7 @@ def lay_out(maps: Array, coordinates: list[Array], tiles: Array) -> Boxes:
     """Takes each box's map, the coordinates of its corner and its address in shared memory."""
     sizes, box, steps = (maps[name].astype(np.int64)[..., None] for name in ("global_dim", "box_dim", "element_stride"))
     element_bytes, swizzle = ELEMENT_BYTES[maps["elemtype"], None], np.take(SWIZZLES, maps["swizzle_mode"])[:, None]
-    row_bytes, counts = box[:, 0] * element_bytes, -(-box // np.maximum(steps, 1))[:, 1 : len(coordinates)]
+    row_bytes, counts = box[:, 0] * element_bytes, ceil_div(box, np.maximum(steps, 1))[:, 1 : len(coordinates)]
     totals = row_bytes * counts.prod(axis=1)
     offsets = np.arange(0, totals.max(), UNIT_BYTES)
     row, column = np.divmod(offsets, row_bytes)

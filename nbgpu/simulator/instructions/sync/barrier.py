@@ -2,11 +2,12 @@
 
 from nbgpu.simulator.codegen.emitter import Emitter
 from nbgpu.simulator.codegen.table import emitted
-from nbgpu.simulator.engine.waits import HAS_COUNT, HAS_VOTE, IS_ALIGNED, LINE_SHIFT, arrive_at_cluster
+from nbgpu.simulator.engine.waits import HAS_COUNT, HAS_VOTE, IS_ALIGNED, arrive_at_cluster
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.native import U32
 from nbgpu.simulator.state.poison import Use
 from nbgpu.simulator.state.records import BARRIER_COUNT, State
+from nbgpu.sizes import LINE_SHIFT
 
 
 @emitted(r"(bar|barrier)(?:\.cta)?\.(sync|arrive|red)(\.popc|\.and|\.or)?(\.aligned)?(?:\.u32|\.pred)?")

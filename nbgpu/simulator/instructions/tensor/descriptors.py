@@ -22,6 +22,7 @@ from nbgpu.simulator.instructions.async_copy.tracking import Activity, Task
 from nbgpu.simulator.instructions.tensor import elements
 from nbgpu.simulator.reports import LaneFault
 from nbgpu.simulator.state.access import Mode
+from nbgpu.sizes import ceil_div
 
 PIECE_BYTES = 16
 FIELD = 0x3FFF  # The start and the two offsets count pieces.
@@ -151,7 +152,7 @@ def _descriptor(bits: int, swizzle_bytes: int, atom_bytes: int) -> Descriptor:
 def _offsets(descriptor: Descriptor, operand: MatrixShape) -> Array:
     _, leading_bytes, stride_bytes, _, swizzle_bytes, atom_bytes = descriptor
     lines, length = (operand.depth, operand.extent) if operand.is_mn_major else (operand.extent, operand.depth)
-    line, along = np.arange(lines)[:, None], np.arange(0, -(-length * operand.bits // 8), PIECE_BYTES)
+    line, along = np.arange(lines)[:, None], np.arange(0, ceil_div(length * operand.bits, 8), PIECE_BYTES)
     width, height = swizzle_bytes or PIECE_BYTES, 8 * PIECE_BYTES // atom_bytes
     if operand.is_mn_major and not swizzle_bytes:
         leading_bytes, stride_bytes = stride_bytes, leading_bytes

@@ -51,7 +51,8 @@ from nbgpu.simulator.native.records import scratch
 from nbgpu.simulator.native.values import F64x8
 from nbgpu.simulator.state.access import Outcome, Space
 from nbgpu.simulator.state.instrumentation import instrumentation
-from nbgpu.simulator.state.records import WARP_SIZE, Warp
+from nbgpu.simulator.state.records import Warp
+from nbgpu.sizes import WARP_SIZE
 
 MOST_REGISTERS, MOST_ELEMENTS = 8, 512
 

@@ -8,7 +8,7 @@ import numpy as np
 from nbgpu.dtypes import Array
 from nbgpu.simulator.instructions.tensor import elements
 from nbgpu.simulator.instructions.tensor.warp_bytes import WarpBytes
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
 
 
 class FragmentLayout(NamedTuple):

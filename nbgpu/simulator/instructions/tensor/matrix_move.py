@@ -22,7 +22,7 @@ from nbgpu.simulator.instructions.tensor.warp_bytes import (
     write_rows,
 )
 from nbgpu.simulator.state.access import Mode
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
 
 ROWS_PER_REGISTER = 8
 # These come in any order.

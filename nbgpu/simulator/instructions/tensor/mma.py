@@ -19,7 +19,7 @@ from nbgpu.simulator.instructions.tensor.fast_paths import offer_product
 from nbgpu.simulator.instructions.tensor.fragments import FragmentLayout, mma_layout, quarter_layout
 from nbgpu.simulator.instructions.tensor.warp_bytes import fragment_reader, fragment_writer
 from nbgpu.simulator.native import F64, U64, Function, Items, count, jit
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
 
 # These come in any order, except that the layouts and the types each keep theirs.
 MODIFIERS = (

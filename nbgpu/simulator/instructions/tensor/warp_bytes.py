@@ -11,7 +11,7 @@ from nbgpu.simulator.codegen import array_poison
 from nbgpu.simulator.codegen.form import Form, numpy_type
 from nbgpu.simulator.codegen.table import Unknown, flatten
 from nbgpu.simulator.engine.group import WORD_BYTES, Accesses, Group
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
 
 
 class WarpBytes(NamedTuple):

@@ -16,7 +16,7 @@ from nbgpu.simulator.instructions.tensor import descriptors, elements
 from nbgpu.simulator.instructions.tensor.fragments import FragmentLayout, mma_layout
 from nbgpu.simulator.instructions.tensor.warp_bytes import fragment_reader, fragment_writer
 from nbgpu.simulator.reports import LaneFault
-from nbgpu.simulator.state.records import WARP_SIZE, WARPGROUP_SIZE
+from nbgpu.sizes import WARP_SIZE, WARPGROUP_SIZE
 
 ROWS, WARP_ROWS = 64, 16
 INPUT = r"\.(f16|bf16|tf32|e4m3|e5m2|s8|u8|b1)"

@@ -26,7 +26,7 @@ from nbgpu.simulator.instructions.tensor.warp_bytes import (
 )
 from nbgpu.simulator.reports import LaneFault
 from nbgpu.simulator.state.access import Mode
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
 
 # These come in any order.
 MODIFIERS = (

@@ -9,7 +9,7 @@ from nbgpu.simulator.engine.group import Accesses, Group, MemoryOperation
 from nbgpu.simulator.instructions.tensor.tcgen05.patches import Issuers, require_pairs
 from nbgpu.simulator.instructions.tensor.tcgen05.tensor_memory import TensorMemory
 from nbgpu.simulator.state.access import Mode
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
 
 BLOCKS = r"\.cta_group::([12])\.sync\.aligned"
 SIZES = "sizes an allocation"

@@ -16,7 +16,7 @@ from nbgpu.simulator.instructions.tensor.tcgen05.jobs import QUEUE, Job, issues
 from nbgpu.simulator.instructions.tensor.tcgen05.patches import Issuers, split_address, tensor_address_reader
 from nbgpu.simulator.instructions.tensor.tcgen05.tensor_memory import TensorMemory
 from nbgpu.simulator.instructions.tensor.tcgen05.uses import AFTER_COMMIT, TensorUse, UseKind
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
 
 SHIFT = Activity("a shift", AFTER_COMMIT)
 COPYING = TensorUse(UseKind.CORE_WRITE, "starts a copy to", "started a copy to")

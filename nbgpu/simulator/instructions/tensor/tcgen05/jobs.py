@@ -28,7 +28,7 @@ from nbgpu.simulator.instructions.tensor.tcgen05.patches import (
 )
 from nbgpu.simulator.instructions.tensor.tcgen05.tensor_memory import TensorMemory
 from nbgpu.simulator.instructions.tensor.tcgen05.uses import TensorUse
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
 
 QUEUE = "tcgen05"
 VERSION_BITS = 0b111 << 46

@@ -25,7 +25,7 @@ from nbgpu.simulator.instructions.tensor.tcgen05.patches import (
 from nbgpu.simulator.instructions.tensor.tcgen05.tensor_memory import TensorMemory, with_origin
 from nbgpu.simulator.instructions.tensor.tcgen05.uses import TensorUse, UseKind
 from nbgpu.simulator.state.poison import PoisonCause
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
 
 # For each shape: the registers in one repeat, and the lane and the column of register j of thread t.
 SHAPES: dict[str, tuple[int, Callable[[Array, Array], tuple[Array, Array]]]] = {

@@ -13,7 +13,8 @@ from nbgpu.simulator.codegen.form import Form, Reader
 from nbgpu.simulator.engine.group import Group
 from nbgpu.simulator.instructions.async_copy.tracking import Activity, Task, Tracker
 from nbgpu.simulator.reports import PlainFault
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
+from nbgpu.wording import counted
 
 QUARTERS, COLUMNS, LANES = 4, 512, 128
 
@@ -105,7 +106,7 @@ def split_address(address: int) -> tuple[int, int]:
 
 def require_pairs(issuers: Issuers, blocks: int) -> None:
     if (size := issuers.group.machine.launch.cluster_size) % blocks:
-        headline = f"uses tensor memory as a pair of blocks, but its clusters have {size} block{'s' * (size > 1)}"
+        headline = f"uses tensor memory as a pair of blocks, but its clusters have {counted(size, 'block')}"
         raise issuers.fault(errors.KernelFault, headline, "Launch it with cluster_dim=2, or another even size.")
 
 

@@ -21,7 +21,7 @@ from nbgpu.simulator.instructions.tensor.tcgen05.patches import QUARTERS, split_
 from nbgpu.simulator.instructions.tensor.tcgen05.tensor_memory import with_origin
 from nbgpu.simulator.instructions.tensor.tcgen05.uses import AFTER_COMMIT, TensorUse, UseKind
 from nbgpu.simulator.state.poison import PoisonCause
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE, ceil_div
 
 DEPTH_BYTES = 32
 READING = TensorUse(UseKind.CORE_READ, "starts an MMA that reads", "started an MMA that reads")
@@ -129,7 +129,7 @@ class Multiplier:
 
     def _scales(self, job: Job, product: Product, factor: Factor, address: int, count: int) -> Tagged:
         """Returns each element's scale, by block, quarter, column, lane and depth."""
-        cells, bad = job.read(job.patch(address, -(-count // WARP_SIZE), READING))
+        cells, bad = job.read(job.patch(address, ceil_div(count, WARP_SIZE), READING))
         chosen = factor.scale_byte + np.arange(self._scales_per_row)
         values = elements.decode(cells[..., None].view(np.uint8)[..., chosen], product.scales)
         bad = array_poison.with_flags(bad, bad & (1 << chosen).sum())[..., None]

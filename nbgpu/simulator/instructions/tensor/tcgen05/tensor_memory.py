@@ -17,7 +17,7 @@ from nbgpu.simulator.instructions.tensor.tcgen05.patches import COLUMNS, QUARTER
 from nbgpu.simulator.instructions.tensor.tcgen05.uses import TensorObserver, TensorUse, Tokens
 from nbgpu.simulator.reports import Party, SyncFault
 from nbgpu.simulator.state.poison import ALL_BYTES, PoisonCause, poison_from
-from nbgpu.simulator.state.records import WARP_SIZE
+from nbgpu.sizes import WARP_SIZE
 
 SIZES = (32, 64, 128, 256, 512)
 UNWRITTEN = 0xF  # Poison with no origin yet: the instruction that reads it becomes its origin.

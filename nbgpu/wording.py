@@ -1,6 +1,15 @@
-"""How the measuring tools spell figures and lay out rows."""
+"""How messages and reports spell counts and figures, and lay out rows."""
 
 DIVIDER = " ¦ "  # All that depends on the device comes after it.
+
+
+def plural(count: int, noun: str) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
+def counted(count: int, noun: str) -> str:
+    """Returns such as `1 block` or `1,024 blocks`."""
+    return f"{count:,} {plural(count, noun)}"
 
 
 def figure(value: float) -> str:
