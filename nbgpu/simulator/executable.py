@@ -20,7 +20,7 @@ from nbgpu.simulator.codegen.table import UNEXPECTED, Team, Unknown, helper
 from nbgpu.simulator.engine import calls, register_file, scheduler, waits
 from nbgpu.simulator.instructions.tensor import fast_paths
 from nbgpu.simulator.libc.calls import system_call
-from nbgpu.simulator.memory import bulk, transfers, translation
+from nbgpu.simulator.memory import async_copies, bulk, transfers, translation
 from nbgpu.simulator.native import Function, jit
 from nbgpu.simulator.native.module import Module
 from nbgpu.simulator.state import reporting
@@ -33,6 +33,7 @@ EXPORTS: tuple[Function[Any], ...] = (
     *(calls.clear_frame, calls.push_frame, calls.enter, calls.leave),
     *(transfers.read, transfers.write, transfers.finish_update, transfers.copy_local),
     *(transfers.is_paged_out, translation.keep_translation),
+    *async_copies.EXPORTS,
     *(bulk.transfer_all, bulk.describe_address, register_file.gather, register_file.scatter, register_file.any_set),
     *(reporting.log_fault, reporting.log_poison_use, fast_paths.multiply, fast_paths.load_pieces),
 )

@@ -150,6 +150,9 @@ def test_a_comment_on_either_line_excuses_that_race_alone(simulator, comments):
         ("out[t] = x[0]; atomicAdd(x, 1);", True),
         ("if (atomicAdd(x, 1) == 63) out[t] = x[0];", False),
         ("atomicAdd(x, 1); if (t == 63) out[0] = x[0];", True),
+        ("__shared__ int s; if (!t) s = 0; __syncthreads(); atomicAdd(&s, t); __syncthreads(); out[t] = s;", False),
+        ("__shared__ int s; if (!t) s = 0; __syncthreads(); atomicAdd(&s, t); __syncwarp(); if (!t) *out = s;", True),
+        ("__shared__ int s; if (!t) s = 0; __syncwarp(); if (t < 2 || t == 63) atomicAdd(&s, t);", True),
     ],
 )
 def test_fine_points(simulator, body, races):

@@ -12,7 +12,7 @@ from nbgpu.simulator.codegen.pointers import OWN_SPACES, Pointer, pointers_of, s
 from nbgpu.simulator.codegen.special import reads_clock
 from nbgpu.simulator.codegen.table import raw
 from nbgpu.simulator.memory import transfers
-from nbgpu.simulator.memory.translation import keep_translation, tlb_index
+from nbgpu.simulator.memory.translation import is_outside, keep_translation, tlb_index
 from nbgpu.simulator.native import U64, Bool, Integer, Items, Value, Variable, integer_type, load, select, store, when
 from nbgpu.simulator.native.control import jump, jump_if
 from nbgpu.simulator.native.module import new_label, place
@@ -38,14 +38,18 @@ def begin_access(emitter: Emitter, operand: Address, kind: AccessType) -> U64:
     """Returns the address. It must come before any operand is read, since the thread may be suspended."""
     opcode = emitter.instruction.decoded
     if emitter.is_lockstep:
-        is_missing = transfers.is_paged_out(emitter.thread, emitter.address(operand, opcode.space), kind.word)
-        emitter.converge(select(is_missing, U64(State.HELPER), State.READY))
+        await_page(emitter, emitter.address(operand, opcode.space), U64(kind.word))
     elif opcode.order == "volatile" or opcode.space in emitter.kernel.spaces_in_lockstep:
         emitter.converge()  # Old code counts on a warp's lanes taking these in step.
     address = emitter.address(operand, opcode.space)
     for plugin in instrumentation():
         plugin.before_instruction(emitter.step, address)
     return address
+
+
+def await_page(emitter: Emitter, address: U64, kind: U64) -> None:
+    """Suspends the thread before an access, for Python to fill the access's page if that is missing."""
+    emitter.converge(select(transfers.is_paged_out(emitter.thread, address, kind), U64(State.HELPER), State.READY))
 
 
 def fetch(emitter: Emitter, address: U64, kind: AccessType) -> list[tuple[Any, U64]]:
@@ -169,9 +173,8 @@ def _require_defined(found: _Place, kind: AccessType, slow_path: str) -> None:
 
 
 def _is_outside(offset: U64, kind: AccessType, limits: Items[U64] | U64) -> Bool:
-    """A misaligned offset rotates into a huge one, so one comparison finds both faults."""
     shift = WIDTHS.index(kind.width)
-    return offset.intrinsic("fshr", offset, U64(shift)) >= (limits[shift] if isinstance(limits, Items) else limits)
+    return is_outside(offset, U64(shift), limits[shift] if isinstance(limits, Items) else limits)
 
 
 def _pointer(emitter: Emitter, operand: Address) -> Pointer | None:

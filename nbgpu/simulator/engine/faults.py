@@ -58,8 +58,8 @@ class ThreadFaults:
     def _native(self, event: Any) -> ThreadFault:
         machine, location = self._machine, self._machine.kernel.locate(event.pc)
         site, thread = location.site, machine.thread_name(event.block, event.thread)
-        if event.kind == EventKind.BAD_ACCESS:
-            verb = location.instruction.decoded.verb
+        if event.kind in (EventKind.BAD_ACCESS, EventKind.BAD_SOURCE):
+            verb = "reads" if event.kind == EventKind.BAD_SOURCE else location.instruction.decoded.verb
             return BadAccess(site, thread, verb=verb, place=machine.place(event.pc, verb, event.value))
         if event.kind == EventKind.BAD_INDEX:
             routine, check = location.routine, IndexCheck.of(location.instruction)

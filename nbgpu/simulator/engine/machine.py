@@ -9,7 +9,7 @@ import numpy as np
 from nbgpu.dtypes import Array
 from nbgpu.faults import Dim, Extent, Fault, Names, Place, Site, Thread, unflatten
 from nbgpu.ptx.program import argument_offsets
-from nbgpu.ptx.syntax import Address
+from nbgpu.ptx.syntax import Address, Immediate, Instruction
 from nbgpu.simulator import addresses
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.engine import scheduler
@@ -31,6 +31,14 @@ class AddressOperand(NamedTuple):
     address: Address | None
     width: int
     element_bytes: int
+
+    @staticmethod
+    def of(instruction: Instruction, verb: str) -> "AddressOperand":
+        """For an instruction that native code runs."""
+        match (opcode := instruction.decoded).name, instruction.operands[:3]:
+            case "cp.async", (Address() as destination, Address() as source, Immediate(size)):
+                return AddressOperand(source if verb == "reads" else destination, int(size), 4)
+        return AddressOperand(instruction.address, opcode.width or 1, opcode.element_bytes or 1)
 
 
 class PoisonUse(NamedTuple):
@@ -156,10 +164,8 @@ class Machine:
     def place(self, pc: int, verb: str, address: int) -> Place:
         """Describes the bytes that an instruction touched. `verb` tells a copy's source from its destination."""
         routine, _, instruction, _ = self.kernel.locate(pc)
-        opcode = instruction.decoded
         address = (address + (1 << 63)) % (1 << 64) - (1 << 63)  # As a signed number.
-        own = AddressOperand(instruction.address, opcode.width or 1, opcode.element_bytes or 1)
-        operand, width, element_bytes = self.operands.get((pc, verb), own)
+        operand, width, element_bytes = self.operands.get((pc, verb)) or AddressOperand.of(instruction, verb)
         roots = routine.provenance.of(operand)
         extent = self._shared_extent(address, {root.symbol for root in roots}) or self._extent(address)
         offsets = argument_offsets(self.kernel.function, roots)

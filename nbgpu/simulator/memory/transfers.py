@@ -67,8 +67,10 @@ def _in_pieces(width: U8, action: Callable[[type[Integer], U64], None]) -> None:
         action(U32, U64(0))
     with otherwise():
         with when(width >= 8):
-            for index in count(U64(width >> 3)):
-                action(U64, index * 8)
+            for size in (8, 16, 32):
+                with when(width == size):
+                    for offset in range(0, size, 8):
+                        action(U64, U64(offset))
         with otherwise():
             for size in (1, 2):
                 with when(width == size):

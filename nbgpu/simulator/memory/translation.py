@@ -55,6 +55,11 @@ def tlb_index(address: U64) -> U64:
     return address >> WINDOW_BITS & HASHED_TLB_ENTRIES - 1
 
 
+def is_outside(offset: U64, width_shift: U64, limit: U64) -> Bool:
+    """`limit` counts aligned accesses. A misaligned offset rotates into a huge one, so one comparison finds both."""
+    return offset.intrinsic("fshr", offset, width_shift) >= limit
+
+
 @inline
 def locate(thread: Thread, address: U64, pc: U32, kind: U64) -> U32:
     """Starts the launch's `access`, and returns an `Outcome`. `kind` is an `AccessType`'s word."""

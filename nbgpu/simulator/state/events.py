@@ -14,6 +14,7 @@ class EventKind(enum.IntEnum):
     TRAP = 5
     LEFT_OUT_OF_MASK = 6  # `value` is the mask.
     BAD_INDEX = 12  # `value` is the tensor's pointer. The launch's `fault_details` has its indices and shape.
+    BAD_SOURCE = 13  # Of a `cp.async`. `value` is the address.
     # These do not.
     POISON_USED = 7  # `value` is the poison, and `detail` a `Use`.
     POISON_STORED = 8  # In global memory, at the address `detail`.

@@ -45,6 +45,7 @@ class Use(enum.IntEnum):
     PICKS_A_BARRIER = enum.auto()
     IS_USED_AS_A_MASK = enum.auto()
     IS_COUNTED_AT_A_BARRIER = enum.auto()
+    SIZES_A_COPY = enum.auto()
 
 
 class Origin(Record):

@@ -141,6 +141,7 @@ class Launch(Record):
     warp_steps = Field(U64)
     current_block = Field(U64)
     pager = Field(U64)  # Null, or a `PAGER` that fills a missing page while the thread waits.
+    copy_queues = Field(U64)  # A `CopyQueue` for each thread, once some thread has started a `cp.async`.
     fault_count = Field(U64)
     fault = Embedded(Event)  # The lowest thread's.
     fault_details = Inline(U64, 2 * MOST_AXES)

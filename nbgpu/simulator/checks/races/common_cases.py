@@ -51,7 +51,7 @@ class Cell(NamedTuple):
     pc_bits: U64
     slow_path: str
 
-    def write(self, mine: U64) -> None:
+    def write(self, mine: U64, flags: U64 | int = 0) -> None:
         word = load(U64, self.address)
         is_own = ~(word ^ mine).has(~(self.pc_bits | Kind.WRITES))  # As in `x[i] += 1`: the same thread and epoch.
         with when(~is_own), when(word != 0):
@@ -60,7 +60,11 @@ class Cell(NamedTuple):
                 overflow = self.overflow()
                 for earlier in (overflow.first, overflow.second):
                     self._require(self._is_past(earlier, mine))
-        store(self.address, mine | Kind.WRITES)
+        store(self.address, mine | Kind.WRITES | flags)
+
+    def end_copy(self, mine: U64) -> None:
+        self._require(load(U64, self.address) & (KIND_BITS | CELL_FLAGS) == Kind.WRITES | Kind.COPYING | IS_GENERAL)
+        store(self.address, mine)
 
     def read(self, mine: U64, is_private: bool) -> None:
         """If the cell `is_private` to the block's threads, nothing can race with what came before their barrier."""
@@ -84,17 +88,15 @@ class Cell(NamedTuple):
             overflow.first, overflow.second = select(has_write, mine, word), select(has_write, 0, mine)
         store(self.address, select(has_write, word, 0) | HAS_OVERFLOW)
         if is_private:
-            first, second = overflow.first, overflow.second
-            is_far = _distance(races, first, second) > races.near
-            are_now = (first ^ races.now | second ^ races.now) >> races.epoch_shift == 0
-            with when(is_far & are_now & ~has_write & (races.spare_accesses == 0)):
+            are_enough = self._are_far_and_now(overflow.first, overflow.second)
+            with when(are_enough & ~has_write & (races.spare_accesses == 0)):
                 store(self.address, races.now | SETTLED)
         jump(end)
         place(replace)
         store(self.address, mine)
         place(end)
 
-    def update(self, mine: U64, is_used: bool) -> None:
+    def update(self, mine: U64, is_used: bool, is_private: Bool) -> None:
         """For a relaxed atomic, whose kind is in `mine`. Only a plain write may have come before the atomics."""
         word, end = load(U64, self.address), new_label()
         replaces = mine.has(Kind.WRITES) & Bool(is_used)  # A used atomic subsumes the atomics before it.
@@ -103,10 +105,13 @@ class Cell(NamedTuple):
             store(self.address, mine | IS_GENERAL)
             jump(end)
         overflow, has_write = self.overflow(), word & KIND_BITS == Kind.WRITES
-        if not is_used:  # Two unused atomics from different blocks stand for all.
-            with when(word & (KIND_BITS | CELL_FLAGS) == UPDATE | IS_GENERAL | HAS_OVERFLOW):
-                is_far = (word ^ overflow.first).has(self.races.block_bits) & (self.races.spare_accesses == 0)
-                jump_if(is_far & (overflow.first & KIND_BITS == UPDATE) & (overflow.second == 0), end)
+        if not is_used:
+            with when((word & CELL_FLAGS == IS_GENERAL | HAS_OVERFLOW) & mine.has(Kind.WRITES)):
+                with when(has_write):
+                    is_written_before = word - self.races.block_base < self.races.ordered_span
+                    jump_if(is_written_before & self._stand_for_all(overflow.first, overflow.second, is_private), end)
+                with otherwise():
+                    jump_if((overflow.second == 0) & self._stand_for_all(word, overflow.first, is_private), end)
         more = [select(word.has(HAS_OVERFLOW), item, 0) for item in (overflow.first, overflow.second)]
         first, second = select(has_write, more[0], word & ~CELL_FLAGS), select(has_write, more[1], more[0])
         self._require(
@@ -128,6 +133,18 @@ class Cell(NamedTuple):
         )
         overflow.first, overflow.second = select(has_write, first, second), select(has_write, second, 0)
         place(end)
+
+    def _stand_for_all(self, first: U64, second: U64, is_private: Bool) -> Bool:
+        """Says whether these are two unused atomics so far apart that whatever races with a third races with one."""
+        races = self.races
+        is_far = select(is_private, self._are_far_and_now(first, second), (first ^ second).has(races.block_bits))
+        return is_far & (first & KIND_BITS == UPDATE) & (second & KIND_BITS == UPDATE) & (races.spare_accesses == 0)
+
+    def _are_far_and_now(self, first: U64, second: U64) -> Bool:
+        """Says whether two accesses of this block's current epoch come from threads that only its barrier orders."""
+        races = self.races
+        are_now = (first ^ races.now | second ^ races.now) >> races.epoch_shift == 0
+        return are_now & (_distance(races, first, second) > races.near)
 
     def _keep_two(self, first: U64, second: U64, mine: U64) -> tuple[U64, U64]:
         kept = Variable(first), Variable(mine)

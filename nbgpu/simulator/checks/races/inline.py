@@ -59,11 +59,12 @@ def _check_cell(races: Races, access: InlineAccess, shadow: Shadow, index: U64) 
     warp_span = races.warps[thread.warp.number].ordered_span if facts.has_warp_barriers else None
     pc_bits = U64((1 << facts.epoch_shift) - (1 << PC_SHIFT))
     cell = Cell(races, shadow.cells.address + index * 8, overflow, warp_span, pc_bits, access.slow_path)
+    is_private = is_shared and facts.has_private_shared_memory
     if Mode.ATOMIC in mode:
         subsumes = Mode.IS_USED in mode and Exemption.COUNTER_RESET.applies
         kind = select(access.writes, U64(Kind.WRITES), 0) | Kind.STRONG | Kind.SUBSUMES * subsumes
-        cell.update(mine | kind, subsumes)
+        cell.update(mine | kind, subsumes, Bool(is_private))
     elif Mode.WRITES in mode:
         cell.write(mine)
     else:
-        cell.read(mine, is_shared and facts.has_private_shared_memory)
+        cell.read(mine, is_private)

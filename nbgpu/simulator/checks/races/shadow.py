@@ -112,16 +112,19 @@ def _try_common_cases(races: Races, thread: Thread, shadow: Shadow, index: U64, 
     access, span = thread.launch.access, races.warps[thread.warp.number].ordered_span
     overflow = functools.partial(_overflow, thread, shadow, index)
     cell = Cell(races, shadow.cells.address + index * 8, overflow, span, _pc_bits(races), general)
-    is_special = mine.has(Kind.ASYNC | Kind.COPYING | Kind.BLOCK_SCOPED) | access.has(Mode.ENDS_COPY | Mode.MBARRIER)
+    is_special = mine.has(Kind.ASYNC | Kind.BLOCK_SCOPED) | access.has(Mode.MBARRIER)
     jump_if(is_special | mine.has(Kind.STRONG) & ~access.has(Mode.ATOMIC), general)
     is_private = (access.space == Space.SHARED) & (races.has_private_shared_memory != 0)
     for variant in (False, True):
         with when(mine.has(Kind.STRONG) & (mine.has(Kind.SUBSUMES) == variant)):
-            cell.update(mine, is_used=variant)
+            cell.update(mine, variant, is_private)
         with when(~mine.has(KIND_BITS) & (is_private == variant)):
             cell.read(mine, is_private=variant)
-    with when(mine & KIND_BITS == Kind.WRITES):
-        cell.write(mine)
+    with when(mine & (Kind.WRITES | Kind.STRONG) == Kind.WRITES):
+        with when(access.has(Mode.ENDS_COPY)):
+            cell.end_copy(mine)
+        with otherwise():
+            cell.write(mine, U64(mine.has(Kind.COPYING)) * IS_GENERAL)
 
 
 def _words(thread: Thread, shadow: Shadow, cell: U64) -> list[U64]:

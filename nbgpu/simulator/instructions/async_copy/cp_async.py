@@ -1,103 +1,55 @@
 """`cp.async`: a thread's copy from global to shared memory. It ends only at its wait, so a missing one shows."""
 
-from typing import NamedTuple
-
-import numpy as np
-
-from nbgpu.dtypes import Array
 from nbgpu.ptx.syntax import Register
-from nbgpu.simulator.codegen.form import Form, Run
-from nbgpu.simulator.codegen.table import address_operand, constant, helper
-from nbgpu.simulator.engine.group import WORD_BYTES, Accesses, Group, MemoryOperation
-from nbgpu.simulator.engine.machine import Machine
-from nbgpu.simulator.engine.plugin import Service
-from nbgpu.simulator.instructions.async_copy.tracking import EVERY_GROUP
+from nbgpu.simulator.codegen.accesses import await_page
+from nbgpu.simulator.codegen.emitter import Emitter
+from nbgpu.simulator.codegen.table import Unknown, address_operand, constant, emitted
+from nbgpu.simulator.engine.group import WORD_BYTES, MemoryOperation
+from nbgpu.simulator.memory.async_copies import ALL_GROUPS, await_copies, commit_copies, start_copy
+from nbgpu.simulator.native import U32, U64, Function, select
 from nbgpu.simulator.state.access import Mode
+from nbgpu.simulator.state.poison import Use
 
 
-class Copy(NamedTuple):
-    """The data that one `cp.async` has read for some threads, and has yet to write."""
-
-    destination: Accesses
-    data: Array
-    poison: Array | None
-    commit: Array  # For each thread: how many groups it had committed when it started this copy.
-
-    def part(self, mask: Array) -> "Copy":
-        if mask.all():
-            return self
-        poison = None if self.poison is None else self.poison[mask]
-        return Copy(self.destination.part(mask), self.data[mask], poison, self.commit[mask])
+def _word(mode: Mode, width: int, limit: int) -> int:
+    return MemoryOperation(None, mode, width, WORD_BYTES, limit).type.word
 
 
-class Copies(Service):
-    """Owns the copies in flight."""
+def _reading(emitter: Emitter, width: int, is_cut: bool) -> U64:
+    """Returns the type of the read, or zero for none. The fourth operand is a number of bytes, or says to read none."""
 
-    def __init__(self, machine: Machine) -> None:
-        super().__init__(machine)
-        self.commits, self._due = np.zeros((2, len(machine.workspace.threads)), np.int64)
-        self.in_flight: list[Copy] = []
+    def for_size(size: U32) -> U64:
+        word = U64(0)
+        for limit in range(1, width + 1):
+            word = select(size >= limit, U64(_word(Mode.READS, width, limit)), word)
+        return word
 
-    def wait(self, threads: Array, allowed: int | None) -> None:
-        """Completes all but the latest `allowed` groups of these threads' copies; or, with None, all of them."""
-        for copy in self._take(threads, allowed):
-            copy.destination.write(copy.data, copy.poison, mode=Mode.ENDS_COPY)
-
-    def retire(self, slots: Array) -> None:
-        self._take(threads := self.machine.threads_of(slots), None)
-        self.commits[threads] = 0
-
-    def _take(self, threads: Array, allowed: int | None) -> list[Copy]:
-        self._due[threads] = EVERY_GROUP if allowed is None else self.commits[threads] - allowed
-        copies = [(copy, copy.commit < self._due[copy.destination.group.threads]) for copy in self.in_flight]
-        self._due[threads] = 0
-        self.in_flight = [copy.part(~is_due) for copy, is_due in copies if not is_due.all()]
-        return [copy.part(is_due) for copy, is_due in copies if is_due.any()]
+    whole = U64(_word(Mode.READS, width, width))
+    if not is_cut:
+        return whole
+    if isinstance(operand := emitter.operands[3], Register) and operand.type == "pred":
+        return select(emitter.demand(operand, "pred", Use.SIZES_A_COPY), 0, whole)
+    return Function(f"cp.async/{width}", [U32], U64, for_size)(emitter.demand(operand, "u32", Use.SIZES_A_COPY))
 
 
-@helper(r"cp\.async\.c[ag]\.shared(?:::cta)?\.global(\.L2::cache_hint)?(?:\.L2::\d+B)?")
-def copy(form: Form, has_policy: str) -> Run:
-    destination, source, size, *rest = form.operands[:-1] if has_policy else form.operands
-    width = constant(size)
-    writing = MemoryOperation(address_operand(destination), Mode.WRITES, width, WORD_BYTES)
-    reading = MemoryOperation(address_operand(source), Mode.READS, width, WORD_BYTES)
-    read_destination = form.address_reader(address_operand(destination), "shared")
-    read_source = form.address_reader(address_operand(source), "global")
-    is_predicate = bool(rest) and isinstance(rest[0], Register) and rest[0].type == "pred"
-    read_limit = form.reader(rest[0], "pred" if is_predicate else "u32", "sizes a copy") if rest else None
-
-    def run(group: Group) -> None:
-        limit = read_limit(group) if read_limit else np.full(group.count, width)
-        # Only the first so many bytes are read; the rest become zero.
-        counts, addresses = np.where(limit, 0, width) if is_predicate else np.minimum(limit, width), read_source(group)
-        tiles, sources = Accesses(group, writing, read_destination(group)), []
-        for count in (np.flatnonzero(np.bincount(counts)[1:]) + 1).tolist():
-            chosen = slice(None) if (counts == count).all() else counts == count
-            accesses = Accesses(group, reading._replace(limit=count), addresses[chosen], group.threads[chosen])
-            sources.append((count, chosen, accesses))
-        data, bad = np.zeros((group.count, width), np.uint8), None
-        for count, chosen, accesses in sources:
-            fetched, poison = accesses.read()
-            data[chosen, :count] = fetched[:, :count]
-            if poison is not None:
-                bad = np.zeros((group.count, width // WORD_BYTES), np.int64) if bad is None else bad
-                bad[chosen] = poison
-        tiles.observe(Mode.STARTS_COPY)
-        copies = group.machine.service(Copies)
-        copies.in_flight.append(Copy(tiles, data, bad, copies.commits[group.threads]))
-
-    return run
+@emitted(r"cp\.async\.c[ag]\.shared(?:::cta)?\.global(\.L2::cache_hint)?(?:\.L2::\d+B)?")
+def copy(emitter: Emitter, has_policy: str) -> None:
+    destination, source = map(address_operand, emitter.operands[:2])
+    width, is_cut = constant(emitter.operands[2]), len(emitter.operands) - bool(has_policy) > 3
+    if width not in (4, 8, 16):
+        raise Unknown
+    if emitter.is_lockstep:
+        await_page(emitter, emitter.address(source, "global"), _reading(emitter, width, is_cut))
+    to, start = emitter.address(destination, "shared"), emitter.address(source, "global")
+    writing, reading = _word(Mode.WRITES, width, width), _reading(emitter, width, is_cut)
+    emitter.end_unless(start_copy(emitter.thread, emitter.pc, to, writing, start, reading))
 
 
-@helper(r"cp\.async\.commit_group")
-def commit(form: Form) -> Run:
-    def run(group: Group) -> None:
-        group.machine.service(Copies).commits[group.threads] += 1
-
-    return run
+@emitted(r"cp\.async\.commit_group")
+def commit(emitter: Emitter) -> None:
+    commit_copies(emitter.thread)
 
 
-@helper(r"cp\.async\.wait_(group|all)")
-def wait(form: Form, which: str) -> Run:
-    allowed = constant(form.operands[0]) if which == "group" else None
-    return lambda group: group.machine.service(Copies).wait(group.threads, allowed)
+@emitted(r"cp\.async\.wait_(group|all)")
+def wait(emitter: Emitter, which: str) -> None:
+    await_copies(emitter.thread, constant(emitter.operands[0]) if which == "group" else ALL_GROUPS)

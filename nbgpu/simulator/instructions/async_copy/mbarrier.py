@@ -12,9 +12,9 @@ from nbgpu.simulator.codegen.form import Form, Run
 from nbgpu.simulator.codegen.table import Operation, address_operand, helper, operation
 from nbgpu.simulator.engine.group import Accesses, Group, MemoryOperation
 from nbgpu.simulator.instructions.async_copy.barrier_state import FIELD, STATE, BarrierState, advance
-from nbgpu.simulator.instructions.async_copy.cp_async import Copies
 from nbgpu.simulator.instructions.async_copy.phases import Phases, cells_of
 from nbgpu.simulator.instructions.memory.modes import MODIFIERS, mode_of
+from nbgpu.simulator.memory.async_copies import await_all_copies
 from nbgpu.simulator.native import U32, U64
 from nbgpu.simulator.reports import LaneFault, SyncFault
 from nbgpu.simulator.state.access import Mode
@@ -152,7 +152,7 @@ def arrive_after_copies(form: Form, counts: str) -> Run:
 
     def run(group: Group) -> None:
         barriers = locate(group)
-        group.machine.service(Copies).wait(group.threads, None)
+        group.machine.call(await_all_copies, group.threads, group.count)
         _update(barriers, bool(counts), 0, 0)
 
     return run

@@ -11,7 +11,21 @@ from nbgpu.simulator.instructions.scalar import rounding
 from nbgpu.simulator.instructions.scalar.formats import FORMATS, clip, decode, encode, flush, rectify, saturate
 from nbgpu.simulator.instructions.scalar.integer import clamp, limits
 from nbgpu.simulator.instructions.scalar.packing import pack, unpack
-from nbgpu.simulator.native import F32, F64, U8, U16, U32, Integer, Value, maximum, minimum, select
+from nbgpu.simulator.native import (
+    F32,
+    F64,
+    U8,
+    U16,
+    U32,
+    Integer,
+    Value,
+    Variable,
+    maximum,
+    minimum,
+    otherwise,
+    select,
+    when,
+)
 
 INTEGER = r"\.([su](?:8|16|32|64))"
 FLOAT = r"\.(f16|bf16|f32|f64)"
@@ -57,10 +71,13 @@ def float_to_integer(mode: str, flushes: str, result: str, source: str) -> Opera
 
     def compute(code: Value) -> Integer:
         value = decode(code, form)
-        whole = rounding.to_integer(flush(value, form) if flushes else value, mode)
-        is_too_high = whole >= float(highest + 1)
-        in_range = kind(select(is_too_high, 0, maximum(whole, float(lowest))))  # A NaN becomes the lowest.
-        return select(whole.is_nan(), for_nan, select(is_too_high, highest, in_range))
+        value = flush(value, form) if flushes else value
+        whole, converted = value if mode == "rz" else rounding.to_integer(value, mode), Variable(kind)
+        with when(~((whole >= float(lowest)) & (whole < float(highest + 1))), unlikely=True):
+            converted.value = select(whole.is_nan(), for_nan, select(whole > 0, kind(highest), lowest))
+        with otherwise():
+            converted.value = kind(whole)
+        return converted.value
 
     return Operation(compute, [result], [source])
 

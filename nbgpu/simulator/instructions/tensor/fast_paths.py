@@ -21,7 +21,7 @@ from nbgpu.simulator.instructions.scalar.formats import FORMATS, encode
 from nbgpu.simulator.instructions.tensor import elements
 from nbgpu.simulator.instructions.tensor.fragments import FragmentLayout
 from nbgpu.simulator.memory.transfers import copy_bytes, fetch, observe
-from nbgpu.simulator.memory.translation import locate
+from nbgpu.simulator.memory.translation import is_outside, locate, tlb_index
 from nbgpu.simulator.native import (
     F32,
     F64,
@@ -49,12 +49,13 @@ from nbgpu.simulator.native import (
 )
 from nbgpu.simulator.native.records import scratch
 from nbgpu.simulator.native.values import F64x8
-from nbgpu.simulator.state.access import Outcome, Space
+from nbgpu.simulator.state.access import Outcome, PackedType, Space
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.records import Warp
 from nbgpu.sizes import WARP_SIZE
 
-MOST_REGISTERS, MOST_ELEMENTS = 8, 512
+FRAGMENT_SIZES = (1, 2, 4, 8)  # In registers.
+MOST_REGISTERS, MOST_ELEMENTS = max(FRAGMENT_SIZES), 512
 
 
 class Coding(enum.IntEnum):
@@ -111,7 +112,7 @@ class LoadPlan(Record):
     narrow_origin = Field(U64)  # What an address of 32 bits counts from.
     is_narrow = Field(U32)
     is_wmma = Field(U32)  # Then the lanes must agree on the address. If not, it must be in shared memory.
-    type = Field(U64)
+    type = Embedded(PackedType)
     lanes = Field(U64)
     piece_count = Field(U64)
     element_bits = Field(U64)
@@ -129,11 +130,12 @@ def _unrolled(stop: Any) -> Iterator[Any]:
 
 def _each_register(warp: Warp, slots: Items[U32], length: U32) -> Iterator[tuple[U64, U32]]:
     """Yields each one's address, and its place among all that the warp holds."""
-    threads = warp.threads
-    for index in count(length):
-        offset = U64(slots[index]) * 8
-        for lane in _unrolled(WARP_SIZE):
-            yield threads[lane].registers + offset, lane * length + index
+    threads, offsets = warp.threads, [U64(slots[index]) * 8 for index in range(MOST_REGISTERS)]
+    for size in FRAGMENT_SIZES:
+        with when((length > size // 2) & (length <= size)):
+            for lane in count(WARP_SIZE):
+                registers = threads[lane].registers
+                yield from ((registers + offsets[index], lane * size + index) for index in range(size))
 
 
 @function
@@ -177,12 +179,16 @@ def multiply(warp: Warp, product: ProductPlan) -> Bool:
             ret(Bool(False))
         _decode(product.matrices[index], words, decoded)
     n, k, result = product.n, product.k, product.matrices[0]
-    for row in count(product.m):
+    for band in count(product.m // 8):
         for eighth in count(n // 8):
-            sums, place = Variable(F64x8(0.0)), total + U64(row * n + eighth * 8) * 8
+            sums = [(U64(band * 8 + row), Variable(F64x8(0.0))) for row in range(8)]
             for depth in count(k):
-                sums.value += F64x8(Items(F64, a)[row * k + depth]) * load(F64x8, b + U64(depth * n + eighth * 8) * 8)
-            store(place, sums.value + load(F64x8, place))
+                right = load(F64x8, b + U64(depth * n + eighth * 8) * 8)
+                for row, own in sums:
+                    own.value += F64x8(Items(F64, a)[row * k + depth]) * right
+            for row, own in sums:
+                place = total + (row * n + eighth * 8) * 8
+                store(place, own.value + load(F64x8, place))
     writers: dict[Coding, tuple[Any, Any]] = {
         Coding.HALVES: (U16, lambda value: encode(rounding.narrow(value, FORMATS["f16"], "rn"), FORMATS["f16"])),
         Coding.FLOATS: (F32, lambda value: encode(value, FORMATS["f32"])),
@@ -191,7 +197,7 @@ def multiply(warp: Warp, product: ProductPlan) -> Bool:
     for coding, (kind, convert) in writers.items():
         with when(result.coding == coding):
             places = result.order
-            for index in count(result.size):
+            for index in _unrolled(result.size):
                 Items(kind, words)[index] = convert(Items(F64, total)[places[index]])
     _scatter(warp, result.fragment, words)
     return Bool(True)
@@ -219,26 +225,33 @@ def load_pieces(warp: Warp, plan: LoadPlan) -> Bool:
         with when((plan.is_wmma != 0) & ((starts[lane] != starts[0]) | (strides[lane] != strides[0]))):
             ret(Bool(False))
 
-    def located() -> Iterator[tuple[U64, U64]]:
+    is_profiled = any(plugin.needs_lockstep for plugin in instrumentation())
+    width = plan.type.width
+
+    def read_pieces(*, tells_plugins: bool) -> None:
         lane = Variable(U64(0))
         for index in count(plan.piece_count):
             own, lane.value = lane.value, select(lane.value + 1 == plan.lanes, 0, lane.value + 1)
             address = starts[own] + plan.bytes[index] + plan.lines[index] * strides[own] * plan.element_bits // 8
-            is_found = locate(warp.threads[own], address, pc, plan.type) == Outcome.DONE
-            with when(~is_found | (plan.is_wmma == 0) & (launch.access.space != Space.SHARED), unlikely=True):
-                ret(Bool(False))
-            fetch(launch)
-            with when(launch.access.is_poisoned != 0, unlikely=True):
-                ret(Bool(False))
-            yield index, own
+            entry, shift = launch.tlb[tlb_index(address)], U64(width.trailing_zeros())
+            is_checked = is_outside(address - entry.start, shift, entry.quiet_limits[shift]) | (plan.is_wmma == 0)
+            source = Variable(entry.data + (address - entry.start))
+            with when(is_checked | is_profiled):
+                is_found = locate(warp.threads[own], address, pc, load(U64, plan.type)) == Outcome.DONE
+                with when(~is_found | (plan.is_wmma == 0) & (launch.access.space != Space.SHARED), unlikely=True):
+                    ret(Bool(False))
+                fetch(launch)
+                with when(launch.access.is_poisoned != 0, unlikely=True):
+                    ret(Bool(False))
+                source.value = launch.access.host_address()
+                if tells_plugins:
+                    observe(warp.threads[own])
+            copy_bytes(pieces + index * width, source.value, width)
 
-    if any(plugin.needs_lockstep for plugin in instrumentation()):  # A profiler must not count a piece twice.
-        list(located())
+    if is_profiled:  # A profiler must not count a piece twice, should the helper take over.
+        read_pieces(tells_plugins=False)
     waits.synchronized(warp)  # The warp touches memory as one, so this cannot race with its own lanes.
-    for index, lane in located():
-        width = launch.access.type.width
-        copy_bytes(pieces + index * width, launch.access.data.address, width)
-        observe(warp.threads[lane])
+    read_pieces(tells_plugins=True)
     waits.synchronized(warp)
     for kind in (U8, U16, U32):
         with when(plan.unit_bytes == kind.bits // 8):
@@ -252,12 +265,12 @@ def load_pieces(warp: Warp, plan: LoadPlan) -> Bool:
 def _describe(fragment: Any, form: Form, operands: list[Operand]) -> bool:
     """Returns whether they are all registers, and few enough."""
     slots, names = form.routine.slots, [item.name for item in operands if isinstance(item, Register)]
-    if len(names) != len(operands) or len(names) > MOST_REGISTERS:
+    if len(names) != len(operands) or len(names) not in (0, *FRAGMENT_SIZES):
         return False
     poisons = [slots.poisons[name] for name in names if name in slots.poisons]
     fragment.length, fragment.poison_count = len(names), len(poisons)
     fragment.slots[: len(names)] = [slots.values[name] for name in names]
-    fragment.poison_slots[: len(poisons)] = poisons
+    fragment.poison_slots[:] = np.resize(poisons or 0, MOST_REGISTERS).tolist()  # To visit one twice is harmless.
     return True
 
 
@@ -284,10 +297,13 @@ def offer_load(
     """For `wmma`: its stride, the bits of an element, and each piece's line and first byte."""
     (base, offset, _), shared = operation.address or Address(None), form.kernel.shared.addresses
     stride, bits, *places = wmma or (Immediate(0), 0, *np.zeros((2, lanes), np.int64))
+    while unit_bytes < 4 and not (order[::2] % 2).any() and (order[1::2] == order[::2] + 1).all():
+        unit_bytes, order = 2 * unit_bytes, order[::2] // 2  # Neighbours that stay together move as one.
     tables = [np.ascontiguousarray(item, np.int64) for item in (*places, order)]
     is_named = isinstance(base, Symbol) and base.name in shared
     is_shared = is_named or form.opcode.space == "shared"
-    plan = LoadPlan.struct(type=operation.type.word, lanes=lanes, piece_count=len(tables[0]), unit_bytes=unit_bytes)
+    plan = LoadPlan.struct(lanes=lanes, piece_count=len(tables[0]), unit_bytes=unit_bytes)
+    plan.type = PackedType.struct.from_buffer_copy(operation.type.word.to_bytes(8, "little"))
     plan.lines, plan.bytes, plan.order = (table.ctypes.data for table in tables)
     plan.base_constant = offset + (shared[base.name] + base.offset if isinstance(base, Symbol) and is_named else 0)
     plan.is_narrow = is_shared or (isinstance(base, Register) and native_type(base.type).bits < 64)
