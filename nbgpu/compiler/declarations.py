@@ -48,16 +48,21 @@ def parameter_names(function: Definition) -> list[str]:
     ]
 
 
-def template_parameters(declaration: Declaration) -> dict[str, str]:
+def declared_names(parameters: list[str]) -> tuple[str, ...]:
+    """Takes the words that follow the opening bracket of a function's parameters."""
+    return tuple(map(_declared_name, _declarators(parameters, ")")))
+
+
+def template_parameters(declaration: Declaration) -> list[tuple[str, str]]:
     """Returns the name of each, with the word that it starts with, such as `typename` or `int`."""
     words = list(declaration.words)
-    items = _listed(words[words.index("template") + 2 :]) if "template" in words else []
-    return {item[-1]: item[0] for item in items if item}
+    items = _declarators(words[words.index("template") + 2 :], ">") if "template" in words else []
+    return [(_declared_name(item), item[0]) for item in items]
 
 
 def parameter_types(declaration: Declaration) -> list[list[str]]:
     """Returns the words of each parameter's type, where that is an instance of a class template; else all its words."""
-    items = _listed(_name_and_parameters(list(declaration.words))[1])
+    items = _declarators(_name_and_parameters(list(declaration.words))[1], ")")
     ends = [max((index + 1 for index, word in enumerate(item) if word == ">"), default=0) for item in items]
     return [
         [word for word in (item[:end] if end and "*" not in item else item) if word != "__grid_constant__"]
@@ -65,22 +70,41 @@ def parameter_types(declaration: Declaration) -> list[list[str]]:
     ]
 
 
-def _listed(words: list[str]) -> list[list[str]]:
-    """Splits a list of parameters at its commas, up to its closing `>`, and drops their defaults."""
+def _declarators(words: list[str], closer: str) -> list[list[str]]:
+    """Splits a list of parameters at its own commas, up to `closer`, and drops their defaults."""
     items: list[list[str]] = [[]]
-    brackets = angles = 0
     is_default = False
-    for word in words:
-        brackets += NESTING.get(word, 0)
-        angles += 0 if brackets else {"<": 1, ">": -1}.get(word, 0)
-        if angles < 0:
+    for word, is_outermost in _with_nesting(words):
+        if is_outermost and word == closer:
             break
-        if word in (",", "=") and not (brackets or angles):
-            is_default = word == "="
-            items += [] if is_default else [[]]
-        elif not is_default:
+        if is_outermost and word == ",":
+            items.append([])
+            is_default = False
+        elif is_default or (is_outermost and word == "="):
+            is_default = True
+        else:
             items[-1].append(word)
-    return items
+    return list(filter(None, items))
+
+
+def _with_nesting(words: list[str]) -> Iterator[tuple[str, bool]]:
+    """Says of each word whether every bracket before it is closed. The `<` of `<<` or `<=` is no bracket."""
+    brackets = angles = 0
+    for before, word, after in zip(["", *words], words, [*words[1:], ""]):
+        yield word, not (brackets or angles)
+        brackets += NESTING.get(word, 0)
+        if not brackets:
+            angles += word == "<" and before != "<" and after not in ("<", "=")
+            angles -= word == ">" and angles > 0
+
+
+def _declared_name(declarator: list[str]) -> str:
+    """It is the last name outside brackets, except in `float (*rows)[4]`."""
+    for place, (word, is_outermost) in enumerate(_with_nesting(declarator)):
+        if is_outermost and word == "(" and declarator[place + 1 : place + 2] in (["*"], ["&"]):
+            return _declared_name(list(itertools.takewhile(")".__ne__, declarator[place + 1 :])))
+    names = [word for word, is_outermost in _with_nesting(declarator) if is_outermost and word.isidentifier()]
+    return names[-1] if names else ""
 
 
 def _name_and_parameters(words: list[str]) -> tuple[str, list[str]]:
@@ -98,17 +122,3 @@ def _name_and_parameters(words: list[str]) -> tuple[str, list[str]]:
                     start -= 2
                 name, parameters = "".join(words[start:index]), words[index + 1 : depths.index(0, index)]
     return name, parameters
-
-
-def declared_names(parameters: list[str]) -> tuple[str, ...]:
-    """Takes the words of a function's or a template's parameters."""
-    names, depth, is_default = [""], 0, False
-    for word in parameters:
-        depth += {"<": 1, "[": 1, ">": -1, "]": -1}.get(word, 0)
-        if word == "," and not depth:
-            names.append("")
-            is_default = False
-        is_default |= word == "="
-        if word.isidentifier() and not depth and not is_default:
-            names[-1] = word
-    return tuple(names) if parameters else ()

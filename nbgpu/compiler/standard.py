@@ -132,7 +132,7 @@ def header_of(name: str) -> str | None:
     # A namespace's own header comes before the others that add to it.
     for header in sorted(public_headers(), key=lambda header: (header != f"nbgpu/{word}.cuh", header)):
         is_in_gpu = False
-        for line in (include_dir() / header).read_text().splitlines():
+        for line in (include_dir() / header).read_text(encoding="utf-8").splitlines():
             if line.startswith("namespace gpu"):
                 is_in_gpu = line in ("namespace gpu {", f"namespace gpu::{word} {{")
             if is_in_gpu and declaration.match(line):

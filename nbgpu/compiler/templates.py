@@ -65,7 +65,7 @@ def with_views(declaration: Declaration, given: Sequence[str], arguments: Sequen
 
     C++ deduces nothing through a conversion, so the type has to be the declared one, whatever alias spells it.
     """
-    parameters = template_parameters(declaration)
+    parameters = dict(template_parameters(declaration))
     known = dict(zip(parameters, given))
     result = list(arguments)
     for index, (words, argument) in enumerate(zip(parameter_types(declaration), arguments)):

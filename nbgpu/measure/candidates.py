@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbgpu.compiler.declarations import Declaration, declared_names
+from nbgpu.compiler.declarations import Declaration, template_parameters
 from nbgpu.compiler.options import FOR_THE_COMPILER, cpp_text, make_options
 from nbgpu.errors import ArgumentError
 from nbgpu.measure.variants import unit_of
@@ -129,14 +129,10 @@ def _template_order(kernel: Kernel, names: list[str]) -> list[str]:
     declaration = declaration_of(kernel) if names else None
     if declaration is None or "template" not in declaration.words:
         return names
-    words = list(declaration.words[declaration.words.index("template") + 1 :])
-    depths = list(itertools.accumulate({"<": 1, ">": -1}.get(word, 0) for word in words))
-    if 0 not in depths:
-        return names
-    declared = declared_names(words[1 : depths.index(0)])[len(kernel.template_arguments) :]
+    declared = [name for name, _ in template_parameters(declaration)][len(kernel.template_arguments) :]
     if set(names) != set(declared[: len(names)]):
         raise ArgumentError(
             f"the template parameters of {kernel.name} that are left to give are: {', '.join(declared) or 'none'}, "
             f"but `template` has {', '.join(names)}\n  Name them from the first on. One value will do for a fixed one."
         )
-    return list(declared[: len(names)])
+    return declared[: len(names)]

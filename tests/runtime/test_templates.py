@@ -120,3 +120,15 @@ def test_misuse_is_explained(device, module):
         module.pick[4, 256]
     with pytest.raises(nbgpu.ArgumentError, match="more than one kernel"):
         assert module.scale.registers
+
+
+def test_commas_and_shifts_in_defaults_hide_no_parameter(device):
+    source = """template <int N = 1 << 4, typename T = float>
+    __global__ void add(T (*rows)[2], int first = max(1, 2), int second = 8 >> 1, int third = 0) {
+      rows[0][1] = N + first + 10 * second + 100 * third;
+    }"""
+    add, rows = nbgpu.compile(source).add, np.zeros((1, 2), np.float32)
+    device.enqueue_function(add[16, np.float32], third=3, second=2, first=1, rows=rows, **ONE)
+    assert rows.tolist() == [[0, 16 + 321]]
+    with pytest.raises(nbgpu.ArgumentError, match="left to give are: N, T, but"):
+        nbgpu.autotune(add, rows, 1, 2, 3, template={"M": [1]}, **ONE)
