@@ -194,7 +194,7 @@ class HostRaces(Protocol):
     find_caller: Callable[[], Caller]
 
     def unwaited_on_host(self) -> list[tuple[range, bool]]:
-        """Returns the host's addresses that such work uses, and for each range whether it is written."""
+        """Returns the host's addresses that unfinished work uses, and for each range whether it is written."""
 
     def check_host(self, array: Array, *, writes: bool) -> None:
         """The host is about to use an array, of any layout. Raises `DataRace` if it must wait first."""
@@ -281,7 +281,7 @@ class Backend(Protocol):
         """Returns the 128 bytes by which this device's TMA knows a tensor."""
 
     def create_texture(self, memory: Memory, layout: TexelLayout, sampler: Sampler) -> TextureObject:
-        """It is good while `memory` lives."""
+        """The result is valid while `memory` lives."""
 
     def set_limit(self, name: str, size_bytes: int) -> None:
         """Sets the size of each thread's "stack", or of the "heap" behind a kernel's `malloc`."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import numbers
 import sys
 import traceback
 import warnings
@@ -149,6 +150,11 @@ class KernelWarning(UserWarning):
 
 
 STOPS = (Error, Warning, KeyboardInterrupt)  # The ways in which a call ends early through no bug of ours.
+
+
+def require_count(name: str, value: object, least: int = 0) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ArgumentError(f"{name} must be a whole number from {least} up, but got {value!r}")
 
 
 def trim_traceback(error: BaseException) -> None:

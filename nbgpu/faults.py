@@ -122,7 +122,7 @@ class Fault(Exception):
 
     @property
     def touched(self) -> tuple[Place, Site] | None:
-        """If it lets that thread go on: the access that was at fault."""
+        """The access that was at fault, for a fault that does not end its thread."""
         return None
 
     @property
@@ -136,7 +136,7 @@ class Fault(Exception):
 
 @dataclass(eq=False)
 class ThreadFault(Fault):
-    """A fault that ends one thread. The lowest-numbered such thread speaks for them all."""
+    """A fault that ends one thread. The report names the lowest-numbered such thread, and counts the `others`."""
 
     site: Site
     thread: Thread
@@ -232,7 +232,7 @@ def element(place: Place, array: ArrayName, whole: bool = True) -> str:
 
 
 def _indices_at(offset: int, axes: Sequence[tuple[int, int]]) -> list[int]:
-    """Returns nothing if no element of the tensor is found so many from its first."""
+    """Returns the indices of the element that lies `offset` elements after the first, or nothing if none does."""
     left = offset - sum((size - 1) * stride for size, stride in axes if stride < 0)  # From the lowest.
     indices = [0] * len(axes)
     for axis, (size, stride) in sorted(enumerate(axes), key=lambda item: -abs(item[1][1])):

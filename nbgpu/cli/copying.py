@@ -31,7 +31,7 @@ class Changes:
 
 def update(folder: Path, files: Mapping[str, bytes]) -> Changes:
     """`folder` must exist, and have no links in its path."""
-    copy = _Copy(folder)
+    copy = _Folder(folder)
     before = dict(copy.record)
     try:
         in_use = {copy.put(name, content) for name, content in files.items()}
@@ -43,7 +43,7 @@ def update(folder: Path, files: Mapping[str, bytes]) -> Changes:
     return copy.changes
 
 
-class _Copy:
+class _Folder:
     def __init__(self, folder: Path) -> None:
         self.folder, self.changes = folder, Changes()
         try:

@@ -1,4 +1,4 @@
-"""Keeps the compiler's output on disk. Nothing here is precious: any trouble is just a miss."""
+"""Keeps the compiler's output on disk. Any trouble with a file counts as a miss."""
 
 import contextlib
 import functools

@@ -7,7 +7,7 @@ NVRTC then refuses it, since a GPU runs no initializers.
 import dataclasses
 import re
 
-from nbgpu.compiler.outline import Definition, Kind, outline
+from nbgpu.compiler.outline import Definition, DefinitionKind, outline
 from nbgpu.compiler.unit import Unit
 
 NEEDS_INITIALIZER = "dynamic initialization is not supported"
@@ -29,4 +29,6 @@ def _rewrite(text: str) -> str:
 
 
 def _is_plain_constant(item: Definition) -> bool:
-    return item.kind is Kind.OTHER and not item.parent and PLAIN_CONSTANT.match(" ".join(item.head)) is not None
+    return (
+        item.kind is DefinitionKind.OTHER and not item.parent and PLAIN_CONSTANT.match(" ".join(item.head)) is not None
+    )

@@ -50,7 +50,7 @@ class FixedArray:
         return self.element.size_bytes * math.prod(self.shape)
 
 
-class Field(NamedTuple):
+class Member(NamedTuple):
     name: str
     type: "CppType"
     offset: int
@@ -62,7 +62,7 @@ class Field(NamedTuple):
 class Struct:
     name: str
     size_bytes: int
-    fields: list[Field] = field(default_factory=list)
+    fields: list[Member] = field(default_factory=list)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -91,7 +91,7 @@ class Parameter(NamedTuple):
 
 def _vector(name: str, component: str, count: int) -> Struct:
     scalar = Scalar(component, SCALARS[component])
-    fields = [Field(letter, scalar, index * scalar.size_bytes) for index, letter in enumerate("xyzw"[:count])]
+    fields = [Member(letter, scalar, index * scalar.size_bytes) for index, letter in enumerate("xyzw"[:count])]
     return Struct(name, count * scalar.size_bytes, fields)
 
 

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from nbgpu.compiler.outline import NOT_NAMES, Definition, Kind, outline
+from nbgpu.compiler.outline import NOT_NAMES, Definition, DefinitionKind, outline
 
 NESTING = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1}
 QUALIFIERS = ("const", "volatile", "struct", "class", "enum", "typename")
@@ -26,7 +26,7 @@ def declarations(text: str, lines: Collection[int]) -> Iterator[Declaration]:
     file = outline(text)
     for item in file.definitions:
         is_marked = any(line in lines for line in range(file.line_of(item.start), file.line_of(item.head_end - 1) + 1))
-        if is_marked and item.kind is not Kind.CLASS and "__device__" not in item.head:
+        if is_marked and item.kind is not DefinitionKind.CLASS and "__device__" not in item.head:
             words = item.head[:-1] if item.head[-1] == ";" else item.head
             name, parameters = _name_and_parameters(words)
             yield Declaration(

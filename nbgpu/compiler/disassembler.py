@@ -16,7 +16,7 @@ INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]+\*/\s*(.*?)\s*;")
 LABEL = re.compile(r"(\S+):")
 
 
-class Statement(NamedTuple):
+class AssemblyLine(NamedTuple):
     """An instruction, or a label with its colon."""
 
     text: str
@@ -30,7 +30,7 @@ def find_disassembler() -> str | None:
     return next(files, None) or shutil.which("nvdisasm")
 
 
-def disassemble(cubin: bytes, symbol: str) -> list[Statement]:
+def disassemble(cubin: bytes, symbol: str) -> list[AssemblyLine]:
     """Returns the code of one kernel, and of the functions that it calls."""
     return _statements(section_of(listing(cubin, "--print-line-info-inline"), symbol))
 
@@ -54,8 +54,8 @@ def listing(cubin: bytes, *flags: str) -> str:
     return result.stdout
 
 
-def _statements(section: str) -> list[Statement]:
-    statements: list[Statement] = []
+def _statements(section: str) -> list[AssemblyLine]:
+    statements: list[AssemblyLine] = []
     trace: tuple[SourceLine, ...] = ()
     is_trace_open = False
     targets = set(re.findall(r"[\w$.]+", " ".join(INSTRUCTION.findall(section))))
@@ -64,10 +64,10 @@ def _statements(section: str) -> list[Statement]:
             places = (SourceLine(file, int(number)) for file, number in PLACE.findall(line))
             trace, is_trace_open = tuple(dict.fromkeys([*(trace if is_trace_open else ()), *places])), True
         elif match := INSTRUCTION.match(line):
-            statements.append(Statement(" ".join(match[1].split()), trace))
+            statements.append(AssemblyLine(" ".join(match[1].split()), trace))
             is_trace_open = False
         elif (match := LABEL.fullmatch(line)) and match[1] in targets:
-            statements.append(Statement(line, ()))
+            statements.append(AssemblyLine(line, ()))
             trace = () if line.startswith("$") else trace  # The compiler's own routines have no lines.
     # What follows the last real instruction is padding: a branch to itself, and NOPs.
     while statements and (statements[-1].text == "NOP" or statements[-1].text.endswith(":")):

@@ -15,13 +15,13 @@ from elftools.dwarf.die import DIE
 from elftools.dwarf.dwarf_expr import DWARFExprParser
 from elftools.dwarf.dwarfinfo import DebugSectionDescriptor, DwarfConfig, DWARFInfo
 
-from nbgpu.compiler.cpp_types import KNOWN, CppType, Field, FixedArray, Parameter, Pointer, Scalar, Struct, WideInteger
+from nbgpu.compiler.cpp_types import KNOWN, CppType, FixedArray, Member, Parameter, Pointer, Scalar, Struct, WideInteger
 from nbgpu.compiler.mangling import demangle, spelled_parameters
 from nbgpu.compiler.scopes import LocalVariable, Place, Scope
 from nbgpu.compiler.views import as_view
 from nbgpu.ptx.program import Program
 
-Entry = Any  # A pyelftools DIE.
+DebugEntry = Any  # A debugging information entry: pyelftools' `DIE`, or None.
 KINDS = {2: "b", 4: "f", 5: "i", 6: "i"}  # By DW_AT_encoding; the rest are unsigned.
 BYTES_BEFORE_NAME = 24
 FIRST_ADDRESS = 0x5A5A5A5A << 32  # Labels and symbols are numbered from here, so that a search of the bytes finds one.
@@ -90,7 +90,7 @@ class DebugInfo:
                 pending += [_origin(entry), *_children(entry, "formal_parameter", "variable", *INNER_SCOPES)]
         return declared - in_memory
 
-    def _definition(self, symbol: str) -> Entry:
+    def _definition(self, symbol: str) -> DebugEntry:
         """An instance may have no name of its own, so this goes by the function's first label."""
         function = self.program.functions.get(symbol)
         label = re.search(r"(\S*func_begin\d+):", function.text) if function else None
@@ -116,7 +116,7 @@ class DebugInfo:
             content += bytes(map(int, numbers.split()))
         return bytes(content)
 
-    def _scope(self, entry: Entry) -> Scope:
+    def _scope(self, entry: DebugEntry) -> Scope:
         """A copy of a function may leave out some of the parameters that its declaration has, or reorder them."""
         declared = _children(_origin(entry), "formal_parameter") if "DW_AT_abstract_origin" in entry.attributes else []
         children = {
@@ -140,7 +140,7 @@ class DebugInfo:
             [self._scope(child) for child in _children(entry, *INNER_SCOPES)],
         )
 
-    def _places(self, variable: Entry) -> Iterator[Place]:
+    def _places(self, variable: DebugEntry) -> Iterator[Place]:
         if constant := variable.attributes.get("DW_AT_const_value"):
             bits = constant.value
             yield Place("", number=bits if isinstance(bits, int) else int.from_bytes(bytes(bits), "little"))
@@ -175,16 +175,16 @@ class DebugInfo:
             yield self._labels[start], list(self._location_lists[location - size_bytes : location])
 
     @functools.cached_property
-    def _entries(self) -> list[Entry]:
+    def _entries(self) -> list[DebugEntry]:
         return [entry for unit in self._units for entry in unit.iter_DIEs()]
 
-    def _find(self, tag: str, symbol: str) -> Entry:
+    def _find(self, tag: str, symbol: str) -> DebugEntry:
         """The symbols of an anonymous namespace differ from one compilation to the next."""
         entries = [entry for entry in self._entries if _tag(entry) == tag and _symbol(entry)]
         alike = (entry for entry in entries if demangle(_symbol(entry)) == demangle(symbol))
         return next(itertools.chain((entry for entry in entries if _symbol(entry) == symbol), alike), None)
 
-    def _functions_near(self, attribute: bytes) -> Iterator[Entry]:
+    def _functions_near(self, attribute: bytes) -> Iterator[DebugEntry]:
         """Reading all of CUB's entries takes as long as compiling it. This looks just before an attribute's bytes."""
         for match in re.finditer(re.escape(attribute), self._content):
             for unit, distance in itertools.product(self._units, range(1, BYTES_BEFORE_NAME)):
@@ -193,10 +193,10 @@ class DebugInfo:
                     if _tag(entry) == "subprogram" and _spans(entry, match.start()):
                         yield unit.get_DIE_from_refaddr(entry.offset)
 
-    def _complete(self, entry: Entry) -> CppType:
+    def _complete(self, entry: DebugEntry) -> CppType:
         return self._type(entry) or Struct("void", 0)
 
-    def _type(self, entry: Entry) -> CppType | None:
+    def _type(self, entry: DebugEntry) -> CppType | None:
         """Returns None for `void`, and for whatever has no layout."""
         match _tag(entry):
             case tag if tag in TRANSPARENT:
@@ -216,7 +216,7 @@ class DebugInfo:
                 return KNOWN.get(_spell(entry)) or self._structs.get(entry.offset) or self._struct(entry)
         return None
 
-    def _struct(self, entry: Entry) -> Struct:
+    def _struct(self, entry: DebugEntry) -> Struct:
         # Registered before its fields are read, since one of them may point back to it.
         made = self._structs[entry.offset] = Struct(_spell(entry), _number(entry, "byte_size"))
         is_union = _tag(entry) == "union_type"
@@ -225,7 +225,7 @@ class DebugInfo:
                 continue
             name, kind, offset = _text(member, "name"), self._complete(_target(member)), _offset(member)
             if name and not name.startswith("__b_"):  # Older compilers name a base class so.
-                made.fields.append(Field(name, kind, offset, _bits(member), is_union))
+                made.fields.append(Member(name, kind, offset, _bits(member), is_union))
             elif isinstance(kind, Struct):  # A base class or an unnamed union lends its fields.
                 made.fields += [
                     item._replace(offset=offset + item.offset, overlaps=is_union or item.overlaps)
@@ -235,15 +235,15 @@ class DebugInfo:
         return made
 
 
-def _tag(entry: Entry) -> str:
+def _tag(entry: DebugEntry) -> str:
     return "" if entry is None else str(entry.tag).removeprefix("DW_TAG_")
 
 
-def _children(entry: Entry, *tags: str) -> list[Entry]:
+def _children(entry: DebugEntry, *tags: str) -> list[DebugEntry]:
     return [child for child in entry.iter_children() if _tag(child) in tags]
 
 
-def _origin(entry: Entry) -> Entry:
+def _origin(entry: DebugEntry) -> DebugEntry:
     """Returns the declaration, which has the name and type that an inlined copy lacks."""
     for name in ("DW_AT_abstract_origin", "DW_AT_specification"):
         if name in entry.attributes:
@@ -256,50 +256,50 @@ def _register(number: int) -> str:
     return number.to_bytes(16, "big").lstrip(b"\0").decode(errors="replace")
 
 
-def _target(entry: Entry) -> Entry:
+def _target(entry: DebugEntry) -> DebugEntry:
     return entry.get_DIE_from_attribute("DW_AT_type") if "DW_AT_type" in entry.attributes else None
 
 
-def _number(entry: Entry, name: str) -> int:
+def _number(entry: DebugEntry, name: str) -> int:
     attribute = entry.attributes.get(f"DW_AT_{name}")
     return attribute.value if attribute else 0
 
 
-def _text(entry: Entry, name: str) -> str:
+def _text(entry: DebugEntry, name: str) -> str:
     attribute = entry.attributes.get(f"DW_AT_{name}")
     return attribute.value.decode(errors="replace") if attribute else ""
 
 
-def _symbol(entry: Entry) -> str:
+def _symbol(entry: DebugEntry) -> str:
     return _text(entry, "MIPS_linkage_name") or _text(entry, "linkage_name")
 
 
-def _spans(entry: Entry, offset: int) -> bool:
+def _spans(entry: DebugEntry, offset: int) -> bool:
     return "DW_AT_low_pc" in entry.attributes and any(item.offset == offset for item in entry.attributes.values())
 
 
-def _shape(entry: Entry) -> tuple[int, ...]:
+def _shape(entry: DebugEntry) -> tuple[int, ...]:
     return tuple(_number(child, "count") for child in _children(entry, "subrange_type"))
 
 
-def _offset(member: Entry) -> int:
+def _offset(member: DebugEntry) -> int:
     location: Any = _number(member, "data_member_location")
     if isinstance(location, int):
         return location
     return sum((byte & 0x7F) << 7 * index for index, byte in enumerate(location[1:]))  # DW_OP_plus_uconst, ULEB128.
 
 
-def _bits(member: Entry) -> range | None:
+def _bits(member: DebugEntry) -> range | None:
     count = _number(member, "bit_size")
     end = 8 * _number(member, "byte_size") - _number(member, "bit_offset")  # DWARF counts from the top bit.
     return range(end - count, end) if count else None
 
 
-def _is_const(entry: Entry) -> bool:
+def _is_const(entry: DebugEntry) -> bool:
     return _tag(entry) == "const_type" or (_tag(entry) in (*TRANSPARENT, "array_type") and _is_const(_target(entry)))
 
 
-def _spell(entry: Entry) -> str:
+def _spell(entry: DebugEntry) -> str:
     match _tag(entry):
         case "pointer_type" if _tag(_target(entry)) == "array_type":
             return _spell(_target(entry)).replace("[", " (*)[", 1)

@@ -19,7 +19,7 @@ from collections.abc import Iterable, Iterator
 from nbgpu.compiler import diagnostics, standard
 from nbgpu.compiler.diagnostics import Diagnostic
 from nbgpu.compiler.host_headers import include_in_place_of, is_host_header, is_unservable
-from nbgpu.compiler.outline import Definition, Directive, Kind, Outline
+from nbgpu.compiler.outline import Definition, DefinitionKind, Directive, Outline
 from nbgpu.compiler.references import HOST_CODE, WORD, References
 from nbgpu.compiler.source import TOKEN
 from nbgpu.compiler.unit import MAIN_FILE, Unit
@@ -212,7 +212,9 @@ def _unservable_includes(file: Outline) -> Iterator[tuple[Directive, str]]:
 
 def _is_opaque(item: Definition) -> bool:
     """Says whether any word of its head may be its name: it is an operator, or starts with a macro's call."""
-    return item.kind is not Kind.CLASS and (not item.names or (item.names[0].isupper() and item.kind is Kind.FUNCTION))
+    return item.kind is not DefinitionKind.CLASS and (
+        not item.names or (item.names[0].isupper() and item.kind is DefinitionKind.FUNCTION)
+    )
 
 
 def _least_cut(item: Definition) -> Cut:

@@ -26,7 +26,7 @@ SCOPE_MACRO = re.compile(r"([A-Z]+_){0,8}(BEGIN|END)(_[A-Z]+)*")  # As `NAMESPAC
 DIRECTIVE = re.compile(r"#\s*(\w*)\s*(.*)", re.DOTALL)
 
 
-class Kind(enum.Enum):
+class DefinitionKind(enum.Enum):
     FUNCTION = enum.auto()
     CLASS = enum.auto()
     OTHER = enum.auto()  # A variable, an alias, an assertion, or the call of a macro.
@@ -42,7 +42,7 @@ class Definition:
     end: int = 0
     head_end: int = 0
     body_start: int | None = None  # For a function that has a body, with a constructor's initializers.
-    kind: Kind = Kind.OTHER
+    kind: DefinitionKind = DefinitionKind.OTHER
     # What other code calls it. An operator or a class's specialization has none: it is used without being named.
     names: list[str] = field(default_factory=list)
     qualifier: str = ""  # The `Grid` of `void Grid::fill()`.
@@ -188,13 +188,18 @@ class Outline:
             reader.read(self._at(index - 1) if index > first else "", word, self._at(index + 1))
             if word == "(" and self._at(index + 1) in ("*", "&") and reader.is_in_declarator:
                 definition.names += filter(_is_name, words[index:closer])  # A pointer to a function, or to an array.
-            if body is None and definition.kind is Kind.FUNCTION and word in ("{", ":", "try") and not reader.angles:
+            if (
+                body is None
+                and definition.kind is DefinitionKind.FUNCTION
+                and word in ("{", ":", "try")
+                and not reader.angles
+            ):
                 body = index
             if word == "{" and index in self._closers:
                 if reader.class_key == "enum":
                     definition.names += filter(_is_name, words[index:closer])
-                elif reader.class_key and definition.kind is Kind.OTHER and not reader.angles and not members:
-                    definition.kind, members = Kind.CLASS, range(index + 1, closer)
+                elif reader.class_key and definition.kind is DefinitionKind.OTHER and not reader.angles and not members:
+                    definition.kind, members = DefinitionKind.CLASS, range(index + 1, closer)
                     if depth < MOST_NESTING:
                         self._split(index + 1, closer, definition, definition.namespaces, depth + 1)
                 elif _starts_definition(self._at(closer + 1)):
@@ -247,17 +252,21 @@ class _HeadReader:
 
     @property
     def is_in_declarator(self) -> bool:
-        return not (self.angles or self._is_past_name or self.definition.kind is Kind.FUNCTION)
+        return not (self.angles or self._is_past_name or self.definition.kind is DefinitionKind.FUNCTION)
 
     def read(self, before: str, word: str, after: str) -> None:
         definition = self.definition
         self._since_key += 1
-        if definition.kind is Kind.FUNCTION:
+        if definition.kind is DefinitionKind.FUNCTION:
             return
         if self._is_past_name:
             self._is_past_name = word not in (",", "{")
         elif word == "operator" and not self.angles:
-            definition.kind, definition.qualifier, self.is_unnamed = Kind.FUNCTION, self._name * (before == "::"), True
+            definition.kind, definition.qualifier, self.is_unnamed = (
+                DefinitionKind.FUNCTION,
+                self._name * (before == "::"),
+                True,
+            )
         elif word == "<" and "<" not in (before, after) and after != "=":
             self.angles += 1
         elif self.angles:
@@ -281,7 +290,7 @@ class _HeadReader:
         if self._name and not (word == "(" and (after in ("*", "&") or is_attribute)):
             definition.names.append(self._name)
             if word == "(":
-                definition.kind, definition.qualifier, self.class_key = Kind.FUNCTION, self._qualifier, ""
+                definition.kind, definition.qualifier, self.class_key = DefinitionKind.FUNCTION, self._qualifier, ""
         self._name = ""
 
 

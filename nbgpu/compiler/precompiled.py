@@ -89,7 +89,7 @@ class PrecompiledHeaders:
         self.remove()
         parent = cache.directory() / "precompiled"
         parent.mkdir(parents=True, exist_ok=True)
-        # A restarted notebook never cleans up. Its lock dies with it, which tells us that its folder is litter.
+        # A restarted notebook never cleans up. Its lock dies with it, which tells us that its folder is abandoned.
         for abandoned in parent.glob("*.lock"):
             with contextlib.suppress(OSError):
                 with filelock.FileLock(abandoned, timeout=0):

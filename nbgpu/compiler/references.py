@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from nbgpu.compiler.declarations import parameter_names
-from nbgpu.compiler.outline import Definition, Kind, outline
+from nbgpu.compiler.outline import Definition, DefinitionKind, outline
 from nbgpu.compiler.source import COMMENT, LITERAL
 
 DEVICE_MARKS = {"__global__", "__device__", "__constant__", "__shared__", "__managed__"}
@@ -55,7 +55,7 @@ class References:
         """Device code stays, and so does all that a class's layout may depend on."""
         if self.is_device(item):
             return False
-        if item.kind is Kind.FUNCTION:
+        if item.kind is DefinitionKind.FUNCTION:
             return item.parent is None or self._macros.keys().isdisjoint(item.names)
         return item.parent is None or item.head[0] in ("static", "using", "typedef", "friend")
 
@@ -72,7 +72,7 @@ class References:
         It starts from the device code, the words in `roots` and the `pinned` definitions. `words_of` gives
         the tokens of a definition that count.
         """
-        classes = {name for item in self.file_of if item.kind is Kind.CLASS for name in item.names}
+        classes = {name for item in self.file_of if item.kind is DefinitionKind.CLASS for name in item.names}
         waiting: dict[str | Definition, list[Definition]] = defaultdict(list)
         for item in self.file_of:
             for key in filter(None, [item.parent, item.qualifier, *self.names_of(item)]):

@@ -19,11 +19,11 @@ def function_body(code: str, line: int) -> Statement | None:
             tokens = TOKEN.finditer(code, item.body_start, item.end)
             words = [(token[0], parts.line_of(token.start())) for token in tokens if not token["comment"]]
             with contextlib.suppress(IndexError):  # A macro or an `#if` has unbalanced its brackets.
-                return _Parser([word for word in words if not word[0].startswith("#")]).statement(0)
+                return _StatementParser([word for word in words if not word[0].startswith("#")]).statement(0)
     return None
 
 
-class _Parser:
+class _StatementParser:
     """Owns the tokens that are still to be read, each with its line. The next one is the last in the list."""
 
     def __init__(self, words: list[tuple[str, int]]) -> None:

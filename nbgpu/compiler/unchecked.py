@@ -26,11 +26,11 @@ def is_worth_trying(checked: Program) -> bool:
 
 
 def can_stand_in(unchecked: Binary, checked: Binary) -> bool:
-    is_alike = _outline(unchecked) == _outline(checked)
+    is_alike = _interface(unchecked) == _interface(checked)
     return is_alike and not any(map(_adds_a_rounded_product, unchecked.program.functions.values()))
 
 
-def _outline(binary: Binary) -> object:
+def _interface(binary: Binary) -> object:
     """Guarded copies share the plain program's variables, and are launched with its shared memory."""
     program = binary.program
     return (
@@ -45,20 +45,20 @@ def _adds_a_rounded_product(function: Function) -> bool:
     if not any(map(FUSIBLE_PRODUCT.fullmatch, FLOAT_ARITHMETIC.findall(function.text))):
         return False
     instructions, provenance = function.body.instructions, Provenance(function.body)
-    heirs: dict[str | Root, list[str | Root]] = collections.defaultdict(list)  # Of registers, and of arrays.
+    copies: dict[str | Root, list[str | Root]] = collections.defaultdict(list)  # Where a register or array is copied.
     addends: set[str | Root] = set()
     for item in instructions:
         if item.family in COPIES or item.family == "st":
             for name in item.reads:
-                heirs[name] += item.writes or provenance.of(item.address)
+                copies[name] += item.writes or provenance.of(item.address)
         elif item.family == "ld":
             for root in provenance.of(item.address):
-                heirs[root] += item.writes
+                copies[root] += item.writes
         elif item.family in ADDENDS:
             addends.update(name for operand in item.operands[ADDENDS[item.family]] for name in registers_in(operand))
     products: list[str | Root] = [
         name for item in instructions if FUSIBLE_PRODUCT.fullmatch(item.opcode) for name in item.writes
     ]
     for product in products:
-        products += heirs.pop(product, ())
+        products += copies.pop(product, ())
     return not addends.isdisjoint(products)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from nbgpu.compiler.build import Build, CppBuild, Entry
 from nbgpu.compiler.declarations import NESTING, declared_names
 from nbgpu.compiler.mangling import unqualified
-from nbgpu.compiler.outline import Definition, Kind, outline
+from nbgpu.compiler.outline import Definition, DefinitionKind, outline
 from nbgpu.compiler.source import Source
 from nbgpu.errors import CompileError
 from nbgpu.ptx.program import Program
@@ -33,7 +33,7 @@ POINTER = re.compile(r"\* ((?:const |volatile |__restrict_* )*)(\w+) = ([^;]*);"
 BARRIER = re.compile(r"\b(__syncthreads\w*|barrier|sync) \(")
 
 
-class Function(NamedTuple):
+class SourceFunction(NamedTuple):
     source: Source
     definition: Definition
 
@@ -112,12 +112,12 @@ def _short_name(entry: Entry) -> str:
 
 
 @functools.lru_cache(maxsize=4)
-def _functions(build: Build) -> dict[str, list[Function]]:
-    functions: dict[str, list[Function]] = {}
+def _functions(build: Build) -> dict[str, list[SourceFunction]]:
+    functions: dict[str, list[SourceFunction]] = {}
     for source in build.unit.sources.values() if build.unit else ():
         for definition in outline(source.code).definitions:
-            for name in definition.names if definition.kind is Kind.FUNCTION and definition.body else ():
-                functions.setdefault(name, []).append(Function(source, definition))
+            for name in definition.names if definition.kind is DefinitionKind.FUNCTION and definition.body else ():
+                functions.setdefault(name, []).append(SourceFunction(source, definition))
     return functions
 
 
@@ -163,7 +163,7 @@ def _split(words: list[str]) -> list[list[str]]:
     return items
 
 
-def _calls(words: list[str], functions: dict[str, list[Function]]) -> Iterator[tuple[str, list[list[str]]]]:
+def _calls(words: list[str], functions: dict[str, list[SourceFunction]]) -> Iterator[tuple[str, list[list[str]]]]:
     for index, word in enumerate(words):
         if word in functions and "(" in (
             statement := list(itertools.takewhile(";".__ne__, words[index : index + 256]))

@@ -112,7 +112,7 @@ class Unit:
 
     def _redirect(self, match: re.Match[str], includer: str, line: int) -> str:
         if macro := match["macro"]:
-            # Only the compiler can expand it. It says what it got, and `add_named_headers` hears of that.
+            # Only the compiler can expand it. It logs the result, which is passed to `add_named_headers`.
             macro = re.sub(rf"{COMMENT}|\\\n", " ", macro, flags=re.DOTALL)
             here = f'#line {line} "{includer}"\n'
             name = f"{includer}.{line}"

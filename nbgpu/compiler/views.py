@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from nbgpu.compiler.cpp_types import CppType, Field, FixedArray, Pointer, Scalar, Struct, View
+from nbgpu.compiler.cpp_types import CppType, FixedArray, Member, Pointer, Scalar, Struct, View
 from nbgpu.dtypes import SCALARS, DType
 from nbgpu.sizes import round_up
 
@@ -42,13 +42,13 @@ def view_of(match: re.Match[str], pointer: Pointer, index: DType | None = None) 
     )
 
 
-def plain_fields(pointer: Pointer, extents: tuple[int | None, ...], layout: str, index: DType) -> list[Field]:
+def plain_fields(pointer: Pointer, extents: tuple[int | None, ...], layout: str, index: DType) -> list[Member]:
     """Returns what a view holds, without the library's nesting."""
-    fields, end = [Field("data", pointer, 0)], POINTER_BYTES
+    fields, end = [Member("data", pointer, 0)], POINTER_BYTES
     for name, count in (("shape", extents.count(None)), ("stride", len(extents) * (layout == "stride"))):
         if count:
             numbers = FixedArray("", number := Scalar(index.name, index), (count,))
-            fields.append(Field("size", number, end) if layout == "flat" else Field(name, numbers, end))
+            fields.append(Member("size", number, end) if layout == "flat" else Member(name, numbers, end))
             end += count * index.itemsize
     return fields
 

@@ -1,11 +1,10 @@
 """One GPU's limits."""
 
 import dataclasses
-import numbers
 from typing import NamedTuple, TextIO
 
-from nbgpu.errors import ArgumentError
-from nbgpu.info.table import AMD_ARCHITECTURES, OTHER_NAMES, ROWS, Row
+from nbgpu.errors import ArgumentError, require_count
+from nbgpu.info.table import AMD_ARCHITECTURES, OTHER_NAMES, ROWS, GpuRow
 from nbgpu.sizes import ceil_div, round_up
 
 
@@ -160,10 +159,10 @@ class Info:
         self, *, threads_per_block: int, registers_per_thread: int, shared_mem_bytes: int = 0, barriers: int = 0
     ) -> Residency:
         """Returns how many such blocks one SM holds, and what limits them. `barriers` is the highest id, plus one."""
-        _require_count("threads_per_block", threads_per_block, least=1)
-        _require_count("registers_per_thread", registers_per_thread)
-        _require_count("shared_mem_bytes", shared_mem_bytes)
-        _require_count("barriers", barriers)
+        require_count("threads_per_block", threads_per_block, least=1)
+        require_count("registers_per_thread", registers_per_thread)
+        require_count("shared_mem_bytes", shared_mem_bytes)
+        require_count("barriers", barriers)
         if threads_per_block > self.max_thread_block_size:
             return Residency(0, ("threads",))
         warps = self._warps(threads_per_block)
@@ -217,7 +216,7 @@ class Info:
         return isinstance(other, Info)
 
     @property
-    def _row(self) -> Row | None:
+    def _row(self) -> GpuRow | None:
         # With fewer SMs under the same name, it is a slice of that GPU, and has neither its speed nor its memory.
         rows = (row for row in ROWS if self.name in (row.name, row.driver_name) and self.sm_count == row.sm_count)
         return next(rows, None)
@@ -226,7 +225,7 @@ class Info:
         return ceil_div(int(threads), self.warp_size)
 
 
-def _from_row(row: Row) -> Info:
+def _from_row(row: GpuRow) -> Info:
     info = Info(
         name=row.name,
         vendor=row.vendor,
@@ -252,11 +251,6 @@ def _from_row(row: Row) -> Info:
         register_file_size=131072,
         register_allocation_unit_size=512,
     )
-
-
-def _require_count(name: str, value: object, least: int = 0) -> None:
-    if not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ArgumentError(f"{name} must be a whole number from {least} up, but got {value!r}")
 
 
 def _plain(name: str) -> str:

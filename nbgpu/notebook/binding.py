@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from nbgpu.compiler.mangling import unqualified
 from nbgpu.errors import CompileError, Error
-from nbgpu.notebook.outline import outline
+from nbgpu.notebook.top_level import top_level
 from nbgpu.runtime.code import Code
 from nbgpu.runtime.kernel import Kernel
 from nbgpu.runtime.module import Module
@@ -37,7 +37,7 @@ class Bindings:
 
     def bind(self, module: Module, text: str, path: str) -> list[str]:
         """Binds each kernel of `module`, and returns a warning for each name that may surprise."""
-        names, source, warnings = list(module), outline(text), []
+        names, source, warnings = list(module), top_level(text), []
         short_names = Counter(unqualified(name) for name in names)
         for name in names:
             chosen = short = unqualified(name)
@@ -55,7 +55,7 @@ class Bindings:
 
     def invalidate(self, text: str, path: str, label: str, problem: BaseException) -> None:
         """Makes the kernels that this source would have replaced raise its error, in place of running old code."""
-        source = outline(text)
+        source = top_level(text)
         origins = {path, *source.macro_calls, *source.includes}
         reason = str(problem) if isinstance(problem, Error) else f"It ended in a {type(problem).__name__}."
         for name, kernel in list(self._namespace.items()):

@@ -30,12 +30,12 @@ class OptionLine(NamedTuple):
         return make_options(self.defines, self.include_dirs, self.arch, self.fast_math, self.flags)
 
 
-class _Parser(argparse.ArgumentParser):
+class _OptionParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ArgumentError(f"{message}\n  The options are {USAGE}.")
 
 
-PARSER = _Parser(add_help=False, allow_abbrev=False)
+PARSER = _OptionParser(add_help=False, allow_abbrev=False)
 PARSER.add_argument("-D", dest="defines", action="append", default=[])
 PARSER.add_argument("-I", dest="include_dirs", action="append", default=[])
 PARSER.add_argument("--arch", "-arch")

@@ -39,7 +39,7 @@ class Documented:
 
 
 @dataclass
-class Statement:
+class HeaderStatement:
     """What stands between two of `;` and `}`, at one level of braces."""
 
     comment: str = ""
@@ -86,7 +86,7 @@ def _without_comments(tokens: list[str]) -> str:
     return text.replace("( ", "(")
 
 
-def _statements(scope: list[str], is_public: bool) -> Iterator[Statement]:
+def _statements(scope: list[str], is_public: bool) -> Iterator[HeaderStatement]:
     tokens, comment, starts_paragraph = iter(scope), "", True
     head: list[str] = []
     for token in tokens:
@@ -95,7 +95,7 @@ def _statements(scope: list[str], is_public: bool) -> Iterator[Statement]:
         elif token.startswith("///") and not head:
             comment += token[3:].removeprefix(" ") + "\n"
         elif comment and (macro := re.match(r"#define \w+(?:\(.*?\))?", token)):
-            yield Statement(comment, macro[0])
+            yield HeaderStatement(comment, macro[0])
             comment = ""
         elif token.isspace() and not head:
             starts_paragraph |= token.count("\n") > 1
@@ -104,7 +104,7 @@ def _statements(scope: list[str], is_public: bool) -> Iterator[Statement]:
         elif token in ("{", ";"):
             body = _until_closed(tokens, "{", "}") if token == "{" else None
             if head:
-                yield Statement(comment, _without_comments(head), body, is_public, starts_paragraph)
+                yield HeaderStatement(comment, _without_comments(head), body, is_public, starts_paragraph)
             comment, head, starts_paragraph = "", [], False
         elif not token.startswith(("//", "/*", "#")):
             head.append(token)
@@ -129,7 +129,7 @@ def _wrap(signature: str) -> str:
     return "\n".join(lines)
 
 
-def _describe(statement: Statement, scope: str) -> Documented:
+def _describe(statement: HeaderStatement, scope: str) -> Documented:
     if statement.head.startswith("#define"):
         return Documented(re.findall(r"\w+", statement.head)[1], statement.comment, [statement.head])
     template, head = _split_template(statement.head)

@@ -43,7 +43,7 @@ BRIEF = re.compile(r"\\brief(.*?)(?:\n[\s*]*(?:\n|\\(?:details|param|return))|\Z
 DOXYGEN = re.compile(r"\n\s*\*|\\latexonly.*?\\endlatexonly|\\xmlonly.*?\\endxmlonly|\\(?:p|\w*formula)\b", re.DOTALL)
 
 
-class Symbol(NamedTuple):
+class KnownName(NamedTuple):
     """A name, or those of its overloads that share a comment."""
 
     name: str  # With its namespaces.
@@ -58,7 +58,7 @@ class Symbol(NamedTuple):
         return "\n\n".join(filter(None, [*parts, self.header and f"#include <{self.header}>"]))
 
 
-Symbols = dict[str, list[Symbol]]
+Symbols = dict[str, list[KnownName]]
 
 
 @functools.cache
@@ -68,7 +68,7 @@ def symbols() -> Symbols:
         found.setdefault(symbol.name, []).append(symbol)
     for name in list(found):
         while name := name.rpartition("::")[0]:
-            found.setdefault(name, [Symbol(name, "module", (f"namespace {name}",))])
+            found.setdefault(name, [KnownName(name, "module", (f"namespace {name}",))])
     return found
 
 
@@ -77,20 +77,20 @@ def program_symbols() -> Symbols:
     """A whole program also has the runtime API."""
     functions = _functions(_toolkit_text(["cuda_runtime_api.h"]), RUNTIME_DECLARATION, {})
     types = _toolkit_text(["driver_types.h"])
-    names = [Symbol(name, "class") for name in RUNTIME_TYPE.findall(types)]
-    names += [Symbol(name, "instance", (), comment) for name, comment in RUNTIME_CONSTANT.findall(types)]
+    names = [KnownName(name, "class") for name in RUNTIME_TYPE.findall(types)]
+    names += [KnownName(name, "instance", (), comment) for name, comment in RUNTIME_CONSTANT.findall(types)]
     return symbols() | {symbol.name: [symbol] for symbol in (*functions, *names)}
 
 
-def _language() -> Iterator[Symbol]:
+def _language() -> Iterator[KnownName]:
     for name, (declaration, comment) in language.DECLARED.items():
-        yield Symbol(name, "function" if "(" in declaration else "instance", (declaration,), comment)
-    yield from (Symbol(name, "keyword", (), comment) for name, comment in language.SPECIFIERS.items())
-    yield from (Symbol(name, "keyword") for name in language.KEYWORDS)
-    yield from (Symbol(name, "class") for name in language.TYPES)
+        yield KnownName(name, "function" if "(" in declaration else "instance", (declaration,), comment)
+    yield from (KnownName(name, "keyword", (), comment) for name, comment in language.SPECIFIERS.items())
+    yield from (KnownName(name, "keyword") for name in language.KEYWORDS)
+    yield from (KnownName(name, "class") for name in language.TYPES)
 
 
-def _toolkit() -> Iterator[Symbol]:
+def _toolkit() -> Iterator[KnownName]:
     for header, patterns in TOOLKIT_HEADERS.items():
         for symbol in _functions(_toolkit_text(patterns), DECLARATION, {} if header else language.FUNCTIONS):
             if not INTERNAL.search(symbol.name):
@@ -102,7 +102,7 @@ def _toolkit_text(patterns: Iterable[str]) -> str:
     return "".join(path.read_text("utf-8", "replace") for path in paths)
 
 
-def _functions(text: str, declaration: re.Pattern[str], own_comments: Mapping[str, str]) -> list[Symbol]:
+def _functions(text: str, declaration: re.Pattern[str], own_comments: Mapping[str, str]) -> list[KnownName]:
     signatures: dict[str, dict[str, None]] = {}
     comments, comment = dict(own_comments), ""
     for match in declaration.finditer(text):
@@ -111,7 +111,7 @@ def _functions(text: str, declaration: re.Pattern[str], own_comments: Mapping[st
             signatures.setdefault(name, {})[" ".join(DEFAULT_VALUE.sub(r"= \1", signature).split())] = None
             comments[name] = comments.get(name) or _brief(comment)
         comment = match["comment"] or ""
-    return [Symbol(name, "function", tuple(found), comments[name]) for name, found in signatures.items()]
+    return [KnownName(name, "function", tuple(found), comments[name]) for name, found in signatures.items()]
 
 
 def _brief(comment: str) -> str:
@@ -119,13 +119,13 @@ def _brief(comment: str) -> str:
     return " ".join(DOXYGEN.sub(" ", match[1]).split()) if match else ""
 
 
-def _c_library() -> Iterator[Symbol]:
+def _c_library() -> Iterator[KnownName]:
     text = (include_dir() / "nbgpu" / "detail" / "c_library.cuh").read_text(encoding="utf-8")
     for match in re.finditer(r"(?m)^(?:#define (?P<macro>[A-Z]\w+)|using (?P<type>[a-z]\w+) =).*", text):
-        yield Symbol(match["macro"] or match["type"], "instance" if match["macro"] else "class", (match[0],))
+        yield KnownName(match["macro"] or match["type"], "instance" if match["macro"] else "class", (match[0],))
 
 
-def _primitives() -> Iterator[Symbol]:
+def _primitives() -> Iterator[KnownName]:
     always = primitives.included_by("prelude.cuh")
     for path in sorted(primitives.HEADERS, key=lambda path: path.name not in always):
         header = "" if path.name in always else f"nbgpu/{path.name}"
@@ -133,19 +133,19 @@ def _primitives() -> Iterator[Symbol]:
         yield from _documented(entries, header)
         scope = f"gpu::{path.stem}"
         if any(entry.name.startswith(f"{scope}::") for entry in entries):
-            yield Symbol(scope, "module", (f"namespace {scope}",), comment, header)
+            yield KnownName(scope, "module", (f"namespace {scope}",), comment, header)
 
 
-def _documented(entries: Iterable[primitives.Documented], header: str) -> Iterator[Symbol]:
+def _documented(entries: Iterable[primitives.Documented], header: str) -> Iterator[KnownName]:
     for entry in entries:
         head = entry.signatures[0].rpartition(entry.name)
         is_type = re.search(r"\b(?:struct|class|enum|using)\b", head[0].rpartition("\n")[2])
         kind = "class" if is_type else "function" if head[2].startswith("(") else "instance"
-        yield Symbol(entry.name, kind, tuple(entry.signatures), entry.comment, header)
+        yield KnownName(entry.name, kind, tuple(entry.signatures), entry.comment, header)
         yield from _documented(entry.members, header)
         for field in entry.fields:
             for name in re.findall(r"(\w+)(?:\[.*?\])* ?(?:=[^,]*)?(?:,|$)", field):
-                yield Symbol(f"{entry.name}::{name}", "instance", (field,), "", header)
+                yield KnownName(f"{entry.name}::{name}", "instance", (field,), "", header)
         if enumerators := re.search(r"\benum .*\{(.*)\}", entry.signatures[0], re.DOTALL):
             for name in re.findall(r"(?:^|,)\s*(\w+)", enumerators[1]):
-                yield Symbol(f"{entry.name}::{name}", "instance", tuple(entry.signatures), entry.comment, header)
+                yield KnownName(f"{entry.name}::{name}", "instance", tuple(entry.signatures), entry.comment, header)

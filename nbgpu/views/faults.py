@@ -8,7 +8,6 @@ from nbgpu.views.markup import Cell, Html
 from nbgpu.views.registry import displays
 
 CONTEXT_LINES = 3
-LONGEST_LINE = 200
 Remarks = dict[int, list[str]]  # By line.
 
 
@@ -57,8 +56,6 @@ def _table(label: str, code: str, remarks: Remarks) -> Html:
             rows.append((listing.number_cell("⋮"), ""))
         if number in remarks:
             styles[len(rows)] = markup.tint(markup.RED, 0.16)
-        text = lines[number - 1]
-        content = marked[number] if len(text) <= LONGEST_LINE else f"{text[:LONGEST_LINE]} ..."
-        rows.append((listing.number_cell(number), listing.code_cell(content)))
+        rows.append((listing.number_cell(number), listing.clipped_cell(lines[number - 1], marked[number])))
         rows += [("", Cell(f"↑ {remark}", f"color:{markup.RED}")) for remark in remarks.get(number, ())]
     return markup.table(rows, ("", label), "rl", styles)

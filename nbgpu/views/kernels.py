@@ -40,7 +40,7 @@ def with_own_variables(kernel: Kernel) -> Kernel:
 
 
 def kernel_name(kernel: Kernel) -> str:
-    """Returns its name, with any template arguments."""
+    """Returns its name, with any template arguments and tuned launch options."""
     return repr(kernel).removeprefix("<kernel ").removesuffix(">")
 
 

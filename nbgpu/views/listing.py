@@ -6,6 +6,7 @@ import re
 from nbgpu.views import markup
 from nbgpu.views.markup import Cell, Html
 
+LONGEST_LINE = 200
 # The first match wins.
 TOKEN_COLORS = {
     "Token.Comment.Preproc": markup.PURPLE,
@@ -63,6 +64,11 @@ def code_cell(line: Html | str) -> Cell:
     """Returns a table's cell for a line of code, which keeps its indentation even where styles are dropped."""
     style = f"{markup.MONOSPACE};margin:0;padding:0;border:0;background:none;color:inherit;line-height:1.4"
     return Cell(markup.tag("pre", line, style=style))
+
+
+def clipped_cell(text: str, highlighted: Html) -> Cell:
+    """Returns the cell for a line of source. A very long line is cut short, and loses its colours."""
+    return code_cell(highlighted if len(text) <= LONGEST_LINE else f"{text[:LONGEST_LINE]} ...")
 
 
 def _color(token: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nbgpu.compiler.build import Entry
-from nbgpu.compiler.disassembler import Statement, disassemble
+from nbgpu.compiler.disassembler import AssemblyLine, disassemble
 from nbgpu.compiler.mangling import demangle
 from nbgpu.errors import ArgumentError, DeviceError, entry_point
 from nbgpu.runtime.kernel import Kernel, require_kernel
@@ -34,7 +34,7 @@ CHOOSE_CLICKED_LINE = (
 )
 
 
-class Row(NamedTuple):
+class ListingRow(NamedTuple):
     text: str
     line: int | None  # Of the user's source.
 
@@ -48,7 +48,7 @@ def assembly(kernel: Kernel, language: str = "PTX") -> View:
     language = {name.upper(): name for name in LANGUAGES}.get(str(language).upper(), language)
     if language not in LANGUAGES:
         raise ArgumentError(f'language must be "PTX", "SASS" or "Both", but got {describe(language)}')
-    code = MachineCode(kernel)
+    code = AssemblyPanes(kernel)
     choice = ipywidgets.ToggleButtons(options=list(LANGUAGES), value=language, style={"button_width": "70px"})
     options = [(f"{line}: {code.source.line_text(line)[:60]}", line) for line in code.lines]
     chosen = ipywidgets.Dropdown(options=[("all", 0), *options], description="Line")
@@ -76,7 +76,7 @@ def assembly(kernel: Kernel, language: str = "PTX") -> View:
     return View(ipywidgets.VBox(rows).add_class("nbgpu-linked"), static, code.text(LANGUAGES[language]))
 
 
-class MachineCode:
+class AssemblyPanes:
     def __init__(self, kernel: Kernel) -> None:
         self.name, self.entry = kernel_name(kernel), kernel.entry()
         self.source = self.entry.build.source
@@ -85,7 +85,7 @@ class MachineCode:
         self.lines = sorted({row.line for row in self._rows["PTX"] if row.line})  # Those that became instructions.
         self._places = {line: place for place, line in enumerate(self.lines, 1)}  # In the menu, after "all".
 
-    def rows(self, language: str) -> list[Row]:
+    def rows(self, language: str) -> list[ListingRow]:
         if language not in self._rows:
             try:
                 self._rows[language] = self._attribute(disassemble(self.entry.build.binary.cubin, self.entry.symbol))
@@ -154,7 +154,7 @@ class MachineCode:
             last += 1
         return first, last
 
-    def _attribute(self, statements: list[Statement]) -> list[Row]:
+    def _attribute(self, statements: list[AssemblyLine]) -> list[ListingRow]:
         """An instruction from a header counts for the line that called it."""
 
         def line_of(trace: Sequence[tuple[str, int]]) -> int | None:
@@ -162,10 +162,10 @@ class MachineCode:
                 (line for file, line in trace if line and self.entry.build.source_of(file) is self.source), None
             )
 
-        return [Row(text, line_of(trace)) for text, trace in statements]
+        return [ListingRow(text, line_of(trace)) for text, trace in statements]
 
 
-def _ptx(entry: Entry) -> list[Statement]:
+def _ptx(entry: Entry) -> list[AssemblyLine]:
     """Returns the code of a kernel, and of the functions that it calls."""
     program, statements = entry.build.binary.program, []
     for name in [entry.symbol, *sorted(program.reachable(entry.symbol) & program.functions.keys() - {entry.symbol})]:
@@ -173,11 +173,11 @@ def _ptx(entry: Entry) -> list[Statement]:
         for label, index in function.body.labels.items():
             labels[index].append(label.partition("@")[0])
         if name != entry.symbol:
-            statements.append(Statement(f"{demangle(name)}:", ()))
+            statements.append(AssemblyLine(f"{demangle(name)}:", ()))
         for index, instruction in enumerate(function.body.instructions):
-            statements += [Statement(f"{label}:", ()) for label in labels[index] if label in function.mentions]
+            statements += [AssemblyLine(f"{label}:", ()) for label in labels[index] if label in function.mentions]
             text = " ".join(function.text[slice(*instruction.span)].split()).rstrip("; ")
-            statements.append(Statement(text.replace(f"{name}_param_", "param_"), instruction.trace))
+            statements.append(AssemblyLine(text.replace(f"{name}_param_", "param_"), instruction.trace))
     return statements
 
 

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 Html = Markup
-BLUE, ORANGE, GREEN, RED, PURPLE, TEAL, GREY = COLORS = (
-    *("#2f7de1", "#c2680a", "#2e8b57", "#e0443e", "#9a5fd6", "#128a96", "#7d7d7d"),
-)
+COLORS = ("#2f7de1", "#c2680a", "#2e8b57", "#e0443e", "#9a5fd6", "#128a96", "#7d7d7d")
+BLUE, ORANGE, GREEN, RED, PURPLE, TEAL, GREY = COLORS
 MONOSPACE = "font-family:Menlo,Consolas,monospace;font-size:12px;white-space:pre"
 RULE = "1px solid rgba(125,125,125,0.35)"
+TABLE = "border-collapse:collapse;table-layout:auto;width:auto"  # Front ends have other defaults.
 ALIGNMENTS = {"l": "left", "r": "right", "c": "center"}
 
 
@@ -79,11 +79,14 @@ def bar(fraction: float, color: str = BLUE, width: int = 80) -> Html:
     return tag("span", inside, style=f"display:inline-block;width:{width}px;{tint(GREY)}")
 
 
+def data_uri(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+
+
 def image(png: bytes, description: str, max_width: str = "100%") -> Html:
     """Embeds a picture from `plots.png`, which has two pixels for each one on the page."""
     width = int.from_bytes(png[16:20]) // 2
-    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
-    return tag("img", src=source, alt=description, width=width, style=f"max-width:{max_width}")
+    return tag("img", src=data_uri(png), alt=description, width=width, style=f"max-width:{max_width}")
 
 
 def scrolling_image(png: bytes, description: str) -> Html:
@@ -110,7 +113,7 @@ def table(
     plain = "background-color:transparent"  # Front ends would stripe the rows.
     head = tag("thead", row("th", header, plain), style=f"border-bottom:{RULE}") if header else None
     body = tag("tbody", *(row("td", cells, (row_styles or {}).get(index, plain)) for index, cells in enumerate(rows)))
-    style = "border-collapse:collapse;table-layout:auto;width:auto;margin:4px 0;color:inherit"
+    style = f"{TABLE};margin:4px 0;color:inherit"
     return tag("div", tag("table", head, body, style=style), style="overflow-x:auto")
 
 

@@ -26,14 +26,14 @@ def show_memory_map(recorded: MemoryMap) -> Html:
             touches = array.select(verb=verb)
             phases = touches["phase"][np.unique(touches["line"], return_index=True)[1]]
             firsts |= {(phase, name, verb) for phase in phases.tolist()}
-    scenes = (scene for phase in sorted({phase for phase, *_ in firsts}) for scene in _scenes(recorded, phase))
-    shown = [scene for scene in scenes if scene in firsts][:MOST_PICTURES]
+    keys = (key for phase in sorted({phase for phase, *_ in firsts}) for key in _pictures_of(recorded, phase))
+    shown = [key for key in keys if key in firsts][:MOST_PICTURES]
     is_all = len(shown) == sum(
         len(np.unique(array.select(verb=verb)["phase"])) for array in recorded.arrays.values() for verb in VERBS
     )
     return markup.panel(
         recorded.title,
-        *(_picture(recorded, *scene) for scene in shown),
+        *(_picture(recorded, *key) for key in shown),
         None if shown else markup.note("It touches no global or shared memory."),
         None if is_all else markup.note("There is more: ", markup.code("nbgpu.views.memory_map"), " shows each phase."),
         markup.note(recorded.note) if recorded.note else None,
@@ -57,9 +57,9 @@ def memory_map(subject: MemoryMap | Kernel, /, *args: Any, **named: Any) -> live
     picture = functools.lru_cache(maxsize=64)(functools.partial(_picture, recorded))
 
     def update(*_: object) -> None:
-        scenes = [scene for scene in _scenes(recorded, phase.value) if array.value in (EVERY_ARRAY, scene[1])]
+        keys = [key for key in _pictures_of(recorded, phase.value) if array.value in (EVERY_ARRAY, key[1])]
         subject = "any array" if array.value == EVERY_ARRAY else array.value
-        pictures = [picture(*scene) for scene in scenes] or [markup.note(f"No thread touches {subject} in this phase.")]
+        pictures = [picture(*key) for key in keys] or [markup.note(f"No thread touches {subject} in this phase.")]
         page.value = markup.panel(recorded.title, *pictures, markup.note(recorded.note) if recorded.note else None)
 
     for control in (phase, array):
@@ -69,7 +69,8 @@ def memory_map(subject: MemoryMap | Kernel, /, *args: Any, **named: Any) -> live
     return live.View(widget, lambda: show_memory_map(recorded), repr(recorded))
 
 
-def _scenes(recorded: MemoryMap, phase: int) -> list[tuple[int, str, str]]:
+def _pictures_of(recorded: MemoryMap, phase: int) -> list[tuple[int, str, str]]:
+    """Returns the key of each picture that a phase has: the phase, the array and the verb."""
     return list(dict.fromkeys((phase, item.array, item.verb) for item in recorded.activities(phase)))
 
 

@@ -25,17 +25,18 @@ OUTLINE = "#ff8c1a"
 LABEL_POINTS = 8.25  # 11 pixels.
 DIGIT_INCHES, ROW_INCHES, UNLABELLED_INCHES = 0.074, 0.17, 0.11  # What a label's digit, its row and a bare cell take.
 WASTED = (0.88, 0.27, 0.24, 0.25)
+Window = tuple[Array, Array, int]  # The rows and the columns to show, and the length of a row.
 
 
 def draw(array: ArrayMap, touches: Array, thread_count: int) -> tuple[bytes, bytes | None]:
     """Returns a picture of the elements, and one of the costliest request. Each is as large as its labels need."""
     elements, threads = array.elements_of(touches)
-    rows, columns, row_length = _window(array, elements)
+    rows, columns, row_length = window = _window(array, elements)
     worst = _costliest_request(array, touches)
     is_labelled = _is_labelled(rows, columns)
     cell = (_label_inches(str(threads.max())), ROW_INCHES) if is_labelled else (UNLABELLED_INCHES, UNLABELLED_INCHES)
     with _grid(len(columns) * cell[0], max(len(rows), 4) * cell[1]) as (figure, axes):
-        _draw_elements(axes, array, elements, threads, thread_count)
+        _draw_elements(axes, array, window, elements, threads, thread_count)
         _outline(axes, *np.divmod(array.elements_of(worst)[0], row_length), rows, columns)
         first = plots.png(figure, tight=True)
     if not len(worst):
@@ -77,8 +78,8 @@ def _label(axes: "Axes", x: float, y: float, text: str, thread: int, thread_coun
     axes.text(x, y, text, ha="center", va="center", fontsize=LABEL_POINTS, color=color, in_layout=False)
 
 
-def _window(array: ArrayMap, elements: Array) -> tuple[Array, Array, int]:
-    """Returns the rows and columns to show, and a row's length. A flat array is cut into rows of 32."""
+def _window(array: ArrayMap, elements: Array) -> Window:
+    """A flat array is cut into rows of 32."""
     count = math.prod(array.shape)
     row_length = array.shape[-1] if len(array.shape) > 1 else min(count, WARP_SIZE)
 
@@ -93,13 +94,15 @@ def _window(array: ArrayMap, elements: Array) -> tuple[Array, Array, int]:
     return rows, around(elements % row_length, row_length, MARGIN), row_length
 
 
-def _draw_elements(axes: "Axes", array: ArrayMap, elements: Array, threads: Array, thread_count: int) -> None:
-    rows, columns, row_length = _window(array, elements)
+def _draw_elements(
+    axes: "Axes", array: ArrayMap, window: Window, elements: Array, threads: Array, thread_count: int
+) -> None:
+    rows, columns, row_length = window
     pairs = np.unique(elements * thread_count + threads)
-    touched, firsts, crowds = np.unique(pairs // thread_count, return_index=True, return_counts=True)
+    touched, firsts, sharer_counts = np.unique(pairs // thread_count, return_index=True, return_counts=True)
     wanted = rows[:, None] * row_length + columns
     places = np.minimum(np.searchsorted(touched, wanted), len(touched) - 1)
-    is_touched, lowest, crowd = touched[places] == wanted, pairs[firsts[places]] % thread_count, crowds[places]
+    is_touched, lowest, sharers = touched[places] == wanted, pairs[firsts[places]] % thread_count, sharer_counts[places]
     pixels = np.where(is_touched[..., None], _colors(lowest, thread_count), UNTOUCHED)
     pixels[wanted >= math.prod(array.shape)] = 0
     edges = np.where(pixels[..., 3:] > 0, (0.5, 0.5, 0.5, 0.3), 0).reshape(-1, 4)
@@ -107,7 +110,7 @@ def _draw_elements(axes: "Axes", array: ArrayMap, elements: Array, threads: Arra
     is_labelled = _is_labelled(rows, columns)
     for row, column in np.argwhere(is_touched) if is_labelled else ():
         _label(axes, column + 0.5, row + 0.5, str(lowest[row, column]), lowest[row, column], thread_count)
-    shared_rows, shared_columns = np.nonzero(is_touched & (crowd > 1))
+    shared_rows, shared_columns = np.nonzero(is_touched & (sharers > 1))
     axes.plot(shared_columns + 0.86, shared_rows + 0.14, "o", color="white", markersize=2, markeredgewidth=0)
     is_flat = len(array.shape) == 1
     _ticks(axes.xaxis, [f"{'+' * is_flat}{column}" for column in columns])
@@ -189,12 +192,12 @@ def _draw_banks(axes: "Axes", array: ArrayMap, touches: Array, thread_count: int
 
 
 def _draw_lanes(axes: "Axes", touches: Array, starts: Array, rows: Array, widths: Array, thread_count: int) -> None:
-    _, firsts, crowds = np.unique(rows * 64 + starts, return_index=True, return_counts=True)
+    _, firsts, sharer_counts = np.unique(rows * 64 + starts, return_index=True, return_counts=True)
     threads = touches["thread"][firsts]
     colors = _colors(threads, thread_count)
     axes.barh(rows[firsts] + 0.5, widths[firsts], 1, starts[firsts], color=colors, edgecolor="white", linewidth=0.3)
-    for first, thread, crowd in zip(firsts, threads, crowds.tolist()):
-        text = f"{thread % WARP_SIZE}{'+' * (crowd > 1)}"
+    for first, thread, sharers in zip(firsts, threads, sharer_counts.tolist()):
+        text = f"{thread % WARP_SIZE}{'+' * (sharers > 1)}"
         _label(axes, starts[first] + widths[first] / 2, rows[first] + 0.5, text, thread, thread_count)
 
 

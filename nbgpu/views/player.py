@@ -1,14 +1,13 @@
 """Plays a simulation: the same launch again and again, with a picture of each frame."""
 
 import functools
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from nbgpu.dtypes import Array
-from nbgpu.errors import ArgumentError, KernelFault, entry_point
+from nbgpu.errors import ArgumentError, KernelFault, entry_point, require_count
 from nbgpu.measure.arguments import Snapshot, array_of
 from nbgpu.runtime.context import context
 from nbgpu.runtime.kernel import Kernel, launch_given_to
@@ -49,9 +48,8 @@ def play(
     if not callable(step) or isinstance(step, functools.partial):  # A `Kernel` is a `partial` too.
         step, args, named = launch_given_to("play", step, args, named)
         step = with_own_variables(step)
-    for name, count in {"frames": frames, "steps_per_frame": steps_per_frame}.items():
-        if not isinstance(count, numbers.Integral) or count < 1:
-            raise ArgumentError(f"{name} must be a whole number from 1 up, but got {count!r}")
+    require_count("frames", frames, least=1)
+    require_count("steps_per_frame", steps_per_frame, least=1)
     arguments = drawing.keyed(args, named)
     simulation = _Simulation(step, arguments, swap)
     shown = drawing.key_of(show, arguments, "show") if show is not None else simulation.newest
@@ -78,7 +76,7 @@ class _Simulation:
         self.name = kernel_name(step) if isinstance(step, Kernel) else getattr(step, "__name__", "step")
         self.steps_done = 0
         self._step = step
-        self._timed = {key: value for key, value in arguments.items() if callable(value)}
+        self._functions_of_step = {key: value for key, value in arguments.items() if callable(value)}
         self._copies: dict[Key, Any] = Snapshot(arguments).copies(context().backend)
 
     def advance(self) -> None:
@@ -94,7 +92,7 @@ class _Simulation:
         return np.array(self._copies[drawing.output_key(self._step, self._arguments()) if key is None else key])
 
     def _arguments(self) -> dict[Key, Any]:
-        return self._copies | {key: function(self.steps_done) for key, function in self._timed.items()}
+        return self._copies | {key: function(self.steps_done) for key, function in self._functions_of_step.items()}
 
 
 class _Film:

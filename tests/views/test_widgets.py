@@ -10,7 +10,7 @@ from nbgpu import views
 from nbgpu.compiler import disassembler
 from nbgpu.views import drawing
 from nbgpu.views.live import WIDGET_TYPE
-from nbgpu.views.machine_code import MachineCode
+from nbgpu.views.machine_code import AssemblyPanes
 
 SOURCE = """__device__ __noinline__ float triple(float value) { return 3 * value; }
 __global__ void mix(const float* input, float* output) {
@@ -53,7 +53,7 @@ def test_a_view_is_one_output_in_three_forms(device, module):
 
 
 def test_instructions_belong_to_the_users_own_lines(device, module):
-    code = MachineCode(module.mix)
+    code = AssemblyPanes(module.mix)
     for ptx, sass, line in [("shfl", "SHFL", 4), ("st.global", "STG", 5), ("mul.f32", "FMUL", 1)]:
         assert lines_of(code, "PTX", ptx) == {line}
         assert lines_of(code, "SASS", sass) - {None} == {line}

@@ -6,7 +6,7 @@ The compiler quotes the lines that it cannot read, so such a file could even end
 import dataclasses
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from nbgpu.compiler.source import Source
@@ -22,8 +22,9 @@ DIRECTIVE = re.compile(rf"(?m)(?:^/?|\*/)[^\S\n]*+(?:\#|%{SPLICE}:|\?\?=){GAP}(?
 PLAIN_NAME = re.compile(r'\s*(?:"(?P<quoted>[\w+ ./-]+)"|<(?P<angled>[\w+./-]+)>)')
 
 
-def included_names(source: Source) -> Iterator[str]:
-    """Yields the headers that a source names, and refuses any that could lie outside the compiler's own folders."""
+def included_names(source: Source) -> list[str]:
+    """Returns the headers that a source names, and refuses any that could lie outside the compiler's own folders."""
+    names = []
     for directive in DIRECTIVE.finditer(source.code):
         plain = PLAIN_NAME.match(directive["rest"])
         name = plain["quoted"] or plain["angled"] if plain else ""
@@ -32,7 +33,8 @@ def included_names(source: Source) -> Iterator[str]:
             raise CompileError(
                 f"a submission may include a header only by a plain, relative name\n  {source.quote(line)}", line
             )
-        yield name
+        names.append(name)
+    return names
 
 
 def headers_for(source: Source, cells: dict[str, Source], folders: Sequence[Path]) -> dict[str, Source]:

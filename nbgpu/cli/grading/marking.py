@@ -24,14 +24,14 @@ class Mark(NamedTuple):
     message: str
 
 
-class Task(NamedTuple):
+class MarkingTask(NamedTuple):
     path: Path
     exercise: str
-    hopeless: dict[str, Mark]  # The file's stages that have ended a worker, and so are not tried again.
+    fatal_stages: dict[str, Mark]  # The file's stages that have ended a worker, and so are not tried again.
 
 
-class _Hopeless(Exception):
-    """Carries the `Mark` that a stage got when it ended a worker."""
+class _FatalStage(Exception):
+    """This stage has ended a worker before. The argument is the `Mark` that it got then."""
 
 
 def load_exercises(path: Path) -> dict[str, Exercise]:
@@ -50,7 +50,7 @@ def load_exercises(path: Path) -> dict[str, Exercise]:
 
 
 def serve(connection: Any, course: Path) -> None:
-    """Answers each `Task` with the name of each stage as it begins, and then with a `Mark`."""
+    """Answers each `MarkingTask` with the name of each stage as it begins, and then with a `Mark`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends us.
     os.dup2(2, 1)  # Its standard output is the table.
     exercises = load_exercises(course)
@@ -63,9 +63,9 @@ def serve(connection: Any, course: Path) -> None:
             connection.send(_mark(task.path, exercises[task.exercise], course.parent, enter))
 
 
-def _enter(connection: Any, task: Task, stage: str) -> None:
-    if stage in task.hopeless:
-        raise _Hopeless(task.hopeless[stage])
+def _enter(connection: Any, task: MarkingTask, stage: str) -> None:
+    if stage in task.fatal_stages:
+        raise _FatalStage(task.fatal_stages[stage])
     connection.send(stage)
 
 
@@ -82,7 +82,7 @@ def _mark(path: Path, exercise: Exercise, course_folder: Path, enter: Callable[[
                 verdict = judge(exercise, module[min(names, key=len)])
                 return Mark(verdict.kind, verdict.text.removeprefix(f"{exercise.name}: ").partition(". ")[2])
         return Mark("missing", f"There is no kernel called {exercise.name}.")
-    except _Hopeless as error:
+    except _FatalStage as error:
         return error.args[0]
     except Unreadable as error:
         return Mark("unreadable", str(error))

@@ -17,7 +17,7 @@ from nbgpu.errors import Error
 from nbgpu.notebook import option_line
 from nbgpu.notebook.cells import cuda_cell
 from nbgpu.notebook.option_line import OptionLine
-from nbgpu.notebook.outline import outline
+from nbgpu.notebook.top_level import top_level
 from nbgpu.runtime.code import Code
 from nbgpu.runtime.module import Module
 
@@ -31,7 +31,7 @@ class Unreadable(Exception):
     """The file is neither a notebook nor text."""
 
 
-class Cell(NamedTuple):
+class KernelCell(NamedTuple):
     """A `%%gpu_kernel` cell, or a whole `.cu` file."""
 
     source: Source
@@ -47,7 +47,7 @@ class Submission:
         if path.suffix.lower() == ".ipynb":
             self._cells = list(_kernel_cells(_code_cells(path)))
         else:
-            self._cells = [Cell(includes.read_alone(path), option_line.read("", str))]
+            self._cells = [KernelCell(includes.read_alone(path), option_line.read("", str))]
         self._folders = [path.parent, course_folder]
         self._headers = {
             options.header: source
@@ -55,24 +55,24 @@ class Submission:
             if not isinstance(options, Error) and options.header
         }
 
-    def cells_that_may_define(self, name: str) -> Iterator[Cell]:
+    def cells_that_may_define(self, name: str) -> Iterator[KernelCell]:
         """The last one comes first, since it would replace the others."""
         for cell in reversed(self._cells):
-            found = _outline(cell.source.text)
+            found = _top_level(cell.source.text)
             if name in found.names or (len(self._cells) == 1 and (found.macro_calls or found.includes)):
                 yield cell
 
-    def compile(self, cell: Cell) -> Module:
+    def compile(self, cell: KernelCell) -> Module:
         if isinstance(cell.options, Error):
             raise cell.options
         flags = list(filter(HARMLESS_FLAG.fullmatch, cell.options.flags))
         options = cell.options._replace(include_dirs=[], flags=flags).options()
-        list(includes.included_names(Source(options.defines, "the options")))
+        includes.included_names(Source(options.defines, "the options"))  # It refuses a bad one in a macro too.
         headers = includes.headers_for(cell.source, self._headers, self._folders)
         return Module(Code(snapshot(cell.source, options, headers)))
 
 
-_outline = functools.lru_cache(maxsize=256)(outline)
+_top_level = functools.lru_cache(maxsize=256)(top_level)
 
 
 def _code_cells(path: Path) -> list[tuple[int, str]]:
@@ -84,7 +84,7 @@ def _code_cells(path: Path) -> list[tuple[int, str]]:
         raise Unreadable(f"It is not a notebook ({type(error).__name__}: {error}).") from None
 
 
-def _kernel_cells(texts: list[tuple[int, str]]) -> Iterator[Cell]:
+def _kernel_cells(texts: list[tuple[int, str]]) -> Iterator[KernelCell]:
     constants: dict[str, Any] = {}
 
     def evaluate(expression: str) -> object:
@@ -98,9 +98,9 @@ def _kernel_cells(texts: list[tuple[int, str]]) -> Iterator[Cell]:
         elif cell.magic == "gpu_kernel":
             source = Source(cell.body, f"cell {place}", cell.first_line)
             try:
-                yield Cell(source, option_line.read(cell.options, evaluate))
+                yield KernelCell(source, option_line.read(cell.options, evaluate))
             except Error as error:
-                yield Cell(source, error)
+                yield KernelCell(source, error)
 
 
 def _note_constants(text: str, constants: dict[str, Any]) -> None:

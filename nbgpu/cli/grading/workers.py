@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from nbgpu.cli.grading.marking import Mark, Task, serve
+from nbgpu.cli.grading.marking import Mark, MarkingTask, serve
 from nbgpu.errors import Error
 
 MOST_MEMORY_BYTES = 2 << 30
@@ -20,14 +20,14 @@ POLL_SECONDS = 0.1
 IDLE_FACTOR = 20  # Time counts on the CPU, so that a busy machine fails no one. This ends a worker that only waits.
 
 
-class Worker:
+class MarkingWorker:
     """Owns one process, which it starts when needed and kills when a stage of a task goes over a limit."""
 
     def __init__(self, course: Path, seconds: float, is_stopping: threading.Event) -> None:
         self._course, self._seconds, self._is_stopping = course, seconds, is_stopping
         self._process: Any = None
 
-    def mark(self, task: Task) -> Mark:
+    def mark(self, task: MarkingTask) -> Mark:
         if self._process is None:
             self._start()
         self._connection.send(task)
@@ -37,8 +37,8 @@ class Worker:
                 message = self._receive()
             except _Ended as ending:
                 self.stop(patience_seconds=0)
-                task.hopeless[stage] = Mark(ending.args[0], f"{stage} {ending.args[1]}.")
-                return task.hopeless[stage]
+                task.fatal_stages[stage] = Mark(ending.args[0], f"{stage} {ending.args[1]}.")
+                return task.fatal_stages[stage]
             if isinstance(message, Mark):
                 return message
             stage = message
@@ -109,16 +109,18 @@ def mark_all(
 ) -> Generator[list[Mark], None, None]:
     """Yields each file's marks, in order."""
     is_stopping = threading.Event()
-    workers = [Worker(course, seconds, is_stopping) for _ in range(jobs)]
-    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    workers = [MarkingWorker(course, seconds, is_stopping) for _ in range(jobs)]
+    idle: queue.SimpleQueue[MarkingWorker] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)
 
     def mark_file(path: Path) -> list[Mark]:
         worker = idle.get()
-        hopeless: dict[str, Mark] = {}
+        fatal_stages: dict[str, Mark] = {}
         try:
-            return [worker.mark(Task(path, name, hopeless)) for name in exercises if not is_stopping.is_set()]
+            return [
+                worker.mark(MarkingTask(path, name, fatal_stages)) for name in exercises if not is_stopping.is_set()
+            ]
         finally:
             idle.put(worker)
 

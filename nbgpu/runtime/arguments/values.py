@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbgpu.compiler.cpp_types import CppType, Field, FixedArray, Pointer, Scalar, Struct, View, WideInteger
+from nbgpu.compiler.cpp_types import CppType, FixedArray, Member, Pointer, Scalar, Struct, View, WideInteger
 from nbgpu.runtime.arguments.elements import is_map_type
 from nbgpu.runtime.scalars import Mismatch, describe, integer_range, scalar_bytes, to_integer
 from nbgpu.runtime.tensor_map import TensorMap
@@ -77,7 +77,7 @@ class ValuePacker:
             else:
                 self._put_bits(item, item.bits, offset + item.offset, given, f"{path}.{item.name}")
 
-    def _put_bits(self, item: Field, bits: range, offset: int, value: Any, path: str) -> None:
+    def _put_bits(self, item: Member, bits: range, offset: int, value: Any, path: str) -> None:
         assert isinstance(item.type, Scalar)
         try:
             number = to_integer(value, integer_range(len(bits), item.type.dtype.kind == "i", item.type.either_sign))
@@ -133,7 +133,7 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, tuple | list | range) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
-def _match_fields(struct: Struct, value: Any) -> list[tuple[Field, Any]]:
+def _match_fields(struct: Struct, value: Any) -> list[tuple[Member, Any]]:
     names = [item.name for item in struct.fields]
     if isinstance(value, complex | np.complexfloating) and len(names) == 2:
         value = (value.real, value.imag)
@@ -153,7 +153,7 @@ def _match_fields(struct: Struct, value: Any) -> list[tuple[Field, Any]]:
         wanted = "a dict, a tuple or a NumPy record" if names else f"{struct.size_bytes} bytes, or () if it is empty"
         raise Mismatch(f"needs {wanted}, but got {describe(value)}")
     # As in C++, a tuple fills the first alternative of a union.
-    fields: list[Field] = []
+    fields: list[Member] = []
     for item in struct.fields:
         if not (item.overlaps and fields and item.offset < fields[-1].offset + fields[-1].type.size_bytes):
             fields.append(item)

@@ -1,6 +1,5 @@
 """Numbers as text and as colours: a strip over a block's threads, and a grid of cells that can be clicked."""
 
-import base64
 import io
 import math
 from typing import Any, NamedTuple
@@ -87,9 +86,7 @@ def strip(values: Masked, description: str) -> Html:
     pixels[:, 3] = np.minimum(2 * pixels[:, 3].astype(int), 255)  # No text lies over it.
     Image.fromarray(pixels[None]).save(file, "png")
     style = f"width:128px;min-width:128px;height:11px;margin:0;image-rendering:pixelated;border:{markup.RULE}"
-    return tag(
-        "img", src=f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}", alt=description, style=style
-    )
+    return tag("img", src=markup.data_uri(file.getvalue()), alt=description, style=style)
 
 
 def table(values: Masked, grid: Grid, command: str, marked: int = -1) -> Html:
@@ -108,5 +105,5 @@ def table(values: Masked, grid: Grid, command: str, marked: int = -1) -> Html:
             if place >= 0
         )
         rows.append(tag("tr", tag("th", text, style=label), Html(cells), style="background:none"))
-    style = f"border-collapse:collapse;table-layout:auto;width:auto;margin:0;color:inherit;cursor:pointer;{NUMBERS}"
+    style = f"{markup.TABLE};margin:0;color:inherit;cursor:pointer;{NUMBERS}"
     return tag("div", tag("table", *rows, style=style, data_command=command), style="overflow-x:auto")

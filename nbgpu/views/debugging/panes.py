@@ -16,7 +16,7 @@ from nbgpu.views.debugging.heat_map import Grid
 from nbgpu.views.debugging.parts import Part, parts_of, words_of
 from nbgpu.views.markup import Cell, Html, tag
 
-SOURCE_LINES, LONGEST_LINE = 17, 200
+SOURCE_LINES = 17
 MOST_ELEMENTS_LISTED = 4  # Of an array, as rows of the table.
 # Sends what was clicked to Python, through the widget's hidden box. The time makes each click a change.
 SEND_CLICK = (
@@ -68,8 +68,7 @@ def source_pane(cursor: Cursor) -> Html:
     for line in range(first, min(first + SOURCE_LINES, last + 1)):
         if is_current := stop is not None and stop.covers(line):
             styles[line - first] = markup.tint(markup.RED if cursor.fault else markup.BLUE, 0.18)
-        text = source.lines[line - 1]
-        code = listing.code_cell(marked[line - 1] if len(text) <= LONGEST_LINE else f"{text[:LONGEST_LINE]} ...")
+        code = listing.clipped_cell(source.lines[line - 1], marked[line - 1])
         if line in stops:
             code = Cell(tag("div", code.content, data_command=f"line|{stops[line]}", style="cursor:pointer"))
         rows.append((listing.number_cell(f"{'▶ ' * is_current}{line}"), code))
@@ -94,7 +93,7 @@ def variables_pane(cursor: Cursor) -> Html:
     lanes = [tag("th", thread, style=f"padding:0 4px;{_lane_style(cursor, thread)}") for thread in threads.tolist()]
     titles = tag("th"), tag("th", "thread", style="padding:0 4px"), *lanes
     head = tag("tr", *titles, style=f"background:none;border-bottom:{markup.RULE}")
-    style = f"border-collapse:collapse;table-layout:auto;width:auto;margin:4px 0;color:inherit;{heat_map.NUMBERS}"
+    style = f"{markup.TABLE};margin:4px 0;color:inherit;{heat_map.NUMBERS}"
     shared = [
         tag("span", name, data_command=f"show|{name}", style="cursor:pointer;margin-left:8px")
         for name in moment.shared_names

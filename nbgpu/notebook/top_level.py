@@ -9,7 +9,7 @@ from nbgpu.compiler.source import TOKEN
 
 
 @dataclass
-class Outline:
+class TopLevel:
     """The top level of C++ that may be broken anywhere."""
 
     names: set[str] = field(default_factory=set)  # Words that may name a kernel or its namespace.
@@ -17,15 +17,15 @@ class Outline:
     includes: set[str] = field(default_factory=set)
 
 
-def outline(text: str) -> Outline:
-    found = Outline()
+def top_level(text: str) -> TopLevel:
+    found = TopLevel()
     head: list[str] = []  # The tokens since the last `;` or brace.
     scopes: list[bool] = []  # For each open brace, whether kernels may be declared inside it.
     depth = 0  # Of the parentheses in `head`.
     for match in TOKEN.finditer(text + "\n;"):
         word = match[0]
         if word.startswith("#"):
-            found.names |= outline(word.replace("#", " ")).names if "__global__" in word else set()
+            found.names |= top_level(word.replace("#", " ")).names if "__global__" in word else set()
             found.includes.update(re.findall(r'^#\s*include\s*("[^"]+")', word))
         elif word in (";", "{", "}"):
             is_scope = "namespace" in head or (head[:1] == ["extern"] and "(" not in head)
