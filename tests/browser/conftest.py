@@ -159,3 +159,13 @@ def open_notebook(tmp_path_factory):
             yield lambda interface, cells: Notebook(server, browser, interface, cells)
     finally:
         server.stop()
+
+
+@pytest.fixture(scope="module")
+def opened(open_notebook, request):
+    """One notebook for a whole test module, which has run that module's `FIRST_CELLS`."""
+    notebook = open_notebook("lab", [""])
+    for source in request.module.FIRST_CELLS:
+        notebook.run(source)
+    yield notebook
+    notebook.page.close()

@@ -28,13 +28,7 @@ __global__ void mirror(const float* values, float* output, int shift) {{
 }}"""
 
 
-@pytest.fixture(scope="module")
-def opened(open_notebook):
-    notebook = open_notebook("lab", [""])
-    for source in (SETUP, KERNEL):
-        notebook.run(source)
-    yield notebook
-    notebook.page.close()
+FIRST_CELLS = (SETUP, KERNEL)
 
 
 def press(outputs, name, says):

@@ -61,13 +61,7 @@ FAINT = """root => {
 }"""
 
 
-@pytest.fixture(scope="module")
-def opened(open_notebook):
-    notebook = open_notebook("lab", [""])
-    for source in (SETUP, KERNELS):
-        notebook.run(source)
-    yield notebook
-    notebook.page.close()
+FIRST_CELLS = (SETUP, KERNELS)
 
 
 @pytest.fixture(autouse=True)

@@ -136,9 +136,5 @@ def test_stealing_assembles_for_sm_100_and_no_older(simulator):
 
 
 @pytest.mark.parametrize("call", ["rank()", "sync()", "sum(1.0f)", "elect_one()", "map_shared((int*)0, 0)"])
-def test_an_older_target_refuses_clusters_only_when_used(simulator, call):
-    nbgpu.set_device("sim:T4")
-    source = "#include <nbgpu/cluster.cuh>\n__global__ void kernel() { CALL; }"
-    nbgpu.compile(source.replace("CALL", ""))
-    with pytest.raises(nbgpu.CompileError, match="needs sm_90"):
-        nbgpu.compile(source.replace("CALL", f"(void)gpu::cluster::{call}"))
+def test_an_older_target_refuses_clusters_only_when_used(assert_refused, call):
+    assert_refused("T4", "#include <nbgpu/cluster.cuh>", f"(void)gpu::cluster::{call}", "needs sm_90")

@@ -40,9 +40,5 @@ def test_a_scope_waits_before_its_work_and_launches_after(simulator):
 
 
 @pytest.mark.parametrize("use", ["launch_dependent_grids()", "wait_on_dependent_grids()", "DependentLaunch scope"])
-def test_an_older_target_refuses_them_only_when_used(simulator, use):
-    nbgpu.set_device("sim:T4")
-    source = "#include <nbgpu/grid_controls.cuh>\n__global__ void kernel() { USE; }"
-    nbgpu.compile(source.replace("USE", ""))
-    with pytest.raises(nbgpu.CompileError, match="needs sm_90"):
-        nbgpu.compile(source.replace("USE", f"gpu::{use}"))
+def test_an_older_target_refuses_them_only_when_used(assert_refused, use):
+    assert_refused("T4", "#include <nbgpu/grid_controls.cuh>", f"gpu::{use}", "needs sm_90")

@@ -175,7 +175,5 @@ def test_warpgroups_trade_registers(device):
         ("H100", "*p = gpu::mulwide(1LL, 2LL)", "up to 32 bits"),
     ],
 )
-def test_misuse_does_not_compile(simulator, target, statement, message):
-    nbgpu.set_device(f"sim:{target}")
-    with pytest.raises(nbgpu.CompileError, match=message):
-        nbgpu.compile(f"{HEADER}__global__ void misuse(int* p) {{ {statement}; }}")
+def test_misuse_does_not_compile(assert_refused, target, statement, message):
+    assert_refused(target, HEADER, statement, message)

@@ -160,9 +160,5 @@ def test_arriving_at_ones_own_barrier_publishes_nothing_to_another_block(simulat
         ("H100", "barrier.wait<gpu::Scope::gpu>(0)", "Scope::block or Scope::cluster"),
     ],
 )
-def test_what_the_target_lacks_does_not_compile(simulator, target, call, words):
-    nbgpu.set_device(f"sim:{target}")
-    source = "#include <nbgpu/mbarrier.cuh>\n__shared__ gpu::Mbarrier barrier;\n__global__ void kernel() { CALL; }"
-    nbgpu.compile(source.replace("CALL", ""))
-    with pytest.raises(nbgpu.CompileError, match=words):
-        nbgpu.compile(source.replace("CALL", call))
+def test_what_the_target_lacks_does_not_compile(assert_refused, target, call, words):
+    assert_refused(target, "#include <nbgpu/mbarrier.cuh>\n__shared__ gpu::Mbarrier barrier;", call, words)

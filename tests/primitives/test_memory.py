@@ -187,10 +187,8 @@ def test_the_fences_run(device, kernel_from):
         ("H100", "gpu::async_copy<2, gpu::CacheOperation::global>(p, p)", "for 16 bytes"),
     ],
 )
-def test_misuse_does_not_compile(simulator, target, statement, message):
-    nbgpu.set_device(f"sim:{target}")
-    with pytest.raises(nbgpu.CompileError, match=message):
-        nbgpu.compile(f"{HEADER}__global__ void misuse(int* p) {{ {statement}; }}")
+def test_misuse_does_not_compile(assert_refused, target, statement, message):
+    assert_refused(target, HEADER, statement, message)
 
 
 def test_a_store_of_separately_loaded_elements_stays_one_instruction(simulator):
