@@ -176,6 +176,14 @@ def entry_point(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
     return wrapper
 
 
+def users_depth() -> int:
+    """Returns how many frames above the caller's the user's own code is."""
+    depth, frame = 0, sys._getframe(1)
+    while frame.f_globals.get("__name__", "").startswith(("nbgpu.", "numpy.")) and frame.f_back:
+        depth, frame = depth + 1, frame.f_back
+    return depth
+
+
 def warn(warning: Warning) -> None:
     """Blames the user's call, however deep in the package this one is."""
     warner()(warning)
@@ -183,9 +191,7 @@ def warn(warning: Warning) -> None:
 
 def warner() -> Callable[[Warning], None]:
     """Returns a function that blames the user's current call, even later and from another thread."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "nbgpu":
-        frame = frame.f_back
+    frame = sys._getframe(users_depth())
     scope = frame.f_globals
     place = frame.f_code.co_filename, frame.f_lineno, scope.get("__name__", "<string>")
     registry = scope.setdefault("__warningregistry__", {})

@@ -149,8 +149,12 @@ class CudaBackend:
 
     def synchronize(self, stream: Stream | None = None) -> None:
         with self._gpu.current():
-            self._allocator.collect() if stream is None else self._gpu.collect()
-            self._gpu.wait_for_all() if stream is None else self._gpu.wait(stream)
+            if stream is None:
+                self._allocator.collect()
+                self._gpu.wait_for_all()
+            else:
+                self._gpu.collect()
+                self._gpu.wait(stream)
         if self.attention[0]:
             self._monitor.report()
 

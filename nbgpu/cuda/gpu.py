@@ -103,7 +103,7 @@ class Gpu:
         # The monitor sets these. `while_waiting` says whether it had work; `on_interrupt` takes a test for idleness.
         self.while_waiting: Callable[[], bool] = bool
         self.on_interrupt: Callable[[Callable[[], bool]], object] = bool
-        self.has_news: Callable[[], bool] = bool
+        self.has_fault_or_output: Callable[[], bool] = bool
         self.open_captures = 0  # Our own.
         self.ordered_streams: set[Stream] = set()  # Those that wait for the default stream, as it does for them.
         self._finalizers: dict[int, Finalizer] = {}
@@ -113,7 +113,7 @@ class Gpu:
         self._kept_for_graphs: dict[int, object] = {}
         self._unchecked: dict[str, None] = {}
         self.info = self._describe()
-        # For our own small chores, which must neither wait for the user's work nor join a graph.
+        # For our own small copies, which must neither wait for the user's work nor join a graph.
         self.side_stream = self.enter_and_call(api.cuStreamCreate, api.CUstream_flags.CU_STREAM_NON_BLOCKING)
 
     def attribute(self, name: str) -> int:
@@ -184,12 +184,12 @@ class Gpu:
 
     def wait_for_all(self) -> None:
         self.wait()
-        doomed = [self._idle_garbage.popleft() for _ in range(len(self._idle_garbage))]
+        due = [self._idle_garbage.popleft() for _ in range(len(self._idle_garbage))]
         self.call(api.cuCtxSynchronize)
-        if self.has_news():  # Explaining it may take what is doomed.
-            self._idle_garbage += doomed
+        if self.has_fault_or_output():  # Its report may need the modules and memory that are due for release.
+            self._idle_garbage += due
             return
-        for release, _ in doomed:
+        for release, _ in due:
             release()
 
     def is_capturing(self, stream: Stream) -> bool:
@@ -206,14 +206,14 @@ class Gpu:
 
     def read(self, address: int, size_bytes: int) -> Array:
         content = np.empty(size_bytes, np.uint8)
-        self._do_aside(api.cuMemcpyDtoHAsync, content.ctypes.data, address, size_bytes)
+        self._call_on_side_stream(api.cuMemcpyDtoHAsync, content.ctypes.data, address, size_bytes)
         return content
 
     def write(self, address: int, content: bytes) -> None:
-        self._do_aside(api.cuMemcpyHtoDAsync, address, content, len(content))
+        self._call_on_side_stream(api.cuMemcpyHtoDAsync, address, content, len(content))
 
     def clear(self, address: int, size_bytes: int) -> None:
-        self._do_aside(api.cuMemsetD8Async, address, 0, size_bytes)
+        self._call_on_side_stream(api.cuMemsetD8Async, address, 0, size_bytes)
 
     def keep(self, owners: object, stream: Stream) -> None:
         if self.is_capturing(stream):  # We cannot know when that graph will go.
@@ -229,8 +229,9 @@ class Gpu:
         finalizer = Finalizer(owner, self._garbage.append)
         finalizer.release, self._finalizers[id(finalizer)] = release, finalizer
 
-    def release_when_idle(self, release: Callable[[], object], weight_bytes: int) -> None:
-        self._idle_garbage.append((release, weight_bytes))
+    def release_when_idle(self, owner: object, release: Callable[[], object], weight_bytes: int) -> None:
+        """The same, for what queued work may still use: it also waits until the whole GPU has been idle."""
+        self.release_later(owner, functools.partial(self._idle_garbage.append, (release, weight_bytes)))
 
     def collect(self) -> None:
         if self._kept:
@@ -258,7 +259,7 @@ class Gpu:
         if status:
             raise self.failure(api.CUresult(status), "waiting for the GPU")
 
-    def _do_aside(self, function: Any, *arguments: object) -> None:
+    def _call_on_side_stream(self, function: Any, *arguments: object) -> None:
         self.call(function, *arguments, self.side_stream)
         self.call(api.cuStreamSynchronize, self.side_stream)
 

@@ -1,4 +1,4 @@
-"""Hears of Ctrl-C while the main thread is inside the driver, where Python cannot raise `KeyboardInterrupt`."""
+"""Detects Ctrl-C while the main thread is inside the driver, where Python cannot raise `KeyboardInterrupt`."""
 
 import functools
 import os

@@ -12,16 +12,16 @@ from nbgpu.backend import BoundCall, LaunchShape, Memory, NamesFor, Plan, Record
 from nbgpu.compiler.assembler import Binary
 from nbgpu.compiler.mangling import function_name
 from nbgpu.cuda.gpu import LEGACY_STREAM, NOT_READY, Gpu
-from nbgpu.cuda.modules import ATTRIBUTES_BYTES, Function, LoadedModule, load_rewritten
+from nbgpu.cuda.modules import ATTRIBUTES_BYTES, GpuFunction, LoadedModule, load_rewritten
 from nbgpu.cuda.monitor import Monitor
 from nbgpu.cuda.queues import GpuEvent
 from nbgpu.errors import CompileError, LaunchError
 from nbgpu.guarding.copies import GuardedCopy, assemble_like, survey_of
 from nbgpu.guarding.library import with_our_printf
 from nbgpu.guarding.policy import GuardedPlan, LaunchHistory, Loaded
-from nbgpu.guarding.reports import Log
+from nbgpu.guarding.reports import LaunchLog
 from nbgpu.ptx.guards.layout import FUNCTIONS, STACK_ROOM
-from nbgpu.ptx.guards.survey import Survey
+from nbgpu.ptx.guards.survey import GuardSurvey
 from nbgpu.ptx.program import parse
 
 STACK_BYTES = 2048  # Guards make frames larger, so recursion gets twice the driver's default.
@@ -55,7 +55,7 @@ class GpuImage:
 class GpuLauncher:
     def __init__(self, image: GpuImage, symbol: str, names_for: NamesFor) -> None:
         self._image, self._symbol, self._names_for = image, symbol, names_for
-        self._plain = Function(image.module, symbol)
+        self._plain = GpuFunction(image.module, symbol)
         self._histories: dict[tuple[int, ...], LaunchHistory] = {}
         self._lock = threading.Lock()
 
@@ -72,7 +72,7 @@ class GpuLauncher:
         return GpuPlan(image, self._histories[key], self._plain, shape, check)
 
 
-def _load_copy(image: GpuImage, survey: Survey, names_for: NamesFor, is_repeat: bool) -> Loaded:
+def _load_copy(image: GpuImage, survey: GuardSurvey, names_for: NamesFor, is_repeat: bool) -> Loaded:
     gpu, symbol = image.gpu, survey.kernel.name
     copy = GuardedCopy(survey, is_repeat)
     with gpu.current():
@@ -91,9 +91,9 @@ def _load_copy(image: GpuImage, survey: Survey, names_for: NamesFor, is_repeat: 
             frame_bytes = max(map(int, re.findall(r"(\d+) bytes stack frame", report)), default=0)
             gpu.write(module.variable(STACK_ROOM).address, struct.pack("<q", _stack_room(gpu, frame_bytes)))
     addresses = {name: memory.address for name, memory in borrowed.items()}
-    log = Log(list(copy.layout.sites), RecordLayout(survey.kernel, survey.bounded), addresses, names_for)
+    log = LaunchLog(list(copy.layout.sites), RecordLayout(survey.kernel, survey.bounded), addresses, names_for)
     module.companions.append(log)
-    return Loaded(Function(module, symbol), log, image.monitor.reports.register(log), copy.prints, copy.looks_up)
+    return Loaded(GpuFunction(module, symbol), log, image.monitor.reports.register(log), copy.prints, copy.looks_up)
 
 
 def _stack_room(gpu: Gpu, frame_bytes: int) -> int:
@@ -107,7 +107,7 @@ class PlainPlan(Plan):
     """For `check="never"`."""
 
     def __init__(
-        self, image: GpuImage, symbol: str, plain: Function, bounded: Sequence[int], shape: LaunchShape
+        self, image: GpuImage, symbol: str, plain: GpuFunction, bounded: Sequence[int], shape: LaunchShape
     ) -> None:
         super().__init__(image.binary.program.functions[symbol], bounded, shape, ATTRIBUTES_BYTES)
         self._gpu, self._monitor, self._function = image.gpu, image.monitor, plain
@@ -125,7 +125,7 @@ class PlainPlan(Plan):
             self._start()
             monitor.printing_captures += 1
         else:
-            with monitor.turn(prints=True), self._gpu.current():
+            with monitor.output_lock(prints=True), self._gpu.current():
                 self._start()
                 self._gpu.wait(self.stream[0])
                 monitor.report(self.stream[0])
@@ -140,24 +140,24 @@ class PlainPlan(Plan):
 
 class GpuPlan(GuardedPlan):
     def __init__(
-        self, image: GpuImage, history: LaunchHistory, plain: Function, shape: LaunchShape, check: str
+        self, image: GpuImage, history: LaunchHistory, plain: GpuFunction, shape: LaunchShape, check: str
     ) -> None:
         super().__init__(history, image.monitor.reports, image.monitor.attention, shape, check, ATTRIBUTES_BYTES)
         self._gpu, self._monitor, self._plain = image.gpu, image.monitor, plain
         self._question_count = -1  # The host's, when a launch last ran without asking any.
 
-    def _bind(self, function: Function | None) -> BoundCall:
+    def _bind(self, function: GpuFunction | None) -> BoundCall:
         if function is None:
             self._gpu.note_unchecked(function_name(self._history.survey.kernel.name))
         return (function or self._plain).bind(self, self.settings)
 
-    def _retry(self, function: Function | None) -> None:
+    def _retry(self, function: GpuFunction | None) -> None:
         (function or self._plain).retry(self._call_of(function), self.read(self.record)[0])
 
     def _run(self, copy: Loaded, stream: Stream) -> None:
         gpu, monitor = self._gpu, self._monitor
         question_count = monitor.lookups.question_count
-        with monitor.turn(copy.prints), gpu.current():
+        with monitor.output_lock(copy.prints), gpu.current():
             try:
                 self._start(copy.function)
             except KeyboardInterrupt:  # It came while the driver was still launching.

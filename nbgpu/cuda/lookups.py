@@ -49,7 +49,7 @@ class Lookups:
     def start(self, table: GpuMemory) -> None:
         """A launch that does not wait, or is in another library's graph, needs a thread to answer it."""
         self._table, self._gpu.while_waiting = table, self.answer
-        threading.Thread(target=self._attend, name="nbgpu lookups", daemon=True).start()
+        threading.Thread(target=self._answer_for_ever, name="nbgpu lookups", daemon=True).start()
 
     def refresh(self) -> None:
         """Brings the table up to date. If that cannot be done now, threads ask about what it lacks."""
@@ -86,7 +86,7 @@ class Lookups:
         distance, start, size_bytes = min(distances, default=(NEAR_BYTES, 0, 0))
         return Extent("global", start, size_bytes) if distance < NEAR_BYTES else Extent("nowhere")
 
-    def _attend(self) -> None:
+    def _answer_for_ever(self) -> None:
         nap = LONGEST_NAP_SECONDS
         while True:
             time.sleep(nap := SHORTEST_NAP_SECONDS if self.answer() else min(1.05 * nap, LONGEST_NAP_SECONDS))

@@ -36,7 +36,7 @@ class GpuMemory:
         return GpuMemory(self.address + offset_bytes, size_bytes, self)
 
 
-class Block(weakref.ref[GpuMemory]):
+class DriverBlock(weakref.ref[GpuMemory]):
     """Memory from the driver, and its user. When a small one's user goes, its callback puts it in a free list."""
 
     __slots__ = ("address",)
@@ -49,7 +49,7 @@ class Allocator:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._pool = self._create_pool() if gpu.attribute("MEMORY_POOLS_SUPPORTED") else None
-        self._blocks: dict[int, Block] = {}  # By address.
+        self._blocks: dict[int, DriverBlock] = {}  # By address.
         # By capacity. The negative of one is for the blocks that `_order` has made ready.
         self._free_lists: dict[int, list[Any]] = collections.defaultdict(list)
         self._count = 0  # Of all allocations so far.
@@ -68,7 +68,7 @@ class Allocator:
         except IndexError:  # Another thread was quicker.
             address = 0
         memory = GpuMemory(address or self._from_driver(capacity, size_bytes), size_bytes)
-        block = self._blocks[memory.address] = Block(memory, free_list.append)
+        block = self._blocks[memory.address] = DriverBlock(memory, free_list.append)
         block.address = memory.address
         self._count += 1
         return memory
@@ -118,7 +118,7 @@ class Allocator:
         while isinstance(memory, GpuMemory) and memory.owner is not None:
             memory = memory.owner
         if isinstance(memory, GpuMemory) and (block := self._blocks.get(memory.address)) and block.address:
-            block = self._blocks[memory.address] = Block(memory)
+            block = self._blocks[memory.address] = DriverBlock(memory)
             block.address = 0
             self._release_when_idle(memory, functools.partial(self._free, memory.address), memory.size_bytes)
 
@@ -141,9 +141,8 @@ class Allocator:
         start, size_bytes, pool, is_mapped = (0 if status or value is None else int(value) for status, value in answers)
         if not is_mapped or start in self._blocks or (self._pool is not None and pool == int(self._pool)):
             return None
-        status, mapped, mapped_bytes = api.cuMemGetAddressRange(
-            address
-        )  # Of a reserved range, only parts may be mapped.
+        # Of a reserved range, only parts may be mapped.
+        status, mapped, mapped_bytes = api.cuMemGetAddressRange(address)
         if status or not 0 <= address - int(mapped) < mapped_bytes:
             return range(start, start + size_bytes)
         return range(max(start, int(mapped)), min(start + size_bytes, int(mapped) + mapped_bytes))
@@ -171,7 +170,7 @@ class Allocator:
 
     def _allocate_large(self, size_bytes: int) -> GpuMemory:
         memory = GpuMemory(self._from_driver(size_bytes + GAP_BYTES, size_bytes), size_bytes)
-        block = self._blocks[memory.address] = Block(memory)
+        block = self._blocks[memory.address] = DriverBlock(memory)
         block.address = memory.address
         self._gpu.release_later(memory, functools.partial(self._free_unless_lent, memory.address, block))
         self._count += 1
@@ -225,10 +224,9 @@ class Allocator:
         return np.frombuffer(block, np.uint8)
 
     def _release_when_idle(self, owner: object, release: Callable[[], object], size_bytes: int) -> None:
-        gpu = self._gpu
-        gpu.release_later(owner, functools.partial(gpu.release_when_idle, release, size_bytes + IDLE_WEIGHT_BYTES))
+        self._gpu.release_when_idle(owner, release, size_bytes + IDLE_WEIGHT_BYTES)
 
-    def _free_unless_lent(self, address: int, block: Block) -> None:
+    def _free_unless_lent(self, address: int, block: DriverBlock) -> None:
         if self._blocks.get(address) is block:
             self._free(address)
 

@@ -36,7 +36,7 @@ class LoadedModule:
         self.companions: list[object] = []  # They are kept until its last launch has run.
         own = (item.size_bytes for name, item in binary.program.variables.items() if name not in self._borrowed)
         unload = functools.partial(_unload, handle, self.companions, self._borrowed)
-        gpu.release_later(self, functools.partial(gpu.release_when_idle, unload, MODULE_WEIGHT_BYTES + sum(own)))
+        gpu.release_when_idle(self, unload, MODULE_WEIGHT_BYTES + sum(own))
 
     def variable(self, symbol: str) -> Memory:
         if symbol in self._borrowed:
@@ -83,7 +83,7 @@ def _point_to_borrowed(module: LoadedModule, borrowed: set[str]) -> None:
                 module.gpu.write(place, address.to_bytes(8, "little")[:size_bytes])
 
 
-class Function:
+class GpuFunction:
     def __init__(self, module: LoadedModule, symbol: str) -> None:
         self._module, self._gpu, self._handle = module, module.gpu, module.function(symbol)
         self._offsets = module.binary.program.functions[symbol].parameter_offsets[:-1]
@@ -106,7 +106,7 @@ class Function:
         return launch
 
     def retry(self, launch: BoundCall, shape: LaunchShape) -> None:
-        """After a refusal: the thread may lack the context, or the kernel leave to use so much."""
+        """After a refusal: the thread may lack the context, or the kernel its opt-in to large sizes."""
         with self._gpu.current():
             if shape.shared_mem_bytes > self._shared_limit_bytes and self._allow(
                 "MAX_DYNAMIC_SHARED_SIZE_BYTES", shape.shared_mem_bytes

@@ -1,4 +1,4 @@
-"""Hears from a GPU's guarded and printing kernels, and ends their loops after an interrupt."""
+"""Collects the faults and the output of a GPU's kernels, and ends their loops after an interrupt."""
 
 import atexit
 import contextlib
@@ -49,9 +49,9 @@ class Monitor:
         self._variables = {HOST: GpuMemory(self._words.ctypes.data, self._words.nbytes)}
         self._lock = threading.RLock()
         self._interrupt_count, self._process = 0, os.getpid()
-        gpu.on_interrupt, gpu.has_news = self.stop, lambda: bool(self.attention[0])
+        gpu.on_interrupt, gpu.has_fault_or_output = self.stop, lambda: bool(self.attention[0])
         interrupts.listen(self._stop_soon)
-        LATE_FAULT_CHECKS.append(self._last_call)
+        LATE_FAULT_CHECKS.append(self._raise_late_faults)
         atexit.register(self._report_at_exit)
 
     def variables_of(self, program: Program) -> dict[str, GpuMemory]:
@@ -64,12 +64,12 @@ class Monitor:
                     self.lookups.start(self._variables[name])
         return {name: self._variables[name] for name in names}
 
-    def turn(self, prints: bool) -> contextlib.AbstractContextManager[object]:
+    def output_lock(self, prints: bool) -> contextlib.AbstractContextManager[object]:
         """A launch that prints runs inside this, so that no other thread reads the output while it is being written."""
         return self._lock if prints else NO_LOCK
 
     def report(self, stream: Stream = DEFAULT_STREAM, has_waited: bool = True) -> None:
-        """Prints what kernels have printed, and raises their faults. In a capture that must wait: it would ruin it."""
+        """Prints what kernels have printed, and raises their faults. It does nothing during a graph's capture."""
         gpu = self._gpu
         with gpu.current():
             if gpu.is_capturing(stream) or gpu.may_be_capturing():
@@ -95,7 +95,7 @@ class Monitor:
                 self._halves[OURS] = bool(self.reports.pending)
 
     def note_replay(self) -> None:
-        """A graph that is replayed after an interrupt is not what that was meant for."""
+        """An earlier interrupt must not stop a graph that is replayed after it."""
         self._interrupt_count += 1
         self._words[Host.STOP_IN_GRAPHS] = 0
         self.lookups.refresh()
@@ -157,7 +157,7 @@ class Monitor:
             time.sleep(SECONDS_TO_STOP / 2)
             self._words[Host.STOP_IN_GRAPHS] = 0
 
-    def _last_call(self, patience_seconds: float, is_final: bool = False) -> None:
+    def _raise_late_faults(self, patience_seconds: float, is_final: bool = False) -> None:
         """A launch that is still running after that long is left for a later call to report."""
         number = next(self.reports.numbers)
         has_launched = number - self._idle_number > 1 << SERIAL_SHIFT
@@ -177,7 +177,7 @@ class Monitor:
     def _report_at_exit(self) -> None:
         with contextlib.suppress(DeviceError):  # The context is dead, and has said so.
             try:
-                self._last_call(SECONDS_AT_EXIT, is_final=True)
+                self._raise_late_faults(SECONDS_AT_EXIT, is_final=True)
             except KernelFault as fault:
                 print(f"nbgpu.{type(fault).__name__}: {fault}", file=sys.stderr)
 

@@ -76,15 +76,13 @@ class GpuGraph:
             executable = self._executable = gpu.call(api.cuGraphInstantiate, graph, 0)
             api.cuGraphDestroy(graph)
         self._prints = monitor.printing_captures != printing_captures
-        gpu.release_later(
-            self, lambda: gpu.release_when_idle(lambda: api.cuGraphExecDestroy(executable), GRAPH_WEIGHT_BYTES)
-        )
+        gpu.release_when_idle(self, lambda: api.cuGraphExecDestroy(executable), GRAPH_WEIGHT_BYTES)
 
     def __call__(self, stream: Stream) -> None:
         gpu, monitor = self._gpu, self._monitor
         if monitor.attention[0]:
             monitor.report(stream, has_waited=False)
-        with monitor.turn(self._prints), gpu.current():
+        with monitor.output_lock(self._prints), gpu.current():
             monitor.note_replay()
             gpu.call(api.cuGraphLaunch, self._executable, stream or LEGACY_STREAM)
             if self._prints:

@@ -71,8 +71,7 @@ class GpuTexture:
 
     def _release_at_end(self, destroy: Any, subject: object, weight_bytes: int) -> None:
         """A queued kernel may still read it."""
-        release = functools.partial(self._gpu.release_when_idle, functools.partial(destroy, subject), weight_bytes)
-        self._gpu.release_later(self, release)
+        self._gpu.release_when_idle(self, functools.partial(destroy, subject), weight_bytes)
 
 
 def _format(layout: TexelLayout) -> Any:

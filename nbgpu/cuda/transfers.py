@@ -31,7 +31,7 @@ Job = Callable[[], object]
 Span = tuple[int, int]  # An offset and a count of bytes.
 
 
-class Slot:
+class StagingBuffer:
     """Pinned memory, and a stream that moves it."""
 
     def __init__(self, gpu: Gpu, allocator: Allocator, size_bytes: int) -> None:
@@ -52,49 +52,49 @@ class Slot:
         self._gpu.call(api.cuEventRecord, event, self._queue.handle)
 
 
-class Helper:
+class CopyThread:
     """A thread that is quicker to wake than an executor's."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Job, threading.Lock]] = queue.SimpleQueue()
-        self._turn = threading.Lock()  # The last job's. Whoever takes it first, does the job or calls it off.
+        self._claim = threading.Lock()  # The last job's. Whoever takes it first, does the job or calls it off.
         self._errors: list[Exception] = []
         threading.Thread(target=self._serve, name="nbgpu transfers", daemon=True).start()
 
     def start(self, job: Job) -> None:
-        self._turn = threading.Lock()
-        self._jobs.put((job, self._turn))
+        self._claim = threading.Lock()
+        self._jobs.put((job, self._claim))
 
     def finish(self) -> None:
         """Waits for the job if it has begun. Otherwise it never will."""
-        self._turn.acquire()
-        self._turn = threading.Lock()
+        self._claim.acquire()
+        self._claim = threading.Lock()
         if self._errors:
             raise self._errors.pop()
 
     def _serve(self) -> None:
         while True:
-            job, turn = self._jobs.get()
-            if turn.acquire(blocking=False):
+            job, claim = self._jobs.get()
+            if claim.acquire(blocking=False):
                 try:
                     job()
                 except Exception as error:
                     self._errors.append(error)
-                turn.release()
+                claim.release()
 
 
 class Stager:
     """Each call returns when its copy is complete. The caller has the context, and has waited for earlier work."""
 
     def __init__(self, gpu: Gpu, allocator: Allocator) -> None:
-        self._gpu, self._new_slot = gpu, functools.partial(Slot, gpu, allocator)
+        self._gpu, self._new_slot = gpu, functools.partial(StagingBuffer, gpu, allocator)
         self._most_threads = min(os.cpu_count() or 1, MOST_THREADS)
-        self._helpers: list[Helper] = []
-        self._pairs: list[tuple[Slot, Slot]] = []
+        self._helpers: list[CopyThread] = []
+        self._pairs: list[tuple[StagingBuffer, StagingBuffer]] = []
         self._lock = threading.Lock()
 
     def upload(self, device: int, host: int, size_bytes: int) -> None:
-        def stream(spans: Iterator[Span], slots: tuple[Slot, Slot]) -> None:
+        def stream(spans: Iterator[Span], slots: tuple[StagingBuffer, StagingBuffer]) -> None:
             for turn, (offset, count) in enumerate(spans):
                 (slot := slots[turn % 2]).wait()
                 ctypes.memmove(slot.address, host + offset, count)
@@ -116,11 +116,11 @@ class Stager:
                 whole.wait()
 
     def download(self, host: int, device: int, size_bytes: int) -> None:
-        def empty(slot: Slot, offset: int, count: int) -> None:
+        def empty(slot: StagingBuffer, offset: int, count: int) -> None:
             slot.wait()
             ctypes.memmove(host + offset, slot.address, count)
 
-        def stream(spans: Iterator[Span], slots: tuple[Slot, Slot]) -> None:
+        def stream(spans: Iterator[Span], slots: tuple[StagingBuffer, StagingBuffer]) -> None:
             previous = None
             for turn, (offset, count) in enumerate(spans):
                 (slot := slots[turn % 2]).fetch(device + offset, count)
@@ -150,7 +150,7 @@ class Stager:
                 whole.wait()
 
     @functools.cached_property
-    def _whole(self) -> Slot:
+    def _whole(self) -> StagingBuffer:
         return self._new_slot(LARGEST_SHARED_BYTES)
 
     @functools.cached_property
@@ -168,13 +168,15 @@ class Stager:
 
         self._run([job] * min(len(shares), self._most_threads))
 
-    def _stream(self, stream: Callable[[Iterator[Span], tuple[Slot, Slot]], None], size_bytes: int) -> None:
+    def _stream(
+        self, stream: Callable[[Iterator[Span], tuple[StagingBuffer, StagingBuffer]], None], size_bytes: int
+    ) -> None:
         spans = _spans(size_bytes, CHUNK_BYTES)
         count, unclaimed = min(len(spans) // 2, self._most_threads), iter(spans)
         while len(self._pairs) < count:
             self._pairs.append((self._new_slot(CHUNK_BYTES), self._new_slot(CHUNK_BYTES)))
 
-        def job(slots: tuple[Slot, Slot]) -> None:
+        def job(slots: tuple[StagingBuffer, StagingBuffer]) -> None:
             with self._gpu.current():
                 try:
                     stream(unclaimed, slots)
@@ -187,7 +189,7 @@ class Stager:
 
     def _run(self, jobs: Sequence[Job]) -> None:
         own, *others = jobs
-        self._helpers += [Helper() for _ in others[len(self._helpers) :]]
+        self._helpers += [CopyThread() for _ in others[len(self._helpers) :]]
         try:
             for helper, job in zip(self._helpers, others):
                 helper.start(job)

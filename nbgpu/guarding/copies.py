@@ -12,7 +12,7 @@ from nbgpu.guarding.library import link
 from nbgpu.info import Info
 from nbgpu.ptx.guards.layout import looks_up
 from nbgpu.ptx.guards.rewriter import guard
-from nbgpu.ptx.guards.survey import Survey
+from nbgpu.ptx.guards.survey import GuardSurvey
 from nbgpu.ptx.program import parse
 
 ALWAYS_LAUNCHABLE_REGISTERS = 64
@@ -21,15 +21,15 @@ MOST_REGISTERS = 255
 MAY_WAIT = re.compile(r"\.(volatile|acquire|relaxed)\b|atom\.|%envreg")
 
 
-def survey_of(binary: Binary, symbol: str, bounded: Sequence[int], names_for: NamesFor) -> Survey:
+def survey_of(binary: Binary, symbol: str, bounded: Sequence[int], names_for: NamesFor) -> GuardSurvey:
     waives = names_for(b"").waives
-    return Survey(binary.program, symbol, bounded, lambda site: waives(Site(site.trace, site.ptx_line), "bounds"))
+    return GuardSurvey(binary.program, symbol, bounded, lambda site: waives(Site(site.trace, site.ptx_line), "bounds"))
 
 
 class GuardedCopy:
     """The program, complete but for the addresses of its variables."""
 
-    def __init__(self, survey: Survey, is_repeat: bool) -> None:
+    def __init__(self, survey: GuardSurvey, is_repeat: bool) -> None:
         self.layout = guard(survey, is_repeat)
         self.program = parse(link(self.layout.text, survey.program.target))
         self.looks_up = looks_up(self.layout.text)
@@ -54,8 +54,7 @@ def assemble_like(plain: Binary, symbols: Collection[str], info: Info, text: str
     spills = (resources[symbol].spill_bytes - plain.resources[symbol].spill_bytes for symbol in symbols)
     if max(spills, default=0) <= TOLERABLE_SPILL_BYTES or registers >= ALWAYS_LAUNCHABLE_REGISTERS:
         return output
-    reached = plain.program.functions.keys() & set().union(*map(plain.program.reachable, symbols))
-    if any(MAY_WAIT.search(plain.program.functions[name].text) for name in reached):
+    if any(MAY_WAIT.search(item.text) for symbol in symbols for item in plain.program.functions_reached(symbol)):
         return output
     return assemble(text, info.target(), _register_limit(ALWAYS_LAUNCHABLE_REGISTERS, info))
 

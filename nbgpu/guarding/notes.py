@@ -21,7 +21,7 @@ from nbgpu.faults import (
     ThreadFault,
     unflatten,
 )
-from nbgpu.ptx.guards.layout import BEFORE, PAYLOAD_BITS, THREAD_BITS, VALUE_WORDS, Array, GuardSite, Note
+from nbgpu.ptx.guards.layout import BEFORE, PAYLOAD_BITS, THREAD_BITS, VALUE_WORDS, GuardedArray, GuardSite, Note
 from nbgpu.ptx.tensor_maps import RULES
 
 LOWEST_ADDRESS, NULL_REACH = 1 << 32, 1 << 39
@@ -90,7 +90,7 @@ def _place(site: GuardSite, value: int, memory: LaunchMemory) -> Place:
     return Place(extent, value, site.width, site.element_bytes, roots)
 
 
-def _extent(array: Array, memory: LaunchMemory) -> Extent:
+def _extent(array: GuardedArray, memory: LaunchMemory) -> Extent:
     if array.space == "argument":
         address = int.from_bytes(memory.arguments[array.offset : array.offset + 8], "little")
         before = memory.sizes.get(array.offset + BEFORE, 0)

@@ -13,9 +13,10 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from nbgpu.backend import ALIGNMENT_BYTES, DEFAULT_STREAM, BoundCall, Event, LaunchShape, Plan, RecordLayout, Stream
+from nbgpu.errors import users_depth
 from nbgpu.faults import Dim
-from nbgpu.guarding.reports import Log, Reports, users_depth
-from nbgpu.ptx.guards.survey import Survey
+from nbgpu.guarding.reports import LaunchLog, Reports
+from nbgpu.ptx.guards.survey import GuardSurvey
 
 WAITING_LAUNCHES = 32  # A kernel's first so many launches with new keys wait, and so raise at once.
 MOST_KEYS = 1 << 14
@@ -32,7 +33,7 @@ class Loaded(NamedTuple):
     """A guarded copy on a device."""
 
     function: Any  # What the device's plans bind.
-    log: Log
+    log: LaunchLog
     tag: int  # Its part of each launch's number.
     prints: bool
     looks_up: bool
@@ -41,7 +42,7 @@ class Loaded(NamedTuple):
 class LaunchHistory:
     """What is known of one kernel's launches. Its plans share it."""
 
-    def __init__(self, survey: Survey, load: Callable[[bool], Loaded]) -> None:
+    def __init__(self, survey: GuardSurvey, load: Callable[[bool], Loaded]) -> None:
         """`load` gives the copy for a first launch, or with True for a repeat."""
         self.survey, self._load = survey, load
         self.keys: dict[Dim | None, dict[int, Unproven]] = {}  # For each size of cluster, which no record holds.

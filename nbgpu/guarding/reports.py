@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from nbgpu.backend import NamesFor, RecordLayout
-from nbgpu.errors import Error, KernelFault, KernelWarning, Quote, warn
+from nbgpu.errors import Error, KernelFault, KernelWarning, Quote, users_depth, warn
 from nbgpu.faults import Extent
 from nbgpu.guarding.notes import LaunchMemory, fault_in
 from nbgpu.ptx.guards.layout import SERIAL_SHIFT, GuardSite, Note
@@ -41,7 +41,7 @@ class LoggedLaunch(NamedTuple):
     instruction: int
 
 
-class Log:
+class LaunchLog:
     """The launches of one guarded copy, and what explains its notes. It holds nothing on the device."""
 
     def __init__(
@@ -70,13 +70,13 @@ class Reports:
 
     def __init__(self, extent_around: Callable[[int], Extent]) -> None:
         self._extent_around = extent_around
-        self._logs: weakref.WeakValueDictionary[int, Log] = weakref.WeakValueDictionary()
+        self._logs: weakref.WeakValueDictionary[int, LaunchLog] = weakref.WeakValueDictionary()
         self._indices = itertools.cycle(range(MOST_COPIES))
         self.numbers = itertools.count(1 << SERIAL_SHIFT, 1 << SERIAL_SHIFT)
         self.pending: list[Pending] = []
         self.failures = 0  # Counts the launches that have faulted or been stopped.
 
-    def register(self, log: Log) -> int:
+    def register(self, log: LaunchLog) -> int:
         """Returns what the copy adds to each of `numbers`."""
         self._logs[index := next(self._indices)] = log
         return index << 1
@@ -113,7 +113,7 @@ class Reports:
         first.error.args = ("\n  ".join(lines),)
         raise first.error
 
-    def _find(self, number: int) -> tuple[Log, LoggedLaunch | None]:
+    def _find(self, number: int) -> tuple[LaunchLog, LoggedLaunch | None]:
         log = self._logs[(number >> 1) % MOST_COPIES]
         return log, log.find(number)
 
@@ -161,14 +161,6 @@ class PythonCaller(NamedTuple):
 
     def quotes(self, lead: str) -> list[Quote]:
         return [Quote(lead + self.describe(), "", "", 0)]
-
-
-def users_depth() -> int:
-    """Returns how many frames above the caller's the user's own code is."""
-    depth, frame = 0, sys._getframe(1)
-    while frame.f_globals.get("__name__", "").startswith(("nbgpu.", "numpy.")) and frame.f_back:
-        depth, frame = depth + 1, frame.f_back
-    return depth
 
 
 def _is_inside_package(frame: FrameType | None) -> bool:

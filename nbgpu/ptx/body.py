@@ -28,7 +28,7 @@ MAX_SCOPE_DEPTH = 256
 
 
 def parse_body(text: str, first_line: int, files: dict[int, str], register_parameters: Iterable[Register]) -> Body:
-    parser = _Parser(files)
+    parser = _BodyParser(files)
     parser.scopes[0].registers.update({register.name: register.type for register in register_parameters})
     position, line = 0, first_line
     while True:
@@ -54,7 +54,7 @@ class _Scope:
     symbols: set[str] = dataclasses.field(default_factory=set)
 
 
-class _Parser:
+class _BodyParser:
     """Flattens nested scopes by giving each one's names a suffix."""
 
     def __init__(self, files: dict[int, str]) -> None:

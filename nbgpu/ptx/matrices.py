@@ -4,10 +4,10 @@ import re
 from typing import NamedTuple, TypeVar
 
 from nbgpu.dtypes import Array
-from nbgpu.ptx.syntax import type_bytes
+from nbgpu.ptx.opcode import type_bytes
+from nbgpu.sizes import WARP_SIZE
 
 PIECE_BYTES = 16
-LANES = 32
 NARROW_BITS = {"s4": 4, "u4": 4, "b1": 1}
 WHOLE_WARP_FAMILIES = ("ldmatrix", "stmatrix", "movmatrix", "mma", "wmma")
 Number = TypeVar("Number", int, Array)
@@ -65,12 +65,12 @@ class StoredMatrix(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        return min(self.lines * self.across, LANES)
+        return min(self.lines * self.across, WARP_SIZE)
 
     @property
-    def turns(self) -> range:
-        """The first piece of each turn."""
-        return range(0, self.lines * self.across, LANES)
+    def first_pieces(self) -> range:
+        """A warp takes 32 pieces at a time. These are the first of each such round."""
+        return range(0, self.lines * self.across, WARP_SIZE)
 
     def place(self, piece: Number) -> tuple[Number, Number]:
         """Returns a piece's line, and its first byte in that."""

@@ -24,10 +24,10 @@ Resolve = Callable[[str], Register | Symbol]
 
 def parse_operands(text: str, resolve: Resolve, line: int) -> tuple[Operand, ...]:
     """`resolve` says what a name means where the text stands."""
-    return _Parser(text, resolve, line).sequence("", 0)
+    return _OperandParser(text, resolve, line).sequence("", 0)
 
 
-class _Parser:
+class _OperandParser:
     """Reads operands by recursive descent."""
 
     def __init__(self, text: str, resolve: Resolve, line: int) -> None:

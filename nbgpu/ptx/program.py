@@ -69,6 +69,11 @@ class Function:
         return [*offsets, end]
 
     @functools.cached_property
+    def offset_of(self) -> dict[str, int]:
+        """The same offsets, by the parameters' names."""
+        return {parameter.name: offset for parameter, offset in zip(self.parameters, self.parameter_offsets)}
+
+    @functools.cached_property
     def mentions(self) -> frozenset[str]:
         """Every name in the body, found without parsing it."""
         return frozenset(re.findall(NAME, self.text))
@@ -106,11 +111,10 @@ class Program:
 
     def instruction_count(self, symbol: str) -> int:
         """Counts the instructions of a kernel and of all that it calls."""
-        functions = (self.functions[name] for name in self.reachable(symbol) & self.functions.keys())
-        return sum(len(function.body.instructions) for function in functions)
+        return sum(len(function.body.instructions) for function in self.functions_reached(symbol))
 
     def is_recursive(self, kernel: str) -> bool:
-        reached = self.reachable(kernel) & self.functions.keys()
+        reached = (function.name for function in self.functions_reached(kernel))
         return any(name in self.reachable(callee) for name in reached for callee in self.callees(name))
 
     def callees(self, name: str) -> set[str]:
@@ -119,6 +123,11 @@ class Program:
             *(function.mentions & self.functions.keys()),
             *(self.address_taken if ".callprototype" in function.text else ()),
         }
+
+    def functions_reached(self, entry: str) -> list[Function]:
+        """Returns a function and all that it may call, each once, in the order of the text."""
+        reachable = self.reachable(entry)
+        return list(dict.fromkeys(function for name, function in self.functions.items() if name in reachable))
 
     def reachable(self, entry: str) -> set[str]:
         """Returns the names that a kernel can reach, through calls and through tables of addresses."""
@@ -175,7 +184,7 @@ def parse(original: str) -> Program:
 
 def argument_offsets(kernel: Function, roots: Iterable[Root]) -> frozenset[int]:
     """Returns the offsets, among the packed arguments, of the roots that are loaded from the kernel's parameters."""
-    offsets = dict(zip((parameter.name for parameter in kernel.parameters), kernel.parameter_offsets))
+    offsets = kernel.offset_of
     return frozenset(offsets[root.symbol] + root.offset for root in roots if root.is_loaded and root.symbol in offsets)
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeAlias
 
 from nbgpu.errors import CompileError
 from nbgpu.ptx.opcode import Opcode, decode
-from nbgpu.ptx.opcode import type_bytes as type_bytes
 
 
 def malformed(problem: str, line: int) -> CompileError:
@@ -52,6 +51,7 @@ class Vector(NamedTuple):
 
 Operand: TypeAlias = Register | Symbol | Immediate | Address | Vector
 SINK = Symbol("_")
+FRAME_PREFIX = "__local_depot"  # Of the variable into which the compiler merges a function's local arrays.
 
 
 def registers_in(operand: Operand | None) -> list[str]:
@@ -137,3 +137,7 @@ class Body:
     labels: dict[str, int] = field(default_factory=dict)  # Each gives the index of the instruction after it.
     branch_tables: dict[str, list[str]] = field(default_factory=dict)
     variables: dict[str, Variable] = field(default_factory=dict)
+
+    @property
+    def frame(self) -> Variable | None:
+        return next((item for name, item in self.variables.items() if name.startswith(FRAME_PREFIX)), None)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nbgpu import errors
 from nbgpu.ptx.analysis.provenance import Provenance, Root
 from nbgpu.ptx.program import Function, Program
-from nbgpu.ptx.syntax import Address, Symbol
+from nbgpu.ptx.syntax import FRAME_PREFIX, Address, Symbol
 from nbgpu.sizes import ceil_div
 
 MAP_BYTES = 128
@@ -86,22 +86,20 @@ class MapUse(NamedTuple):
 def use_of(program: Program, kernel: Function, parameter: int, offset: int) -> MapUse:
     """`offset` is the map's within the parameter."""
     symbol, parameters = kernel.parameters[parameter].name, {Root(item.name) for item in kernel.parameters}
-    reachable = program.reachable(kernel.name)
     may_be_written = uses_stack = is_passed_on = False
-    for function in (item for name, item in program.functions.items() if name in reachable):
+    for function in program.functions_reached(kernel.name):
         provenance = Provenance(function.body)
         for instruction in (item for item in function.body.instructions if TENSOR_COPY.match(item.opcode)):
             tensor = next(item for item in instruction.operands if isinstance(item, Address) and item.rest)
             roots = provenance.of(tensor)
             is_another = bool(roots) and roots <= parameters - {Root(symbol)}
             may_be_written |= bool(TENSOR_STORE.match(instruction.opcode)) and not is_another
-            uses_stack |= any(root.symbol.startswith("__local_depot") for root in roots)
+            uses_stack |= any(root.symbol.startswith(FRAME_PREFIX) for root in roots)
             is_passed_on |= function is not kernel
     operands = [operand for instruction in kernel.body.instructions for operand in instruction.operands]
     is_loaded = any(
         isinstance(item, Address) and item.base == Symbol(symbol) and 0 <= item.offset - offset < MAP_BYTES
         for item in operands
     )
-    has_stack = any(name.startswith("__local_depot") for name in kernel.body.variables)
-    is_passed_on_stack = is_passed_on and has_stack and Symbol(symbol) not in operands
+    is_passed_on_stack = is_passed_on and kernel.body.frame is not None and Symbol(symbol) not in operands
     return MapUse(may_be_written, is_loaded and (uses_stack or is_passed_on_stack))

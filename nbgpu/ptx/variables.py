@@ -5,8 +5,9 @@ import math
 import re
 import struct
 
+from nbgpu.ptx.opcode import type_bytes
 from nbgpu.ptx.operands import NAME, parse_operands
-from nbgpu.ptx.syntax import Immediate, Symbol, Variable, malformed, type_bytes
+from nbgpu.ptx.syntax import Immediate, Symbol, Variable, malformed
 
 SPACES = ("global", "const", "shared", "local", "param", "reg")
 QUALIFIER = re.compile(r"\s*\.(?:align\s+(\d{1,9})|attribute\s*\([^)]{0,99}\)|([\w:]+))")

@@ -17,8 +17,9 @@ from nbgpu.compiler.cpp_types import component_of, dtype_of
 from nbgpu.compiler.mangling import demangle
 from nbgpu.dtypes import DType
 from nbgpu.errors import DeviceError, warn
+from nbgpu.ptx.opcode import type_bytes
 from nbgpu.ptx.program import Program
-from nbgpu.ptx.syntax import Variable, type_bytes
+from nbgpu.ptx.syntax import Variable
 from nbgpu.ptx.variables import initial_values
 from nbgpu.runtime.arguments.device_copies import DeviceCopy, holder_of
 from nbgpu.runtime.arguments.elements import pointers_in

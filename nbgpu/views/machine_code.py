@@ -168,8 +168,8 @@ class AssemblyPanes:
 def _ptx(entry: Entry) -> list[AssemblyLine]:
     """Returns the code of a kernel, and of the functions that it calls."""
     program, statements = entry.build.binary.program, []
-    for name in [entry.symbol, *sorted(program.reachable(entry.symbol) & program.functions.keys() - {entry.symbol})]:
-        function, labels = program.functions[name], collections.defaultdict(list)
+    for function in sorted(program.functions_reached(entry.symbol), key=lambda item: (not item.is_kernel, item.name)):
+        name, labels = function.name, collections.defaultdict(list)
         for label, index in function.body.labels.items():
             labels[index].append(label.partition("@")[0])
         if name != entry.symbol:

@@ -16,7 +16,7 @@ from nbgpu.guarding.copies import GuardedCopy, assemble_like, survey_of
 from nbgpu.guarding.library import OUTPUT
 from nbgpu.guarding.output import text_of
 from nbgpu.guarding.policy import GuardedPlan, LaunchHistory, Loaded
-from nbgpu.guarding.reports import Log, Reports
+from nbgpu.guarding.reports import LaunchLog, Reports
 from nbgpu.ptx import relocation
 from nbgpu.ptx.guards.layout import FUNCTIONS, HOST, NOTE_COUNT, NOTE_WORDS, NOTES, Host
 
@@ -61,7 +61,7 @@ class SimulatedGuards:
             RecordLayout(survey.kernel, survey.bounded),
             {name: item.address for name, item in own.items()},
         )
-        log = Log(list(copy.layout.sites), layout, addresses, names_for)
+        log = LaunchLog(list(copy.layout.sites), layout, addresses, names_for)
         launcher = image.launcher(survey.kernel.name, functools.partial(_waiving, names_for))
         return Loaded(launcher, log, self.reports.register(log), copy.prints, False)
 

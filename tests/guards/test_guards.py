@@ -9,7 +9,7 @@ import nbgpu
 from nbgpu.backend import BEFORE
 from nbgpu.compiler.assembler import Binary, assemble
 from nbgpu.guarding.copies import GuardedCopy, assemble_like
-from nbgpu.ptx.guards.survey import Survey
+from nbgpu.ptx.guards.survey import GuardSurvey
 from tests.simulator.corpus import CASES
 from tests.simulator.corpus.bugs import BUGS, GUARDED_BUGS
 from tests.tensor_cores import mma_bugs, test_tma_checks
@@ -99,5 +99,5 @@ def test_a_guarded_copy_assembles_where_an_instruction_refuses_a_limit_on_regist
           : "+d"(x[0]), "+d"(x[1]), "+d"(x[2]), "+d"(x[3]) : "d"(x[4])); }"""
     plain = Binary.of(assemble(nbgpu.compile(source).k.ptx, "sm_90a"))
     (symbol,) = plain.resources
-    text = GuardedCopy(Survey(plain.program, symbol, (0,)), False).program.text
+    text = GuardedCopy(GuardSurvey(plain.program, symbol, (0,)), False).program.text
     assert Binary.of(assemble_like(plain, [symbol], simulator.info, text)).resources[symbol].registers <= 64

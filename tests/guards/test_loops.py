@@ -7,7 +7,7 @@ import pytest
 
 import nbgpu
 from nbgpu.ptx.guards.hoisting import find_loops
-from nbgpu.ptx.guards.survey import Survey
+from nbgpu.ptx.guards.survey import GuardSurvey
 from nbgpu.ptx.program import parse
 
 SOURCE = """extern "C" {
@@ -50,7 +50,7 @@ def module():
 
 @pytest.mark.parametrize("name", ["walk", "wrap", "search", "along", "around"])
 def test_these_loops_lose_all_their_guards(module, name):
-    survey = Survey(parse(module.walk.ptx), name, (0, module[name].entry().function.parameter_offsets[1]))
+    survey = GuardSurvey(parse(module.walk.ptx), name, (0, module[name].entry().function.parameter_offsets[1]))
     guards = survey.guards[survey.kernel]
     loops = list(find_loops(survey.kernel, survey.flows[survey.kernel], guards))
     assert loops and all(loop.hoisted == guards.keys() & set(loop.indices) for loop in loops)

@@ -5,7 +5,7 @@ import pytest
 
 import nbgpu
 from nbgpu.guarding.policy import WAITING_LAUNCHES
-from nbgpu.ptx.guards.survey import Survey
+from nbgpu.ptx.guards.survey import GuardSurvey
 from nbgpu.ptx.program import parse
 
 WARP = {"grid_dim": 1, "block_dim": 32}
@@ -48,7 +48,7 @@ def surveys():
     )
     start = '__constant__ int offset; __noinline__ void leave_if(int yes) { if (yes) asm("exit;"); }\n'
     program = parse(nbgpu.compile(start + "\n".join(kernels), options=["-w"]).k0.ptx)
-    return {body: Survey(program, f"k{k}", (0, 8)) for k, body in enumerate(BODIES)}
+    return {body: GuardSurvey(program, f"k{k}", (0, 8)) for k, body in enumerate(BODIES)}
 
 
 @pytest.mark.parametrize("body", BODIES)

@@ -12,20 +12,10 @@ import ml_dtypes
 import numpy as np
 
 import nbgpu
+from tests.tensor_cores.mma_sweep import FLOATS
 
 RECORD = Path(__file__).with_name("wgmma_record.npz")
-TYPES = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "tf32": np.float32,
-    "f32": np.float32,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-    "s8": np.int8,
-    "u8": np.uint8,
-    "b1": np.uint8,
-    "s32": np.int32,
-}
+TYPES = FLOATS | {"s8": np.int8, "u8": np.uint8, "b1": np.uint8, "s32": np.int32}
 FLOAT_PRODUCTS = [("f32", "f16", "f16"), ("f16", "f16", "f16"), ("f32", "bf16", "bf16"), ("f32", "tf32", "tf32")]
 FLOAT_PRODUCTS += itertools.product(("f32", "f16"), ("e4m3", "e5m2"), ("e4m3", "e5m2"))
 INTEGER_PRODUCTS = [*itertools.product(["s32"], ("s8", "u8"), ("s8", "u8")), ("s32", "b1", "b1")]

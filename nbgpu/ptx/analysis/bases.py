@@ -26,7 +26,7 @@ class Bases:
     def __init__(self, kernel: Function, pointers: Collection[int]) -> None:
         """`pointers` are the offsets of the arguments that point to arrays."""
         self._pointers, self._aliases = pointers, Aliases(kernel.body)
-        self._offsets = {item.name: offset for item, offset in zip(kernel.parameters, kernel.parameter_offsets)}
+        self._offsets = kernel.offset_of
         self._bases: dict[str, Base] = {}
         users: dict[str, list[Instruction]] = collections.defaultdict(list)
         for instruction in kernel.body.instructions:

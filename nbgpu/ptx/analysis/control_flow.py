@@ -21,9 +21,8 @@ class BasicBlock:
     # The branch's targets, and lastly the block that it falls through to.
     successors: list["BasicBlock"] = field(default_factory=list)
     position: int = 0  # In the text.
-    loop: list["BasicBlock"] | None = (
-        None  # For a latch, the empty block through which a loop repeats: the loop's blocks.
-    )
+    # A latch is the empty block through which a loop repeats. Only it has this: the loop's blocks.
+    loop: list["BasicBlock"] | None = None
 
 
 def basic_blocks(body: Body, line: int) -> list[BasicBlock]:

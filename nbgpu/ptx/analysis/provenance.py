@@ -1,10 +1,12 @@
 """Works out which parameter or variable each address comes from."""
 
 import collections
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from nbgpu.ptx.syntax import Address, Body, Immediate, Instruction, Operand, Register, Symbol, Vector
 
+Key = TypeVar("Key")
 STACK_POINTERS = ("%SP", "%SPL")
 # Which of its sources an instruction may take a pointer from.
 CARRIERS = {
@@ -26,6 +28,17 @@ class Root(NamedTuple):
 UNKNOWN = Root("")  # It came from memory, or from a call.
 
 
+def propagate(sets: dict[Key, Any], dependents: Mapping[Key, Sequence[Key]]) -> None:
+    """Adds each key's set to those of its dependents, until nothing changes. Both maps must have defaults."""
+    changed = list(sets)
+    while changed:
+        members = sets[source := changed.pop()]
+        for dependent in dependents[source]:
+            if not members <= sets[dependent]:
+                sets[dependent] |= members
+                changed.append(dependent)
+
+
 def stack_offset(instruction: Instruction) -> int | None:
     """The compiler merges a function's local arrays. Each begins where it adds a number to the stack pointer."""
     match instruction.family, instruction.operands:
@@ -35,7 +48,7 @@ def stack_offset(instruction: Instruction) -> int | None:
 
 
 def stack_arrays(body: Body) -> dict[int, range]:
-    frame = next((item for item in body.variables.values() if item.name.startswith("__local_depot")), None)
+    frame = body.frame
     offsets = {stack_offset(instruction) for instruction in body.instructions} if frame else ()
     starts = sorted(offset for offset in offsets if offset is not None)
     return {start: range(start, end) for start, end in zip(starts, [*starts[1:], frame.size_bytes if frame else 0])}
@@ -71,7 +84,7 @@ class Provenance:
         self._roots: dict[str, set[Root]] = collections.defaultdict(set)
         self.aliases = Aliases(body)
         dependents: dict[str, list[str]] = collections.defaultdict(list)
-        frame = next((name for name in body.variables if name.startswith("__local_depot")), "")
+        frame = body.frame.name if body.frame else ""
         for instruction in body.instructions:
             results = instruction.writes
             if (offset := stack_offset(instruction)) is not None:
@@ -86,13 +99,7 @@ class Provenance:
                         self._roots[results[0]] |= self.of(source)
             elif instruction.family in ("ld", "ldu", "atom", "call", "shfl"):
                 self._note_load(instruction)
-        changed = list(self._roots)
-        while changed:
-            source_name = changed.pop()
-            for dependent in dependents[source_name]:
-                if not self._roots[source_name] <= self._roots[dependent]:
-                    self._roots[dependent] |= self._roots[source_name]
-                    changed.append(dependent)
+        propagate(self._roots, dependents)
 
     def of(self, operand: Operand | None) -> set[Root]:
         match operand:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 
 from nbgpu.ptx.analysis.bases import Bases
 from nbgpu.ptx.analysis.dominators import FlowGraph, callee_of
+from nbgpu.ptx.analysis.provenance import propagate
 from nbgpu.ptx.program import Function
 from nbgpu.ptx.syntax import Address, Instruction, Operand, Symbol, Vector
 
@@ -64,13 +65,7 @@ class Taints:
             dependents[0].append(block)
             for source in self._deciders(controllers):
                 dependents[source].append(block)
-        changed = list(self._taints)
-        while changed:
-            taint = self._taints[source := changed.pop()]
-            for dependent in dependents[source]:
-                if not taint <= self._taints[dependent]:
-                    self._taints[dependent] |= taint
-                    changed.append(dependent)
+        propagate(self._taints, dependents)
 
     def of(self, index: int, registers: Iterable[str]) -> Taint:
         """Returns what decides whether an instruction runs, and what these of its registers then hold."""

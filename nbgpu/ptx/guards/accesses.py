@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from nbgpu.ptx.matrices import LANES, PIECE_BYTES, StoredMatrix, matrix_rows
+from nbgpu.ptx.matrices import PIECE_BYTES, StoredMatrix, matrix_rows
 from nbgpu.ptx.syntax import Address, Immediate, Instruction, Operand, Register, Vector, registers_in
+from nbgpu.sizes import WARP_SIZE
 
 ORDINARY = ("ld", "st", "atom", "red")
 BARRIER_BYTES = 8
@@ -27,8 +28,8 @@ class MemoryOperand(NamedTuple):
     element_bytes: int
     needed: range  # The compiler may load more of a vector than the code asks for.
     unless_zero: Operand | None = None  # A copy of no bytes reads nothing.
-    lanes: int = LANES  # Only so many of a warp's lanes take part.
-    turn: MatrixPieces | None = None
+    lanes: int = WARP_SIZE  # Only so many of a warp's lanes take part.
+    pieces: MatrixPieces | None = None
     to_end: str = ""  # Code that moves the address from the start of a run to its last piece.
 
 
@@ -57,7 +58,7 @@ def memory_operands(instruction: Instruction, used: set[str]) -> list[MemoryOper
             matrix = StoredMatrix.of(instruction.opcode)
             stride = operands[2] if operands[2:] else Immediate(matrix.line_length)
             piece = whole(address, matrix.piece_bytes, matrix.element_bytes)._replace(lanes=matrix.lanes)
-            return [piece._replace(turn=MatrixPieces(matrix, first, stride)) for first in matrix.turns]
+            return [piece._replace(pieces=MatrixPieces(matrix, first, stride)) for first in matrix.first_pieces]
         case name, [address] if "mbarrier." in name:
             return [whole(address, BARRIER_BYTES, BARRIER_BYTES)]
         case "cp.async", [destination, source] if isinstance(size_operand := operands[2], Immediate):

@@ -3,8 +3,8 @@
 import re
 
 from nbgpu.ptx.guards.layout import BEFORE, looks_up
-from nbgpu.ptx.guards.spelling import spell
-from nbgpu.ptx.guards.survey import AccessGuard, Survey
+from nbgpu.ptx.guards.spelling import predicated, spell
+from nbgpu.ptx.guards.survey import AccessGuard, GuardSurvey
 from nbgpu.ptx.program import Function
 from nbgpu.ptx.syntax import Instruction, Symbol, Vector
 
@@ -12,14 +12,14 @@ BOUNDS = "nbgpu_bounds"
 PROTOTYPE = re.compile(r"(\.callprototype\s*(?:\([^)]*\))?\s*_\s*)(?:\(([^)]*)\))?")
 
 
-class Bounds:
+class BoundsPassing:
     """The registers that hold a launch's number and its arrays. Callees get theirs in a last parameter.
 
     A first one would move the callee's own arguments to R12 and up. The assembler of CUDA 13.0 stages a divergent
     shuffle's operands there, and overwrites its mask.
     """
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: GuardSurvey) -> None:
         self._survey, self._looks_up = survey, False
         callees = (function for function in survey.functions if function is not survey.kernel)
         guards = (group for function in callees for group in survey.guards[function].values())
@@ -56,8 +56,8 @@ class Bounds:
         stores = "".join(
             f"st.param.b64 [nbgpu_passed+{8 * index}], {name};\n" for index, name in enumerate(self._passed)
         )
-        guard = f"@{spell(instruction.guard)} " if instruction.guard else ""
-        return f"{{ {self._parameter('nbgpu_passed')};\n{stores}{guard}{instruction.opcode} {', '.join(operands)}; }}"
+        call = f"{predicated(instruction.guard)}{instruction.opcode} {', '.join(operands)};"
+        return f"{{ {self._parameter('nbgpu_passed')};\n{stores}{call} }}"
 
     def _parameter(self, name: str) -> str:
         return f".param .align 8 .b8 {name}[{8 * len(self._passed)}]"

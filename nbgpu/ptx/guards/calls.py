@@ -3,20 +3,20 @@
 import re
 
 from nbgpu.ptx.analysis.dominators import callee_of
-from nbgpu.ptx.guards.bounds import Bounds
+from nbgpu.ptx.guards.bounds import BoundsPassing
 from nbgpu.ptx.guards.layout import (
     BAD_STRING,
     FUNCTIONS,
     PRINTF,
     PRINTF_BYTES,
     STACK_ROOM,
-    Array,
+    GuardedArray,
     GuardSite,
 )
 from nbgpu.ptx.guards.notes import Notes
 from nbgpu.ptx.guards.origins import arguments_of, stored_arguments
-from nbgpu.ptx.guards.spelling import call, spell
-from nbgpu.ptx.guards.survey import Survey
+from nbgpu.ptx.guards.spelling import call, predicated, spell
+from nbgpu.ptx.guards.survey import GuardSurvey
 from nbgpu.ptx.program import Function
 from nbgpu.ptx.syntax import Address, Immediate, Instruction, Operand, Symbol
 from nbgpu.ptx.variables import initial_values
@@ -27,7 +27,7 @@ PRINTS_STRING = re.compile(r"%[^%a-gi-km-yA-KM-Z]*[jt]?s")
 class Calls:
     """Rewrites the calls of one function."""
 
-    def __init__(self, survey: Survey, function: Function, bounds: Bounds, notes: Notes) -> None:
+    def __init__(self, survey: GuardSurvey, function: Function, bounds: BoundsPassing, notes: Notes) -> None:
         self._survey, self._function, self._bounds, self._notes = survey, function, bounds, notes
         self._stored = stored_arguments(function)
         self._kept = {  # The arguments that guards look at, with the registers that hold them meanwhile.
@@ -45,8 +45,8 @@ class Calls:
                 return "", f"mov.b64 {self._kept[name]}, {spell(value)};"
             case "mov", (result, Symbol(name)) if name in program.address_taken:
                 # A pointer always holds the plain function's address, so that both copies can use what either stored.
-                guard = f"@{spell(instruction.guard)} " if instruction.guard else ""
-                return "", f"{guard}ld.global.u64 {spell(result)}, {self._plain_address(name)};"
+                load = f"ld.global.u64 {spell(result)}, {self._plain_address(name)};"
+                return "", predicated(instruction.guard) + load
             case "call", _:
                 return self._call(instruction, text)
         return "", text
@@ -107,10 +107,10 @@ class Calls:
     def _argument(self, instruction: Instruction, number: int) -> Operand | None:
         return next((value for _, value in self._stored[arguments_of(instruction)[number]]), None)
 
-    def _arrays(self, instruction: Instruction, number: int) -> tuple[list[Array], bool]:
+    def _arrays(self, instruction: Instruction, number: int) -> tuple[list[GuardedArray], bool]:
         return self._survey.origins.arrays(self._function, self._argument(instruction, number))
 
-    def _text_of(self, array: Array) -> str | None:
+    def _text_of(self, array: GuardedArray) -> str | None:
         variable = self._survey.program.variables.get(array.symbol)
         if not variable or not is_literal(variable.name):
             return None

@@ -1,13 +1,13 @@
 """The PTX that checks one access exactly, and says what is wrong with it."""
 
 from nbgpu.ptx.guards.accesses import MatrixPieces, MemoryOperand
-from nbgpu.ptx.guards.layout import FIND, Array, GuardSite
+from nbgpu.ptx.guards.layout import FIND, GuardedArray, GuardSite
 from nbgpu.ptx.guards.notes import Notes
 from nbgpu.ptx.guards.origins import SPACE_OF
 from nbgpu.ptx.guards.spelling import call, load_address, spell
 from nbgpu.ptx.guards.survey import AccessGuard, IndexGuard
-from nbgpu.ptx.matrices import LANES
 from nbgpu.ptx.syntax import Register, Symbol
+from nbgpu.sizes import WARP_SIZE
 
 REMEMBERED_RANGES = 3
 LOOKUP_REGISTERS = f".reg .b64 %g_from<{REMEMBERED_RANGES}>, %g_span<{REMEMBERED_RANGES}>;\n" + "".join(
@@ -22,7 +22,7 @@ cvt.sat.u32.u64 %g_low, %g_limit; mov.u32 %g_word, %cluster_nctarank; setp.lt.u3
 """
 
 
-def offset_in(array: Array, space: str) -> str:
+def offset_in(array: GuardedArray, space: str) -> str:
     """Leaves in `%g_offset` how far `%g_address` is from the array's start. An empty `space` is the generic one."""
     if array.space == "argument":
         return f"sub.s64 %g_offset, %g_address, %g_start_{array.offset};\n"
@@ -32,7 +32,7 @@ def offset_in(array: Array, space: str) -> str:
     return f"{code}sub.s64 %g_offset, %g_address, %g_start;\n"
 
 
-def limit_in(array: Array, reach: int) -> str:
+def limit_in(array: GuardedArray, reach: int) -> str:
     """Leaves in `%g_limit` the first offset from which `reach` bytes would overrun. It may be negative."""
     if array.space == "argument":
         return f"sub.s64 %g_limit, %g_size_{array.offset}, {reach - 1};\n"
@@ -56,7 +56,7 @@ class Checks:
         """A program that `maps_shared` may reach the shared memory of other blocks."""
         self._notes, self._maps_shared = notes, maps_shared
 
-    def crosses_blocks(self, array: Array) -> bool:
+    def crosses_blocks(self, array: GuardedArray) -> bool:
         return self._maps_shared and SPACE_OF.get(array.space, array.space) == "shared"
 
     def access(self, access: AccessGuard) -> str:
@@ -73,7 +73,7 @@ class Checks:
     def _pass_if_good(self, access: AccessGuard, done: str) -> str:
         """Jumps to `done` if the access is good. Otherwise `%g_ok` says whether it is aligned."""
         memory = access.memory
-        code = [_unless_idle(memory, done), _locate(memory)]
+        code = [_pass_if_inactive(memory, done), _locate(memory)]
         code.append(f"cvt.u32.u64 %g_low, %g_address; and.b32 %g_low, %g_low, {memory.width - 1};\n")
         code.append("setp.eq.u32 %g_ok, %g_low, 0;\n")
         for array in access.arrays:
@@ -97,11 +97,11 @@ class Checks:
 
     def in_shared(self, access: AccessGuard) -> str:
         """For a generic address that may lead nowhere else."""
-        done, site = self._notes.label(), access.site._replace(array=Array("shared"))
+        done, site = self._notes.label(), access.site._replace(array=GuardedArray("shared"))
         test = f"{load_address(access.memory.address, '')}isspacep.shared %g_test, %g_address;"
-        return f"{_unless_idle(access.memory, done)}{self._notes.unless(test, site)}{done}:\n"
+        return f"{_pass_if_inactive(access.memory, done)}{self._notes.unless(test, site)}{done}:\n"
 
-    def _offset_in(self, array: Array, memory: MemoryOperand) -> str:
+    def _offset_in(self, array: GuardedArray, memory: MemoryOperand) -> str:
         return offset_in(array, memory.space) + IN_ANY_BLOCK_OF_THE_CLUSTER * self.crosses_blocks(array)
 
     def _blame(self, access: AccessGuard) -> str:
@@ -125,13 +125,15 @@ class Checks:
     def _blame_address(self, memory: MemoryOperand, site: GuardSite) -> str:
         code = self._notes.pick(site)
         for space in () if memory.space == "global" else ("shared", "local"):
-            code += f"isspacep.{space} %g_test, %g_best; @%g_test {self._notes.pick(site._replace(array=Array(space)))}"
+            pick = self._notes.pick(site._replace(array=GuardedArray(space)))
+            code += f"isspacep.{space} %g_test, %g_best; @%g_test {pick}"
         return code + self._notes.fail(None, "%g_best")
 
 
-def _unless_idle(memory: MemoryOperand, done: str) -> str:
+def _pass_if_inactive(memory: MemoryOperand, done: str) -> str:
+    """Jumps to `done` if this lane takes no part in the access."""
     code = f"mov.u32 %g_low, %laneid; setp.ge.u32 %g_test, %g_low, {memory.lanes}; @%g_test bra {done};\n"
-    code *= memory.lanes < LANES
+    code *= memory.lanes < WARP_SIZE
     match memory.unless_zero:
         case Register(_, "pred") as ignores:
             return f"{code}@{spell(ignores)} bra {done};\n"
@@ -141,19 +143,19 @@ def _unless_idle(memory: MemoryOperand, done: str) -> str:
 
 
 def _locate(memory: MemoryOperand) -> str:
-    return load_address(memory.address, memory.space) + (_to_piece(memory.turn) if memory.turn else memory.to_end)
+    return load_address(memory.address, memory.space) + (_to_piece(memory.pieces) if memory.pieces else memory.to_end)
 
 
-def _to_piece(turn: MatrixPieces) -> str:
+def _to_piece(pieces: MatrixPieces) -> str:
     """Moves the address from the start of a matrix to this lane's piece, as `StoredMatrix.place` says."""
-    matrix = turn.matrix
+    matrix = pieces.matrix
     return f"""{{ .reg .b32 %g_piece, %g_line, %g_byte;
-        mov.u32 %g_piece, %laneid; add.u32 %g_piece, %g_piece, {turn.first_piece};
+        mov.u32 %g_piece, %laneid; add.u32 %g_piece, %g_piece, {pieces.first_piece};
         div.u32 %g_line, %g_piece, {matrix.band * matrix.across}; rem.u32 %g_byte, %g_piece, {matrix.band};
         mad.lo.u32 %g_line, %g_line, {matrix.band}, %g_byte;
         div.u32 %g_byte, %g_piece, {matrix.band}; rem.u32 %g_byte, %g_byte, {matrix.across};
         mad.wide.u32 %g_address, %g_byte, {matrix.piece_bytes}, %g_address;
-        mul.lo.u32 %g_line, %g_line, {matrix.bits}; mul.wide.u32 %g_offset, %g_line, {spell(turn.stride)};
+        mul.lo.u32 %g_line, %g_line, {matrix.bits}; mul.wide.u32 %g_offset, %g_line, {spell(pieces.stride)};
         shr.u64 %g_offset, %g_offset, 3; add.s64 %g_address, %g_address, %g_offset; }}
     """
 

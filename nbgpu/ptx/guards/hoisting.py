@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from nbgpu.ptx.analysis.dominators import FlowGraph, branch_targets
 from nbgpu.ptx.guards.accesses import ORDINARY
-from nbgpu.ptx.guards.merging import SimpleAccess, Span, aligned, member_at, span_test, spans_of
+from nbgpu.ptx.guards.merging import SimpleAccess, Span, aligned, simple_access_at, span_test, spans_of
 from nbgpu.ptx.guards.spelling import load_address, spell
 from nbgpu.ptx.guards.survey import Guards
 from nbgpu.ptx.indices import OPCODE, IndexCheck
@@ -68,7 +68,9 @@ def find_loops(function: Function, flow: FlowGraph, guards: Guards) -> Iterator[
         )
         if indices and is_simple and (text := _text_of(function, indices)):
             terms = _Terms(body.instructions, flow, indices)
-            members = [item for index in indices if (item := member_at(body, guards, index)) and terms.is_strided(item)]
+            members = [
+                item for index in indices if (item := simple_access_at(body, guards, index)) and terms.is_strided(item)
+            ]
             groups = terms.group(members)[:MOST_SPANS]
             checks = [index for index in indices if index in guards and terms.axes_at(index)][:MOST_SPANS]
             if hoisted := {*checks, *(member.position for _, group in groups for member in group)}:

@@ -36,7 +36,7 @@ class Note(enum.IntEnum):
     LATER = VALUE + VALUE_WORDS  # A launch that faulted while another owned the note.
     STOPPED = enum.auto()  # A launch whose loops were ended.
     WATCHED = enum.auto()  # A launch that has been seen in a long loop.
-    NEXT_LOOK = enum.auto()  # When it next reads the host's words.
+    NEXT_HOST_READ = enum.auto()  # When it next reads the host's words.
     ALERT = enum.auto()  # In the first note only: some launch was stopped, so the others look at once.
     DETAILS = enum.auto()  # Up to 16 more values: a bad index's indices, and then the shape.
 
@@ -54,7 +54,7 @@ class Host(enum.IntEnum):
     SIZE = 5
 
 
-class Array(NamedTuple):
+class GuardedArray(NamedTuple):
     """What an address may point into."""
 
     space: str  # global, const, shared, local or param; "argument" for a buffer; "dynamic" for `extern __shared__`.
@@ -69,7 +69,7 @@ class GuardSite(NamedTuple):
     trace: tuple[SourceLine, ...]
     ptx_line: int
     kind: str  # reads, writes or updates; or assert, trap, call, stack or format; or one of TMA's rules.
-    array: Array | None = None
+    array: GuardedArray | None = None
     width: int = 0
     element_bytes: int = 0
     ends_run: bool = False  # The access is the last of a run whose first was inside.

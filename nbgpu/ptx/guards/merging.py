@@ -10,7 +10,7 @@ from typing import NamedTuple
 from nbgpu.ptx.analysis.dominators import FlowGraph
 from nbgpu.ptx.guards.accesses import ORDINARY
 from nbgpu.ptx.guards.checks import Checks, below_limit, limit_in, offset_in
-from nbgpu.ptx.guards.layout import Array
+from nbgpu.ptx.guards.layout import GuardedArray
 from nbgpu.ptx.guards.notes import Notes
 from nbgpu.ptx.guards.spelling import is_narrow, load_address, opposite, spell
 from nbgpu.ptx.guards.survey import AccessGuard, Guards, IndexGuard
@@ -34,11 +34,11 @@ class Span(NamedTuple):
     needed: range  # From that address.
     width: int
     space: str
-    array: Array
+    array: GuardedArray
     guard: Register | None
 
 
-def member_at(body: Body, guards: Guards, index: int) -> SimpleAccess | None:
+def simple_access_at(body: Body, guards: Guards, index: int) -> SimpleAccess | None:
     """Returns the instruction's access, if it is an ordinary one to a single array."""
     instruction = body.instructions[index]
     match guards.get(index):
@@ -54,7 +54,7 @@ def batches(body: Body, flow: FlowGraph, guards: Guards, indices: range) -> Iter
     batch: list[SimpleAccess] = []
     written: set[str] = set()
     for index in indices:
-        instruction, member = body.instructions[index], member_at(body, guards, index)
+        instruction, member = body.instructions[index], simple_access_at(body, guards, index)
         is_passive = member or _is_passive(body, guards, index)
         if batch and not (is_passive and flow.block_of[index] == flow.block_of[batch[0].position]):
             yield batch

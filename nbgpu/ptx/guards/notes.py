@@ -23,7 +23,7 @@ from nbgpu.ptx.indices import MOST_AXES
 
 REPORT, FAIL, STOP, QUIT = "nbgpu_report", "$nbgpu_fail", "$nbgpu_stop", "$nbgpu_quit"
 PASSES_BEFORE_POLLING, PASSES_BETWEEN_POLLS = 64, 1024
-NANOSECONDS_BETWEEN_LOOKS = 50_000_000  # Host memory is slow to read, so a launch that ends sooner never does.
+NANOSECONDS_BETWEEN_HOST_READS = 50_000_000  # Host memory is slow to read, so a launch that ends sooner never does.
 NANOSECONDS_AFTER_FAULT = 1_000_000_000  # Threads that wait for one that faulted would wait for ever.
 
 REGISTERS = f"""
@@ -41,7 +41,7 @@ IS_INTERRUPTED = (
 )
 ALERT = f"[{NOTES}+{8 * Note.ALERT}]"
 LEAVE_LOOPS = "mov.pred %g_is_finishing, 1; mov.pred %g_is_stopped, 1;"
-CALL_HOST = f"mov.u32 %g_low, 1; st.volatile.global.u32 [{HOST}+{8 * Host.ATTENTION}], %g_low;\n"
+SET_ATTENTION = f"mov.u32 %g_low, 1; st.volatile.global.u32 [{HOST}+{8 * Host.ATTENTION}], %g_low;\n"
 
 
 def _at(word: int) -> str:
@@ -86,7 +86,7 @@ def _report(details: int = 0) -> str:
         atom.global.max.u64 %g_start, {_at(Note.THREAD)}, %g_best; setp.ge.u64 %g_test, %g_start, %g_best;
         @%g_test bra $g_done;
         {stores}
-        {CALL_HOST}
+        {SET_ATTENTION}
         $g_done: }}
     """
 
@@ -130,10 +130,10 @@ class Notes:
     def poll(self, passes: int = 1) -> str:
         """Goes in a loop, and counts as that many passes. It ends the thread after an interrupt or an old fault."""
         done, wait, stop = self.label(), self.label(), self.label() if self.must_finish else STOP
-        finish = f"bra {done}; {stop}: {NOTE_STOP}{CALL_HOST} {LEAVE_LOOPS}" if self.must_finish else ""
+        finish = f"bra {done}; {stop}: {NOTE_STOP}{SET_ATTENTION} {LEAVE_LOOPS}" if self.must_finish else ""
         return f"""sub.s32 %g_turns, %g_turns, {passes}; setp.gt.s32 %g_test, %g_turns, 0; @%g_test bra {done};
             mov.u32 %g_turns, {PASSES_BETWEEN_POLLS}; {FIND_NOTE} mov.u64 %g_start, %globaltimer;
-            ld.volatile.global.u64 %g_limit, {_at(Note.NEXT_LOOK)}; setp.lt.u64 %g_test, %g_start, %g_limit;
+            ld.volatile.global.u64 %g_limit, {_at(Note.NEXT_HOST_READ)}; setp.lt.u64 %g_test, %g_start, %g_limit;
             @%g_test bra {done};
             ld.volatile.global.u64 %g_limit, {_at(Note.WATCHED)}; setp.ne.u64 %g_test, %g_limit, %g_launch;
             ld.volatile.global.u64 %g_limit, {ALERT}; setp.eq.and.u64 %g_test, %g_limit, 0, %g_test;
@@ -141,9 +141,9 @@ class Notes:
             {IS_INTERRUPTED} ld.volatile.global.v2.u64 {{%g_offset, %g_limit}}, {_at(Note.LAUNCH)};
             sub.u64 %g_limit, %g_limit, 1; setp.lt.u64 %g_ok, %g_limit, %g_start;
             setp.eq.and.u64 %g_ok, %g_offset, %g_launch, %g_ok; or.pred %g_test, %g_test, %g_ok; @%g_test bra {stop};
-            {wait}: add.u64 %g_start, %g_start, {NANOSECONDS_BETWEEN_LOOKS};
+            {wait}: add.u64 %g_start, %g_start, {NANOSECONDS_BETWEEN_HOST_READS};
             st.volatile.global.u64 {_at(Note.WATCHED)}, %g_launch;
-            st.volatile.global.u64 {_at(Note.NEXT_LOOK)}, %g_start;
+            st.volatile.global.u64 {_at(Note.NEXT_HOST_READ)}, %g_start;
             {finish}{done}:
         """
 
@@ -174,7 +174,7 @@ class Notes:
 
     def ending(self, body: str) -> str:
         """Returns the labels that a function's `body` jumps to."""
-        stop = f"{STOP}: {NOTE_STOP}{CALL_HOST} exit;\n" * (STOP in body)
+        stop = f"{STOP}: {NOTE_STOP}{SET_ATTENTION} exit;\n" * (STOP in body)
         counts = sorted({int(count) for count in re.findall(rf"{re.escape(FAIL)}(\d+)", body)})
         fail = "exit;\n".join(f"{FAIL}{count}: {_report(count)}" for count in counts)
         return f"\nret;\n{stop}{fail}{QUIT}: exit;\n"

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from nbgpu.ptx.analysis.bases import Bases
 from nbgpu.ptx.analysis.dominators import callee_of
 from nbgpu.ptx.analysis.provenance import STACK_POINTERS, UNKNOWN, Provenance, Root, stack_arrays
-from nbgpu.ptx.guards.layout import Array
+from nbgpu.ptx.guards.layout import GuardedArray
 from nbgpu.ptx.program import Function, Program
 from nbgpu.ptx.syntax import Address, Instruction, Operand, Symbol, Vector
 
@@ -20,7 +20,7 @@ class Origins:
         """`bounded` has the offsets of the arguments whose sizes the launch gives."""
         self._program, self._kernel, self._bounded = program, kernel, bounded
         self.bases = Bases(kernel, bounded)
-        self._offsets = {item.name: offset for item, offset in zip(kernel.parameters, kernel.parameter_offsets)}
+        self._offsets = kernel.offset_of
         self.provenance = {function: Provenance(function.body) for function in functions}
         self.variables = {  # Those that each function can name.
             item: program.variables | {each.name: each for each in item.parameters} | item.body.variables
@@ -33,7 +33,7 @@ class Origins:
         for function in functions:
             self._note_calls(function)
 
-    def arrays(self, function: Function, pointer: Operand | None, space: str = "") -> tuple[list[Array], bool]:
+    def arrays(self, function: Function, pointer: Operand | None, space: str = "") -> tuple[list[GuardedArray], bool]:
         """Returns the candidates in a space, or in any, and whether the pointer may also be anywhere else."""
         arrays = self._candidates(function, pointer, set())
         known = [array for array in arrays if array and space in ("", SPACE_OF.get(array.space, array.space))]
@@ -56,18 +56,18 @@ class Origins:
                     for offset, value in stored[argument]:
                         self._passed[Root(parameter.name, offset, is_loaded=True)].append((function, value))
 
-    def _candidates(self, owner: Function, pointer: Operand | None, seen: set[Root]) -> set[Array | None]:
+    def _candidates(self, owner: Function, pointer: Operand | None, seen: set[Root]) -> set[GuardedArray | None]:
         """Once some parameter is `seen`, the pointer is a caller's, whose own variables the callee cannot name."""
         roots = self.provenance[owner].of(pointer)
         if owner is self._kernel and self.bases.is_sure(pointer):  # Then whatever else it is made of is a number.
             roots = {root for root in roots if root != UNKNOWN and (not root.is_loaded or self._argument(root))}
         return {array for root in roots or [UNKNOWN] for array in self._array(owner, root, seen)}
 
-    def _argument(self, root: Root) -> Array | None:
+    def _argument(self, root: Root) -> GuardedArray | None:
         offset = self._offsets[root.symbol] + root.offset if root.symbol in self._offsets else None
-        return Array("argument", offset=offset) if offset is not None and offset in self._bounded else None
+        return GuardedArray("argument", offset=offset) if offset is not None and offset in self._bounded else None
 
-    def _array(self, owner: Function, root: Root, seen: set[Root]) -> set[Array | None]:
+    def _array(self, owner: Function, root: Root, seen: set[Root]) -> set[GuardedArray | None]:
         if root.is_loaded and root.symbol in self._offsets:
             return {self._argument(root)}
         if root in seen:
@@ -80,9 +80,9 @@ class Origins:
         if root.is_loaded or variable is None:
             return {None}
         if root.is_part and (span := self._stack_arrays[owner].get(root.offset)):
-            return {Array("local", STACK_POINTERS[1], span.start, len(span))}
+            return {GuardedArray("local", STACK_POINTERS[1], span.start, len(span))}
         space = "dynamic" if variable.is_external and variable.space == "shared" else variable.space
-        return {Array(space, variable.name, 0, variable.size_bytes)}
+        return {GuardedArray(space, variable.name, 0, variable.size_bytes)}
 
 
 def arguments_of(call: Instruction) -> list[str]:

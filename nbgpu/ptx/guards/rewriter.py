@@ -5,7 +5,7 @@ import re
 
 from nbgpu.ptx import indices
 from nbgpu.ptx.analysis.dominators import branch_targets
-from nbgpu.ptx.guards.bounds import Bounds
+from nbgpu.ptx.guards.bounds import BoundsPassing
 from nbgpu.ptx.guards.bulk import Rule
 from nbgpu.ptx.guards.calls import Calls, is_literal
 from nbgpu.ptx.guards.checks import LOOKUP_REGISTERS, Checks
@@ -14,7 +14,7 @@ from nbgpu.ptx.guards.layout import FIND, FUNCTIONS, STACK_ROOM, Guarded
 from nbgpu.ptx.guards.merging import batches, merged_guard, postponed_checks
 from nbgpu.ptx.guards.notes import PASSES_BEFORE_POLLING, Notes
 from nbgpu.ptx.guards.spelling import opposite, spell
-from nbgpu.ptx.guards.survey import Guards, IndexGuard, Survey
+from nbgpu.ptx.guards.survey import Guards, GuardSurvey, IndexGuard
 from nbgpu.ptx.matrices import WHOLE_WARP_FAMILIES
 from nbgpu.ptx.opcode import Effect
 from nbgpu.ptx.program import Function
@@ -25,13 +25,13 @@ OLDEST_VERSION = (8, 1)  # It lets the parameters pass 4 KB.
 ANNOTATIONS = re.compile(r'^[ \t]*\.loc\s.*$|\.pragma\s+"used_bytes_mask[^;]*;', re.MULTILINE)
 
 
-def guard(survey: Survey, is_repeat: bool = False) -> Guarded:
+def guard(survey: GuardSurvey, is_repeat: bool = False) -> Guarded:
     """Returns the guarded copy. With `is_repeat`, for a launch like a clean one, it lacks the repeatable guards."""
     program, kernel = survey.program, survey.kernel
     variables = [item for name, item in program.variables.items() if name in survey.reachable]
     # Variables stay where they are, since pointers to them may be stored anywhere.
     borrowed = [item.name for item in variables if item.space in ("global", "const") and not _is_copyable(item)]
-    guarded, bounds = Guarded(borrowed=borrowed, is_recursive=survey.is_recursive), Bounds(survey)
+    guarded, bounds = Guarded(borrowed=borrowed, is_recursive=survey.is_recursive), BoundsPassing(survey)
     notes = Notes(guarded, must_finish=survey.must_finish)
     lines = [".version {}.{}".format(*max(program.version, OLDEST_VERSION)), f".target {program.target}"]
     lines += [".address_size 64", notes.declarations()]
@@ -50,7 +50,7 @@ def guard(survey: Survey, is_repeat: bool = False) -> Guarded:
     return guarded
 
 
-def _with_shared_aligned(text: str, survey: Survey, variables: list[Variable]) -> str:
+def _with_shared_aligned(text: str, survey: GuardSurvey, variables: list[Variable]) -> str:
     """Declares shared arrays aligned for wide loads, if that moves none of them.
 
     The assembler assumes so by itself, but only for an array whose address no guard looks at.
@@ -74,7 +74,9 @@ def _declaration(variable: Variable, is_borrowed: bool) -> str:
 class _Rewriter:
     """Adds its guards to one function."""
 
-    def __init__(self, survey: Survey, function: Function, guards: Guards, bounds: Bounds, notes: Notes) -> None:
+    def __init__(
+        self, survey: GuardSurvey, function: Function, guards: Guards, bounds: BoundsPassing, notes: Notes
+    ) -> None:
         self._survey, self._function, self._guards = survey, function, guards
         self._bounds, self._notes = bounds, notes
         self._instructions, self._flow = function.body.instructions, survey.flows[function]

@@ -19,6 +19,11 @@ def spell(operand: Operand | None) -> str:
     return "0"
 
 
+def predicated(guard: Register | None) -> str:
+    """Returns what goes before an instruction that has this guard."""
+    return f"@{spell(guard)} " if guard else ""
+
+
 def opposite(predicate: Register) -> str:
     return spell(predicate._replace(negated=not predicate.negated))
 

@@ -14,7 +14,7 @@ from nbgpu.ptx.analysis.dominators import FlowGraph, aborts
 from nbgpu.ptx.analysis.taint import UNKNOWN, Taints
 from nbgpu.ptx.guards.accesses import MemoryOperand, memory_operands
 from nbgpu.ptx.guards.bulk import Rule, bulk_steps
-from nbgpu.ptx.guards.layout import Array, GuardSite
+from nbgpu.ptx.guards.layout import GuardedArray, GuardSite
 from nbgpu.ptx.guards.origins import Origins
 from nbgpu.ptx.indices import IndexCheck, verb_of
 from nbgpu.ptx.program import Function, Program, argument_offsets
@@ -25,7 +25,7 @@ class AccessGuard(NamedTuple):
     """The guard of one memory operand. If it `may_be_elsewhere`, the address is also looked up at run time."""
 
     memory: MemoryOperand
-    arrays: list[Array]  # The candidates.
+    arrays: list[GuardedArray]  # The candidates.
     may_be_elsewhere: bool
     site: GuardSite
     is_waived: bool = False  # A load that `// bounds: ok` allows outside its array. There it is skipped.
@@ -49,7 +49,7 @@ class Repeats(NamedTuple):
     key_arguments: list[range]  # The bytes of the arguments that the others depend on.
 
 
-class Survey:
+class GuardSurvey:
     """One kernel, the functions that it reaches, and their guards."""
 
     def __init__(
@@ -62,8 +62,9 @@ class Survey:
         self._waives = waives
         self.program, self.kernel, self.bounded = program, program.functions[symbol], tuple(bounded)
         self.reachable = program.reachable(symbol)
-        reached = (item for name, item in program.functions.items() if name in self.reachable)
-        self.functions = [item for item in dict.fromkeys(reached) if item is self.kernel or not item.is_kernel]
+        self.functions = [
+            item for item in program.functions_reached(symbol) if item is self.kernel or not item.is_kernel
+        ]
         self.is_recursive = program.is_recursive(symbol)
         text = "".join(function.text for function in self.functions)
         shares_memory = "barrier.cluster" in text and ("mapa." in text or "multicast" in text)
@@ -152,7 +153,7 @@ class Survey:
             return None
         if (
             len(arrays) == 1
-            and not (memory.turn or memory.to_end)
+            and not (memory.pieces or memory.to_end)
             and self._is_surely_inside(function, memory, arrays[0])
         ):
             return None
@@ -160,7 +161,7 @@ class Survey:
         site = site._replace(width=memory.width, element_bytes=memory.element_bytes, ends_run=bool(memory.to_end))
         return AccessGuard(memory, arrays, may_be_elsewhere, site, instruction.family == "ld" and self._waives(site))
 
-    def _is_surely_inside(self, function: Function, memory: MemoryOperand, array: Array) -> bool:
+    def _is_surely_inside(self, function: Function, memory: MemoryOperand, array: GuardedArray) -> bool:
         base, offset, _ = self.origins.resolve(function, memory.address)
         variable = isinstance(base, Symbol) and self.origins.variables[function].get(base.name)
         if not variable or variable.alignment % memory.width or offset % memory.width:
@@ -184,6 +185,6 @@ def _deciding_registers(instruction: Instruction, accesses: list[AccessGuard]) -
         return [name for operand in instruction.operands[1:] for name in registers_in(operand)]
     if instruction.family == "cp":
         return instruction.reads
-    strides = [item.memory.turn.stride for item in accesses if item.memory.turn]
+    strides = [item.memory.pieces.stride for item in accesses if item.memory.pieces]
     operands = [*(item.memory.address for item in accesses), *strides]
     return [name for operand in operands for name in registers_in(operand)]

@@ -50,7 +50,7 @@ def load(form: Form) -> Run:
     layout, unit_bytes, order = _arrangement(form, matrix)
     locate = _locator(form, matrix, Mode.READS, form.operands[1])
     write = fragment_writer(form, form.operands[0], *layout.registers)
-    pieces = matrix.place(np.concatenate([np.arange(matrix.lanes) + first for first in matrix.turns]))
+    pieces = matrix.place(np.concatenate([np.arange(matrix.lanes) + first for first in matrix.first_pieces]))
     reading = MemoryOperation(address_operand(form.operands[1]), Mode.READS, matrix.piece_bytes, matrix.element_bytes)
     offer_load(form, reading, matrix.lanes, unit_bytes, order, (_stride(form, matrix), matrix.bits, *pieces))
 
@@ -70,7 +70,7 @@ def store(form: Form) -> Run:
     layout, unit_bytes, order = _arrangement(form, matrix)
     locate = _locator(form, matrix, Mode.WRITES, form.operands[0])
     read = fragment_reader(form, form.operands[1], *layout.registers)
-    orders = np.split(np.argsort(order), len(matrix.turns))
+    orders = np.split(np.argsort(order), len(matrix.first_pieces))
 
     def run(group: Group) -> None:
         turns, held = locate(group), read(group)
@@ -106,7 +106,7 @@ def _locator(form: Form, matrix: StoredMatrix, mode: Mode, operand: Operand) -> 
     def locate(group: Group) -> list[Accesses]:
         starts, strides = _agreed(read_start(group), "pointer"), _agreed(read_stride(group), "stride")
         threads, turns = group.threads[first_lanes(group, matrix.lanes)], []
-        for first in matrix.turns:
+        for first in matrix.first_pieces:
             line, byte = matrix.place(np.arange(matrix.lanes) + first)
             addresses = starts + byte + line * strides * matrix.bits // 8
             turns.append(Accesses(group, operation, addresses.ravel(), threads))
