@@ -183,14 +183,19 @@ class CppBuild(DescribedBuild):
         )
 
     def describe_edited(self, edit: Callable[[str, str], str]) -> "DebugInfo":
-        """Makes a `-G` build of other texts. `edit` takes the name and the text of each of the user's files."""
-        return _described(parse(self._debug_ptx((), edit)))
+        """Makes a `-G` build of other texts. `edit` takes the name and the text of each of the user's files.
 
-    def _debug_ptx(self, headers: tuple[str, ...], edit: Callable[[str, str], str]) -> str:
+        It must keep their declarations, since this build also serves as `debug_info`, if there is none yet.
+        """
+        info = _described(parse(self._debug_ptx((), edit, precompiles=False)))
+        vars(self).setdefault("debug_info", info)
+        return info
+
+    def _debug_ptx(self, headers: tuple[str, ...], edit: Callable[[str, str], str], precompiles: bool = True) -> str:
         request = self._request._replace(headers=self._request.headers + headers)
         texts = {name: edit(name, text) for name, text in self._compiled.texts.items()}
         unit = dataclasses.replace(self._compiled, texts=texts)
-        ptx = nvrtc.run(unit, request, [self._ptx_only, *{"-G"} - set(self.unit.options.flags)]).ptx
+        ptx = nvrtc.run(unit, request, [self._ptx_only, *{"-G"} - set(self.unit.options.flags)], precompiles).ptx
         return with_unnamed_scopes_of(self.binary.program.text, ptx)
 
     @property

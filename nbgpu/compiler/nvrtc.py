@@ -28,16 +28,19 @@ class Request(NamedTuple):
     headers: tuple[str, ...] = ()  # Such as `cuda_fp16.h`, for types that the source never mentions.
 
 
-def run(unit: Unit, request: Request, target_flags: list[str]) -> Output:
+def run(unit: Unit, request: Request, target_flags: list[str], precompiles: bool = True) -> Output:
     """Compiles code that should have no errors."""
-    output = attempt(unit, request, target_flags)
+    output = attempt(unit, request, target_flags, precompiles)
     if not output.ptx:
         raise messages.error_from(diagnostics.errors_in(output.log), unit)
     return output
 
 
-def attempt(unit: Unit, request: Request, target_flags: list[str]) -> Output:
-    """A compilation that fails gives no PTX, and its log says why."""
+def attempt(unit: Unit, request: Request, target_flags: list[str], precompiles: bool = True) -> Output:
+    """A compilation that fails gives no PTX, and its log says why.
+
+    Precompiling CUB writes 280 MB for each set of flags, which a compilation that is seldom repeated does not repay.
+    """
     code = "\n".join([*unit.texts.values(), unit.options.defines, *unit.options.flags])
     # Our headers go before the user's macros, which would otherwise rewrite their `T` and `N`.
     first = [*sorted(unit.wanted & standard.public_headers()), *request.headers]
@@ -53,9 +56,8 @@ def attempt(unit: Unit, request: Request, target_flags: list[str]) -> Output:
         return output
     head, rest = precompiled.split(text)
     headers = _stand_ins() | headers
-    output = _compile(
-        head + rest + appendix, headers, flags, request.expression, cache.key_of(environment, head.strip())
-    )
+    head_key = cache.key_of(environment, head.strip()) if precompiles else ""
+    output = _compile(head + rest + appendix, headers, flags, request.expression, head_key)
     if output.ptx or CODE_IS_WRONG.search(output.log):
         cache.store(key, output)
     return output
@@ -87,7 +89,7 @@ def _flags(code: str, unit: Unit) -> list[str]:
 
 
 def _compile(text: str, headers: dict[str, str], flags: list[str], expression: str, head_key: str) -> Output:
-    """`head_key` stands for all that the precompiled head of `text` depends on."""
+    """`head_key` stands for all that the precompiled head of `text` depends on. Without one, none is kept."""
 
     def call(process: Worker, more_flags: list[str]) -> Output:
         status, log, ptx, cubin, symbol = process.call(
@@ -96,7 +98,7 @@ def _compile(text: str, headers: dict[str, str], flags: list[str], expression: s
         return Output("", b"", log or f"NVRTC's status is {status}") if status else Output(ptx, cubin, log, symbol)
 
     with POOL.borrow() as process, contextlib.suppress(Crash):
-        if precompiling := process.precompiled.flags(head_key):
+        if precompiling := process.precompiled.flags(head_key) if head_key else []:
             output = call(process, precompiling)
             if not PCH_TROUBLE.search(output.log):
                 return output._replace(log=process.precompiled.whole_log(head_key, output.log))

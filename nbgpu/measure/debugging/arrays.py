@@ -4,20 +4,22 @@ import functools
 import math
 import numbers
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbgpu.compiler.build import DescribedBuild
-from nbgpu.compiler.cpp_types import KNOWN, CppType, FixedArray, View, dtype_of
+from nbgpu.compiler.cpp_types import KNOWN, CppType, FixedArray, Pointer, View, dtype_of
+from nbgpu.compiler.dwarf import DebugInfo
 from nbgpu.compiler.mangling import demangle, function_name
 from nbgpu.compiler.scopes import Scope
 from nbgpu.compiler.views import POINTER_BYTES
 from nbgpu.dtypes import Array, DType
 from nbgpu.errors import ArgumentError
+from nbgpu.measure.debugging.instrumentation.pinning import TYPE_OF_SHARED
+from nbgpu.measure.debugging.instrumentation.program import TracedProgram
 from nbgpu.measure.debugging.instrumentation.readable import readable
-from nbgpu.measure.debugging.instrumentation.stops import Stop
 from nbgpu.measure.debugging.instrumentation.tracer import Watch
 from nbgpu.measure.debugging.values import Held, arrangement
 from nbgpu.measure.profiling.target import ProfileTarget
@@ -56,9 +58,9 @@ class Element(NamedTuple):
 
 class Arrays:
     def __init__(
-        self, target: ProfileTarget, image: SimulatedImage, kernel: LinkedKernel, stops: Sequence[Stop]
+        self, target: ProfileTarget, image: SimulatedImage, kernel: LinkedKernel, traced: TracedProgram
     ) -> None:
-        self._target, self._image, self._kernel = target, image, kernel
+        self._target, self._image, self._kernel, self._info = target, image, kernel, traced.info
         own = target.image.program.variables
         self.variables = {
             _plain_name(symbol): symbol for symbol in kernel.variables if is_users(symbol) and symbol in own
@@ -67,7 +69,7 @@ class Arrays:
         self.in_global_memory |= _arguments(target)
         users = {
             "",
-            *(stop.function.partition("<")[0].rpartition("::")[2] for stop in stops),
+            *(stop.function.partition("<")[0].rpartition("::")[2] for stop in traced.stops),
         }  # Not a library's scratch.
         self.shared = [item for item in _shared_arrays(kernel, target.shape.shared_mem_bytes) if item.function in users]
         self.type_of = functools.cache(lambda array: readable(self._type_of(array)))
@@ -141,25 +143,25 @@ class Arrays:
         if isinstance(kind, FixedArray) and not kind.size_bytes:  # The launch gives its size.
             row_bytes = kind.element.size_bytes * math.prod(kind.shape[1:])
             return FixedArray(kind.name, kind.element, (array.size_bytes // max(row_bytes, 1), *kind.shape[1:]))
-        if kind is None:
-            alike = (item for key, item in self._declared if key == (array.function, array.name))
-            kind = next((item for item in alike if item.size_bytes == array.size_bytes), None)
-        return kind or _bytes(array.size_bytes)
+        alike = (item for item in self._declared_types(array) if item.size_bytes == array.size_bytes)
+        return kind or next(alike, None) or _bytes(array.size_bytes)
 
-    @functools.cached_property
-    def _declared(self) -> list[tuple[tuple[str, str], CppType]]:
-        """Costs another compilation, in which the shared arrays of functions are described as local ones."""
+    def _declared_types(self, array: SharedArray) -> Iterator[CppType]:
+        """One that a macro or a header declares costs another compilation, which describes it as a local variable."""
+        pointers = self._local_variables(self._info, array.function, TYPE_OF_SHARED + array.name)
+        yield from (item.target for item in pointers if isinstance(item, Pointer) and item.target)
+        if isinstance(build := self._target.entry.build, DescribedBuild):
+            yield from self._local_variables(build.unshared_debug_info, array.function, array.name)
 
-        def walk(scope: Scope, function: str) -> Iterator[tuple[tuple[str, str], CppType]]:
-            function = scope.function.partition("<")[0] or function
-            yield from (((function, item.name), item.type) for item in scope.variables)
+    def _local_variables(self, info: DebugInfo | None, function: str, name: str) -> Iterator[CppType]:
+        def walk(scope: Scope, own: str) -> Iterator[CppType]:
+            own = scope.function.partition("<")[0] or own
+            yield from (item.type for item in scope.variables if (own, item.name) == (function, name))
             for child in scope.children:
-                yield from walk(child, function)
+                yield from walk(child, own)
 
-        build = self._target.entry.build
-        info = build.unshared_debug_info if isinstance(build, DescribedBuild) else None
-        scopes = map(info.scope, self._kernel.routines) if info else ()
-        return [item for scope in scopes if scope for item in walk(scope, "")]
+        for scope in filter(None, map(info.scope, self._kernel.routines) if info else ()):
+            yield from walk(scope, "")
 
 
 def shared_element(name: str, index: Any, kind: CppType, start: int) -> Element:

@@ -79,7 +79,7 @@ class Replay:
             words = np.frombuffer(self._arguments, np.uint64, len(self._arguments) // 8).tolist()
             texels = [texture.address for word in words if (texture := textures.LIVE.get(word))]
             roots |= buffers_named_in(np.array(texels, np.uint64).view(np.uint8), heap)
-            self.arrays = Arrays(target, self._image, self.kernel, self.traced.stops)
+            self.arrays = Arrays(target, self._image, self.kernel, self.traced)
             written = [item.address for item in self.arrays.in_global_memory.values() if item.may_have_changed]
             spoiled = {cast(Allocation, heap.find(address)).buffer for address in written if fault}
             self._snapshot = Snapshot(heap, roots, target.contents, spoiled)

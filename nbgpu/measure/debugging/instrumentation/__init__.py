@@ -1,7 +1,7 @@
 """Turns a `-G` build into a program that the debugger can follow, and has the plugin that follows it.
 
-`program.instrument` has the compiler keep every variable in memory (`pinning`, and `variables` for the rest), and then
-adds to each function. For `s += t;` on line 22:
+`program.instrument` has the compiler keep every variable in memory (`declared` and `pinning`, and `variables` for
+the rest), and then adds to each function. For `s += t;` on line 22:
 
     add.f32 %f3, %f2, %f32
     trace.float 0, %f3, %f2, %f32      `floats`: is the result a NaN or an infinity that no operand was?

@@ -3,24 +3,29 @@
 Even a `-G` build drops a value that nothing uses, and narrows a `bool` to a condition that its debug information loses
 track of. It does neither once the variable's address has been taken. So the source is compiled again with a call that
 takes it after each declaration, and those calls are then taken out of the PTX.
+
+A `-G` build does not describe a function's shared arrays at all. So each also gets a local pointer to its type.
 """
 
 import collections
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection
 
-from nbgpu.compiler import precompiled
 from nbgpu.compiler.build import CppBuild
 from nbgpu.compiler.dwarf import DebugInfo
 from nbgpu.compiler.source import TOKEN
+from nbgpu.compiler.unit import MAIN_FILE
 from nbgpu.errors import CompileError
+from nbgpu.measure.debugging.instrumentation.declared import CLOSERS, OPENERS, declared_in, outermost
 from nbgpu.measure.debugging.instrumentation.listing import Listing
 from nbgpu.ptx.analysis.provenance import stack_offset
 from nbgpu.ptx.opcode import type_bytes
+from nbgpu.ptx.program import Function, Program
 from nbgpu.ptx.syntax import Address, Register
 from nbgpu.simulator.analysis.routine import Call
 
 PIN = "__nbgpu_pin"
+TYPE_OF_SHARED = "__nbgpu_shared_"  # Before the name of a shared array.
 DEFINITION = f"""#ifndef NBGPU_HAS_PIN
 #define NBGPU_HAS_PIN
 extern "C" __device__ void __nbgpu_escape(const volatile void*);
@@ -30,54 +35,69 @@ extern "C" constexpr __device__ void {PIN}(const volatile void* __address) {{
 #endif
 """
 DECLARATOR = re.compile(r"(\w+|[*>,]) \w+ [=;,(){:]")
-MOST_ATTEMPTS = 3
-OPENERS, CLOSERS = ("(", "[", "{"), (")", "]", "}")
+MOST_ATTEMPTS = 4
 
 
-def pinned_build(build: CppBuild, symbols: Collection[str]) -> DebugInfo:
-    """A macro may hide some of the syntax. A line on which a call does not compile then goes without."""
-    info, wanted = build.debug_info, collections.defaultdict[str, set[tuple[int, str]]](set)
-    for symbol in symbols:
-        for file, line, name in info.outside_memory(symbol):
-            if key := build.unit.name_of(info.program.functions[symbol].files.get(file, "")):
-                wanted[key].add((line, name))
-    skipped: set[int] = set()
+def pinned_build(build: CppBuild, functions_in: Callable[[Program], list[Function]]) -> DebugInfo:
+    """One compilation will do, unless it shows variables that the guess missed, such as a header's.
+
+    A macro may hide some of the syntax. A line on which a call does not compile then goes without.
+    """
+    wanted, skipped, info = collections.defaultdict[str, set[tuple[int, str]]](set), set[int](), None
     for _ in range(MOST_ATTEMPTS):
         try:
-            return build.describe_edited(lambda key, text: _with_pins(text, wanted[key], skipped))
+            info = build.describe_edited(lambda key, text: _with_pins(text, wanted[key], key == MAIN_FILE, skipped))
         except CompileError as error:
             skipped.update(map(int, re.findall(r", line (\d+):", str(error))))
-    return info
+            continue
+        if not _add_missed(wanted, build, info, functions_in(info.program)):
+            break
+    return info or build.debug_info
 
 
-def _with_pins(text: str, wanted: set[tuple[int, str]], skipped: set[int]) -> str:
-    """`wanted` has the line and the name of each variable. No line moves."""
-    matches = [match for match in TOKEN.finditer(text) if not match["comment"]] if wanted else []
+def _add_missed(
+    wanted: dict[str, set[tuple[int, str]]], build: CppBuild, info: DebugInfo, functions: list[Function]
+) -> bool:
+    """Says whether it has added any. If none of them can be pinned, the next compilation comes from the cache."""
+    count = sum(map(len, wanted.values()))
+    for function in functions:
+        for file, line, name in info.outside_memory(function.name):
+            if key := build.unit.name_of(function.files.get(file, "")):
+                wanted[key].add((line, name))
+    return sum(map(len, wanted.values())) > count
+
+
+def _with_pins(text: str, wanted: Collection[tuple[int, str]], guesses: bool, skipped: set[int]) -> str:
+    """`wanted` has the line and the name of each variable, besides those that it `guesses`. No line moves."""
+    matches = [match for match in TOKEN.finditer(text) if not match["comment"]] if wanted or guesses else []
     words, openers, line, position = [match[0] for match in matches], [-1], 1, 0
+    guessed, left = dict(declared_in(words) if guesses else ()), set(wanted)
     additions = collections.defaultdict[int, str](str)
-    for index, match in enumerate(matches):
+    for index, (word, match) in enumerate(zip(words, matches)):
         line, position = line + text.count("\n", position, match.start()), match.start()
-        if match[0] in OPENERS:
+        if word in OPENERS:
             openers.append(index)
-        elif match[0] in CLOSERS and openers[1:]:
+        elif word in CLOSERS and openers[1:]:
             openers.pop()
-        elif (line, match[0]) in wanted and DECLARATOR.fullmatch(" ".join(words[index - 1 : index + 2])):
-            wanted = wanted - {(line, match[0])}
+        elif guessed.get(index):
             if found := _place_for_pin(words, index, openers[-1]):
-                additions[matches[found[0]].end()] += (
-                    f" {PIN}((const volatile void*)__builtin_addressof({match[0]})){found[1]}"
-                )
+                additions[matches[found[0]].end()] += f" decltype({word})* {TYPE_OF_SHARED}{word};"
+        elif (index in guessed or (line, word) in left) and DECLARATOR.fullmatch(
+            " ".join(words[index - 1 : index + 2])
+        ):
+            left.discard((line, word))
+            if found := _place_for_pin(words, index, openers[-1]):
+                call = f" {PIN}((const volatile void*)__builtin_addressof({word}))"
+                additions[matches[found[0]].end()] += call + found[1]
     for position in sorted(additions, reverse=True):
         if text.count("\n", 0, position) + 1 not in skipped:
             text = text[:position] + additions[position] + text[position:]
-    head, _ = precompiled.split(text)  # After that, the definition leaves the precompiled headers good.
-    line = head.count("\n") + 1
-    return f"{head}{DEFINITION}#line {line}\n{text[len(head) :]}" if additions else text
+    return f"{DEFINITION}#line 1\n{text}" if additions else text
 
 
 def _place_for_pin(words: list[str], name: int, opener: int) -> tuple[int, str] | None:
     """Returns the word after which the call can stand, and what must follow the call."""
-    end = next(_outermost(words, name, (";", *CLOSERS)), None)
+    end = next(outermost(words, name, (";", *CLOSERS)), None)
     if end is None or opener < 1:
         return None
     if words[opener] == "{":
@@ -86,16 +106,8 @@ def _place_for_pin(words: list[str], name: int, opener: int) -> tuple[int, str] 
         return (end, ",") if words[opener - 1] in ("for", "if") and words[end + 1] != ";" else None
     # A parameter, or the variable of a range-based `for`.
     is_loop = words[opener - 1] in ("for", "if", "while")
-    body = end + 1 if is_loop else next(_outermost(words, end + 1, ("{", ";", ":", *CLOSERS)), end)
+    body = end + 1 if is_loop else next(outermost(words, end + 1, ("{", ";", ":", *CLOSERS)), end)
     return (body, ";") if words[body : body + 1] == ["{"] else None
-
-
-def _outermost(words: list[str], start: int, wanted: tuple[str, ...]) -> Iterator[int]:
-    depth = 0
-    for index in range(start, len(words)):
-        if not depth and words[index] in wanted:
-            yield index
-        depth += (words[index] in OPENERS) - (words[index] in CLOSERS)
 
 
 def remove_pins(listing: Listing) -> None:

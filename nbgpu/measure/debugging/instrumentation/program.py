@@ -17,6 +17,7 @@ class TracedProgram(NamedTuple):
     program: Program
     stops: list[Stop]  # By number.
     stop_at: dict[int, Stop]  # By the line of an instruction in the PTX.
+    info: DebugInfo | None
 
 
 @functools.lru_cache(maxsize=8)
@@ -24,10 +25,11 @@ def instrument(entry: Entry) -> TracedProgram:
     """PTX from another compiler is taken as it is: it has lines, and no variables."""
     build, info = entry.build, None
     if isinstance(build, CppBuild):
-        functions = _functions(build.debug_info.program, entry.symbol)
-        info = pinning.pinned_build(build, [item.name for item in functions if _has_users_lines(item, build)])
+        info = pinning.pinned_build(
+            build, lambda program: [item for item in _functions(program, entry.symbol) if _has_users_lines(item, build)]
+        )
     original = info.program if info else build.binary.program
-    traced = TracedProgram(dataclasses.replace(original, functions=dict(original.functions)), [], {})
+    traced = TracedProgram(dataclasses.replace(original, functions=dict(original.functions)), [], {}, info)
     traced.program.functions.pop(pinning.PIN, None)
     fused = floats.fused_in(_functions(build.binary.program, entry.symbol))
     for function in _functions(traced.program, entry.symbol):

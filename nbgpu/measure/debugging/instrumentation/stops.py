@@ -22,7 +22,7 @@ from nbgpu.ptx.syntax import Immediate, Register, SourceLine
 
 LOCATION = re.compile(r"\.loc\s+(\d+)\s+(\d+)")
 JUMP_STATEMENT = re.compile(r"\b(break|continue|return|goto)\b")
-MADE_UP = re.compile(r"__T\d+|__(range|begin|end)\d*$|$")  # The names that the compiler gives its own variables.
+MADE_UP = re.compile(r"__T\d+|__(range|begin|end)\d*$|__nbgpu_|$")  # The compiler's own variables, and ours.
 SourceOf = Callable[[str], Source | None]
 
 
