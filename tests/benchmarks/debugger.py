@@ -52,16 +52,32 @@ __global__ void loop(const float* x, float* y, int n) {
   y[i] = value;
 }
 """
+WITH_CUB = """#include <cub/cub.cuh>
+__global__ void scan(const float* x, float* y, int n) {
+  using Reduce = cub::BlockReduce<float, 256>;
+  using Scan = cub::BlockScan<float, 256>;
+  __shared__ Reduce::TempStorage for_sum;
+  __shared__ Scan::TempStorage for_scan;
+  __shared__ float total;
+  int i = blockIdx.x * 256 + threadIdx.x;
+  float value = x[i], before, sum = Reduce(for_sum).Sum(value);
+  if (threadIdx.x == 0) total = sum;
+  Scan(for_scan).InclusiveSum(value, before);
+  __syncthreads();
+  y[i] = before / total;
+}
+"""
 LINEAR = {"grid_dim": 1 << 15, "block_dim": 32, "block": (1 << 15) - 1}
 # The kernel, its `n`, and the launch. Each is opened at its last block.
 LAUNCHES = [
     ("saxpy", 0, {"grid_dim": 4096, "block_dim": 256, "block": 4095}),
     ("matmul", 1024, {"grid_dim": (32, 32), "block_dim": (32, 32), "block": (31, 31)}),
     ("compact", 0, {"grid_dim": 4096, "block_dim": 256, "block": 4095}),
+    ("scan", 0, {"grid_dim": 4096, "block_dim": 256, "block": 4095}),
     ("loop", 10_000, LINEAR),
     ("loop", 1_000_000, LINEAR),
 ]
-STEPS = 100
+STEPS = 400
 
 
 def seconds(action):
@@ -73,7 +89,8 @@ def seconds(action):
 def measure(name, n, launch):
     device = nbgpu.set_device("sim")
     x, y = device.to_device(np.ones(1 << 20, np.float32)), device.to_device(np.zeros(1 << 20, np.float32))
-    kernel = nbgpu.compile(SOURCE.replace(name, fresh := f"{name}_{uuid.uuid4().hex}"))[fresh]
+    source, fresh = WITH_CUB if name == "scan" else SOURCE, f"{name}_{uuid.uuid4().hex}"
+    kernel = nbgpu.compile(source.replace(f" {name}(", f" {fresh}("))[fresh]
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
     view = nbgpu.views.debugger(nbgpu.debug(kernel, x, y, n, **launch))
     view.bundle()

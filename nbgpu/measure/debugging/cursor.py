@@ -15,7 +15,6 @@ from nbgpu.measure.debugging.values import Held
 from nbgpu.simulator.state.access import Space
 from nbgpu.sizes import WARP_SIZE
 
-NEIGHBOURS = 48  # The moments that one replay keeps for the steps to come, and half as many for those behind.
 LEVEL_SHIFT = 16
 
 
@@ -67,9 +66,8 @@ class Cursor:
 
     def advance(self, direction: int, *, into: bool = False) -> None:
         """Takes a step forward, or with a `direction` of -1 back. Unless it goes `into` calls, it skips their lines."""
-        level = self._levels(here)[0] if (here := self._here()) is not None and not into else 1 << 62
         end = "This warp finishes no more lines." if direction > 0 else "This is the warp's first line."
-        self._move(lambda steps: self._in_warp(steps) & (self._levels(steps) <= level), direction, end)
+        self._move(self._in_warp if into else self._over_calls(self.step), direction, end)
 
     def run_to(self, stops: list[Stop], direction: int) -> None:
         end = f"This warp does not finish line {stops[0].line} {'again' if direction > 0 else 'before this'}."
@@ -116,8 +114,11 @@ class Cursor:
     def is_in_mid_line(self) -> bool:
         return self.fault is not None and self._is_unfinished
 
-    def _here(self) -> Array | None:
-        return self.trace.timeline.step(self.step) if self.step >= 0 else None
+    def _over_calls(self, step: int) -> Test:
+        """Returns a test for the warp's steps that are in no deeper call than one step."""
+        here = self.trace.timeline.step(step) if step >= 0 else None
+        level = NEVER if here is None else self._levels(here)[0]
+        return lambda steps: self._in_warp(steps) & (self._levels(steps) <= level)
 
     def _in_warp(self, steps: Array) -> Array:
         return steps["threads"][:, self.warp] != 0
@@ -134,14 +135,14 @@ class Cursor:
     def _move(self, test: Test, direction: int, end: str, start: int | None = None) -> None:
         timeline = self.trace.timeline
         start = self.step + (direction < 0 and self.is_in_mid_line) if start is None else start
-        if found := (timeline.after if direction > 0 else timeline.before)(start, test, NEIGHBOURS):
-            self._go(found[0], found[1:] + timeline.near(found[0], test, -direction * NEIGHBOURS // 2))
+        if (found := (timeline.after if direction > 0 else timeline.before)(start, test)) is not None:
+            self._go(found, test)
         else:
             self.remark = end
 
-    def _go(self, step: int, likely: list[int] | None = None) -> None:
-        around = range(max(step - NEIGHBOURS // 4, 0), step + NEIGHBOURS // 4)
-        self.step, self.moment = step, self.trace.timeline.moment(step, around if likely is None else likely)
+    def _go(self, step: int, *last_move: Test) -> None:
+        moves = [*last_move, self._over_calls(step), self._in_warp]
+        self.step, self.moment = step, self.trace.timeline.moment(step, moves)
         self.remark, self.thread, self.fault = "", None, None
 
     def _go_to_event(self, event: Array, deed: str) -> None:
@@ -149,9 +150,11 @@ class Cursor:
         replay, timeline, thread = self.trace.replay, self.trace.timeline, int(event["thread"])
         start, is_late = int(event["issued"]), event["issued"] != event["step"]
         found = timeline.after(start - 1, finishes(thread, replay.stops_leading_to(int(event["pc"]))))
-        if found := found or timeline.before(start, finishes(thread)):  # A fault may have ended the thread.
+        if found is None:  # A fault has ended the thread.
+            found = timeline.before(start, finishes(thread))
+        if found is not None:
             self.warp = thread // WARP_SIZE
-            self._go(found[0])
+            self._go(found)
         self.thread, name = thread, replay.thread_name(thread)
         self.remark = f"Thread {name} {deed}" + (", by a copy that starts here and lands later." if is_late else ".")
 

@@ -51,7 +51,7 @@ def scene_of(timeline: Timeline, fault: KernelFault) -> Scene | None:
         found = timeline.after(access[0] - 1, finishes(thread, replay.stops_leading_to(access[1])))
     else:
         found = timeline.after(-1, finishes(thread, list(stops)))
-    return Scene(thread, found[0], timeline.moment(found[0]), has_finished=True) if found else None
+    return None if found is None else Scene(thread, found, timeline.moment(found), has_finished=True)
 
 
 def variables_of(scene: Scene) -> dict[str, Held]:

@@ -1,8 +1,17 @@
-"""A block's steps, numbered from zero. It keeps a window of them, and replays the block for any others."""
+"""A block's steps, numbered from zero. It keeps a window of them, and replays the block for any others.
+
+A replay takes as long as the block does to get there: half a second, deep in a loop of a million passes. So each one
+keeps the moments of many steps around the wanted one, and before those run out, a thread fetches more.
+"""
 
 import collections
+import concurrent.futures
+import copy
+import itertools
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,14 +20,16 @@ from nbgpu.faults import Dim
 from nbgpu.measure.debugging.instrumentation.stops import Stop
 from nbgpu.measure.debugging.instrumentation.tracer import NEVER, Enough, Observer, Step
 from nbgpu.measure.debugging.moments import Moment, capture
-from nbgpu.measure.debugging.replay import Replay
+from nbgpu.measure.debugging.replay import Replay, if_quick
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.sizes import WARP_SIZE
 
 MOST_STEPS = 1 << 16
-MOST_MOMENT_BYTES = 128 << 20
-MOST_MOMENTS = 512
-READ_AHEAD_SECONDS = 0.03
+MOST_MOMENT_BYTES = 192 << 20
+MOST_MOMENTS = 4096
+FEWEST_NEIGHBOURS = 24  # On each side of a step.
+SECONDS_PER_MOVE = 0.003  # Drawing the widget takes longer.
+QUICK_SECONDS = 0.03  # A replay that takes no longer is not worth a thread, and any may read ahead for so long.
 
 Visitor = Callable[[int, Array], bool]  # Takes some steps, with the number of the first. True means that it has enough.
 Test = Callable[[Array], Array]  # Says of each of some steps whether it is wanted.
@@ -38,12 +49,26 @@ def is_at(stops: Sequence[Stop], steps: Array) -> Array:
     return np.isin(steps["stop"], [stop.number for stop in stops])
 
 
+class _Prefetch(NamedTuple):
+    """A copy of a timeline, on which a thread is working."""
+
+    timeline: "Timeline"
+    numbers: set[int]  # Some of the moments that it will have.
+    work: concurrent.futures.Future[None]
+
+
 class Timeline:
+    """Owns the window, and the moments that were last wanted."""
+
     def __init__(self, replay: Replay, block: Dim) -> None:
         self.replay, self.block = replay, block
         self.length: int | None = None  # Known once a replay has reached the end.
         self._first, self._steps = 0, np.zeros(0, Step.dtype)  # The window.
         self._moments: dict[int, Moment] = {}  # The latest used last.
+        self._largest_bytes = 1  # Of any moment so far.
+        self._last_replay = 1, 0.0  # How many steps it ran before those that were wanted, and in how many seconds.
+        self._prefetch: _Prefetch | None = None
+        self._is_cancelled = threading.Event()
 
     def threads_in(self, steps: Array) -> Array:
         """Returns a row for each step, which says for each thread whether it took part."""
@@ -52,45 +77,40 @@ class Timeline:
 
     def scan(self, visit: Visitor, start: int = 0) -> None:
         """Shows the visitor the steps from `start` on, in order."""
+        self._collect(waits=start == self._first + len(self._steps))
         if self._first <= start < self._first + len(self._steps):
             if visit(start, self._steps[start - self._first :]):
                 return
             start = self._first + len(self._steps)
         if self.length is None or start < self.length:
-            scan = _Scan(visit, start)
-            self.replay.run(self.block, scan)
+            self._run(scan := _Scan(visit, start))
             if scan.window:
                 self._first, self._steps = scan.window[0][0], np.concatenate([steps for _, steps in scan.window])
             self.length = self.length if scan.was_stopped else scan.count
 
-    def after(self, number: int, test: Test, count: int = 1) -> list[int]:
-        """Returns the next wanted step after some step, if there is one, with up to `count` in all that are at hand."""
+    def after(self, number: int, test: Test) -> int | None:
+        """Returns the next wanted step after some step."""
         found: list[int] = []
 
         def visit(first: int, steps: Array) -> bool:
-            found.extend((first + np.flatnonzero(test(steps))[:count]).tolist())
+            found.extend((first + np.flatnonzero(test(steps))[:1]).tolist())
             return bool(found)
 
         self.scan(visit, number + 1)
-        return found
+        return found[0] if found else None
 
-    def before(self, number: int, test: Test, count: int = 1) -> list[int]:
+    def before(self, number: int, test: Test) -> int | None:
         """The same, going back."""
-        found = collections.deque[int](maxlen=count)
+        found: list[int] = []
 
         def visit(first: int, steps: Array) -> bool:
-            found.extend((first + np.flatnonzero(test(steps[: number - first]))[-count:]).tolist())
+            found[:] = (first + np.flatnonzero(test(steps[: number - first]))[-1:]).tolist() or found
             return first + len(steps) >= number
 
         for start in dict.fromkeys([self._first * (self._first < number), 0]):
             if not found and number > 0:
                 self.scan(visit, start)
-        return list(reversed(found))
-
-    def near(self, number: int, test: Test, count: int) -> list[int]:
-        """Returns wanted steps from the window alone: those after some step or, for a negative count, before it."""
-        numbers = self._first + np.flatnonzero(test(self._steps))
-        return (numbers[numbers > number][:count] if count > 0 else numbers[numbers < number][count:]).tolist()
+        return found[0] if found else None
 
     def kept_before(self, number: int) -> Array | None:
         """Returns all the steps before one, if the window has them."""
@@ -102,19 +122,23 @@ class Timeline:
         self.scan(lambda _, steps: found.append(steps[:1]) is None, number)  # type: ignore[func-returns-value]
         return found[0] if found else None
 
-    def moment(self, number: int, likely: Iterable[int] = ()) -> Moment:
-        """If this takes a replay, that also keeps some moments that are `likely` to be wanted next."""
+    def moment(self, number: int, moves: Sequence[Test] = ()) -> Moment:
+        """`moves` are the tests by which the next steps are likely to be chosen. Their moments are made ready."""
+        self._collect(waits=number not in self._moments and bool(self._prefetch and number in self._prefetch.numbers))
+        around = self._around(number, moves)
         if number not in self._moments:
-            size_bytes = max((item.size_bytes for item in self._moments.values()), default=0)
-            others = [item for item in likely if item not in self._moments][: MOST_MOMENT_BYTES // (4 * size_bytes + 1)]
             found: dict[int, Moment] = {}
-            self.each_moment([number, *others], lambda at, moment: found.update({at: moment} if at == number else {}))
-            self._keep(number, found[number])
-        self._keep(number, self._moments[number])
+            self.each_moment([number, *around], lambda at, moment: found.update({at: moment} if at == number else {}))
+            self._keep(number, found[number])  # If moments are larger than was known, it has been dropped again.
+        for kept in (item for item in (*reversed(around), number) if item in self._moments):
+            self._moments[kept] = self._moments.pop(kept)
+        if moves and not self._prefetch and self._seconds_to(number) > QUICK_SECONDS:
+            self._prefetch_if_short(number, moves, around)
         return self._moments[number]
 
     def each_moment(self, numbers: Iterable[int], take: Callable[[int, Moment], None]) -> None:
-        missing = sorted(set(numbers) - self._moments.keys())
+        numbers = set(numbers)
+        missing = sorted(numbers - self._moments.keys())
         for number in self._moments.keys() & numbers:
             take(number, self._moments[number])
 
@@ -123,22 +147,83 @@ class Timeline:
             take(number, moment)
 
         if missing:
-            self.replay.run(self.block, _Capture(self, missing, keep))
+            self._run(_Capture(self, missing, keep))
+
+    def _run(self, observer: "_Timed") -> None:
+        if prefetch := self._prefetch:  # One replay runs at a time.
+            prefetch.timeline._is_cancelled.set()
+            self._prefetch = None
+        observer.is_cancelled = self._is_cancelled
+        self.replay.run(self.block, observer)
+        self._last_replay = observer.arrival or self._last_replay
+
+    def _seconds_to(self, number: int) -> float:
+        steps, seconds = self._last_replay
+        return seconds * min((number + 1) / steps, 1)
+
+    def _around(self, number: int, moves: Sequence[Test]) -> list[int]:
+        """Returns steps of the window, the fewest moves away first. Half of them last as long as a replay does."""
+        reach = FEWEST_NEIGHBOURS + int(2 * self._seconds_to(number) / SECONDS_PER_MOVE)
+        ways = []
+        for numbers in (self._first + np.flatnonzero(test(self._steps)) for test in moves):
+            ways += [numbers[numbers > number][:reach].tolist(), numbers[numbers < number][: -reach - 1 : -1].tolist()]
+        nearest = dict.fromkeys(item for items in itertools.zip_longest(*ways) for item in items if item is not None)
+        return list(nearest)[: self._capacity // 3]
+
+    def _prefetch_if_short(self, number: int, moves: Sequence[Test], around: list[int]) -> None:
+        end = self._first + len(self._steps)
+        is_near_end = self.length != end and end - number <= 2 * len(around)
+        if not is_near_end and self._moments.keys() >= set(around[: len(around) // 2 + 1]):
+            return
+        twin = copy.copy(self)
+        twin._moments, twin._is_cancelled = dict(self._moments), threading.Event()
+
+        def work() -> None:
+            with if_quick(NEVER):  # Under a limit, a launch shows no progress.
+                if is_near_end:
+                    twin.step(end)
+                twin.each_moment(twin._around(number, moves), lambda *_: None)
+
+        thread = concurrent.futures.ThreadPoolExecutor(1, "nbgpu debugger")
+        self._prefetch = _Prefetch(twin, set(around), thread.submit(work))
+        thread.shutdown(wait=False)
+
+    def _collect(self, waits: bool) -> None:
+        """Takes over what the thread has fetched, if it has ended or this `waits`."""
+        if (prefetch := self._prefetch) and (waits or prefetch.work.done()):
+            twin, self._prefetch = prefetch.timeline, None
+            if not prefetch.work.exception():  # The replay that a move needs would then raise it again.
+                self._first, self._steps, self.length = twin._first, twin._steps, twin.length
+                for number in twin._moments.keys() - self._moments.keys():
+                    self._keep(number, twin._moments[number])
+
+    @property
+    def _capacity(self) -> int:
+        return max(min(MOST_MOMENTS, MOST_MOMENT_BYTES // self._largest_bytes), 1)
 
     def _keep(self, number: int, moment: Moment) -> None:
-        moments = self._moments
-        moments.pop(number, None)
-        moments[number] = moment
-        while len(moments) > MOST_MOMENTS or sum(item.size_bytes for item in moments.values()) > MOST_MOMENT_BYTES:
-            if (oldest := next(iter(moments))) == number:
-                return
-            del moments[oldest]
+        self._moments[number], self._largest_bytes = moment, max(self._largest_bytes, moment.size_bytes)
+        while len(self._moments) > self._capacity:
+            del self._moments[next(iter(self._moments))]
 
 
-class _Scan(Observer):
+class _Timed(Observer):
+    """Notes how long its replay takes to reach the wanted steps."""
+
+    is_cancelled: threading.Event
+    arrival: tuple[int, float] | None = None  # After how many steps, and seconds.
+
+    def on_start(self) -> None:
+        self._start_time = time.monotonic()
+
+    @property
+    def _seconds(self) -> float:
+        return time.monotonic() - self._start_time
+
+
+class _Scan(_Timed):
     def __init__(self, visit: Visitor, start: int) -> None:
         self._visit, self._start = visit, start
-        self._satisfied: tuple[int, float] | None = None  # At which step, and when.
         self.window, self.count, self.was_stopped = collections.deque[tuple[int, Array]](), 0, False
 
     def on_steps(self, machine: Machine, slot: int, first: int, steps: Array) -> None:
@@ -146,18 +231,19 @@ class _Scan(Observer):
         self.count = first + len(steps)
         while self.count - self.window[0][0] > MOST_STEPS:
             self.window.popleft()
-        if not self._satisfied and self._start < self.count:
+        if not self.arrival and self._start < self.count:
             start = max(self._start, first)
             if self._visit(start, steps[start - first :]):
-                self._satisfied = start, time.monotonic()
-        if self._satisfied:
-            start, since = self._satisfied
-            if self.count - start > MOST_STEPS // 2 or time.monotonic() - since > READ_AHEAD_SECONDS:
-                self.was_stopped = True
-                raise Enough
+                self.arrival = start + 1, self._seconds
+        if self.is_cancelled.is_set() or (self.arrival and self._has_read_ahead(*self.arrival)):
+            self.was_stopped = True
+            raise Enough
+
+    def _has_read_ahead(self, steps: int, seconds: float) -> bool:
+        return self.count - steps >= MOST_STEPS // 2 or self._seconds - seconds > max(QUICK_SECONDS, seconds / 4)
 
 
-class _Capture(Observer):
+class _Capture(_Timed):
     def __init__(self, timeline: Timeline, numbers: list[int], take: Callable[[int, Moment], None]) -> None:
         self._timeline, self._numbers, self._take = timeline, collections.deque(numbers), take
         self.pause_step = numbers[0]
@@ -166,8 +252,9 @@ class _Capture(Observer):
         replay = self._timeline.replay
         while self._numbers and self._numbers[0] < first + len(steps):
             step = steps[(number := self._numbers.popleft()) - first]
+            self.arrival = self.arrival or (number + 1, self._seconds)
             stop, is_active = replay.traced.stops[step["stop"]], self._timeline.threads_in(step)
             self._take(number, capture(replay, machine, slot, stop, is_active))
         self.pause_step = self._numbers[0] if self._numbers else NEVER
-        if not self._numbers:
+        if not self._numbers or self.is_cancelled.is_set():
             raise Enough

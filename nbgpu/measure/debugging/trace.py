@@ -152,8 +152,8 @@ class Trace:
         """Takes a pointer or a reference into shared memory as the first line that has it leaves it."""
         stem = name.partition(".")[0]
         stops = [stop for stop in self._stops if stem in stop.variables]
-        if stops and (found := self.timeline.after(-1, functools.partial(is_at, stops))):
-            moment = self.timeline.moment(found[0])
+        if stops and (found := self.timeline.after(-1, functools.partial(is_at, stops))) is not None:
+            moment = self.timeline.moment(found)
             if (held := moment.find(stem + POINTED) or moment.find(stem)) and held.is_shared and held.start is not None:
                 return shared_element(name, index, held.type, held.start)
         return None

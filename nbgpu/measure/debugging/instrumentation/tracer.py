@@ -132,6 +132,9 @@ class Observer:
     follows_block = True  # Otherwise it has no steps, and the launch runs to its end.
     pause_step = NEVER  # `on_steps` comes as soon as this step is done, with the block as that has left it.
 
+    def on_start(self) -> None:
+        """The machine code is ready."""
+
     def on_steps(self, machine: Machine, slot: int, first: int, steps: Array) -> None:
         pass
 
@@ -243,7 +246,7 @@ class Tracer(Plugin):
             _log_if_watched(thread)
 
     def start(self, machine: Machine) -> None:
-        observer = self._observer
+        (observer := self._observer).on_start()
         tracing = self._state = Tracing.struct.from_address(machine.state_of(self))
         machine.launch.stack_limit = NEVER  # These frames are larger than the kernel's own.
         tracing.block = self._block if observer.follows_block else NEVER
