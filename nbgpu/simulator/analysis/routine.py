@@ -1,5 +1,6 @@
 """One PTX function, made ready for code generation."""
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,7 +10,8 @@ from nbgpu.ptx.analysis.liveness import Liveness
 from nbgpu.ptx.analysis.loops import Loop, describe_loop
 from nbgpu.ptx.analysis.provenance import Provenance, stack_arrays
 from nbgpu.ptx.program import Function
-from nbgpu.ptx.syntax import Instruction, Operand, Symbol, Vector
+from nbgpu.ptx.syntax import Immediate, Instruction, Operand, Register, Symbol, Vector
+from nbgpu.ptx.variables import immediate_bits
 from nbgpu.simulator.addresses import FRAME_ALIGNMENT
 from nbgpu.simulator.analysis.registers import allocate_slots, register_types
 from nbgpu.sizes import round_up
@@ -71,6 +73,17 @@ class Routine:
         roots = [root for root in self.provenance.of(address) if not root.is_loaded]
         names = {STACK_ARRAY.format(root.offset) if root.is_part else root.symbol for root in roots}
         return min(names & self.spans.keys(), default="")
+
+    @functools.cached_property
+    def constants(self) -> dict[str, int]:
+        """The registers that only ever hold one number, such as a shuffle's mask. Code need not load them."""
+        writers = collections.Counter(name for item in self.instructions for name in item.writes)
+        found = {}
+        for instruction in self.instructions:
+            match instruction.opcode, instruction.operands:
+                case "mov.u32" | "mov.b32", (Register(name), Immediate() as number) if writers[name] == 1:
+                    found[name] = immediate_bits(number, "b32")
+        return {name: bits for name, bits in found.items() if name not in self.maybe_unwritten}
 
     @functools.cached_property
     def maybe_unwritten(self) -> dict[str, int]:

@@ -20,7 +20,9 @@ class Registers:
 
     def read(self, register: Register, kind: str) -> Any:
         held, wanted = self._types(register, kind)
-        if register.name not in self._values:
+        if register.name in self._routine.constants:
+            self._values[register.name] = held(self._routine.constants[register.name])
+        elif register.name not in self._values:
             self._values[register.name] = held(self._file.read(self._slot(register.name), U8 if held is Bool else held))
         value = self._values[register.name]
         return ~value if register.negated else integer_type(wanted.bits)(value).view(wanted)

@@ -55,11 +55,21 @@ def resume_lanes(resume: Function[U64], warp: Warp, lanes: U32) -> U64:
     total, most, threads = Variable(U32(0)), Variable(U32(0)), warp.threads
     block = warp.block
     launch, first_index = block.launch, threads[0].index
+    uncounted, previous = Variable(lanes), Variable(U64(State.READY))
+
+    def count_alike(alike: U32) -> None:
+        """Neighbouring lanes mostly have the same outcome, and are counted together."""
+        steps = U32(previous.value >> STEPS_SHIFT)
+        warp.lanes[previous.value & (1 << STEPS_SHIFT) - 1] |= alike
+        total.value, most.value = total.value + steps * alike.population(), maximum(most.value, steps)
+        uncounted.value &= ~alike
+
     for lane in set_bits(lanes):
         outcome = resume(threads[lane], threads[lane].registers, launch, block, warp, lane, first_index + lane)
-        warp.lanes[outcome & (1 << STEPS_SHIFT) - 1] |= U32(1) << lane
-        total.value += U32(outcome >> STEPS_SHIFT)
-        most.value = maximum(most.value, U32(outcome >> STEPS_SHIFT))
+        with when(outcome != previous.value, unlikely=True):
+            count_alike(uncounted.value & (U32(1) << lane) - 1)
+            previous.value = outcome
+    count_alike(uncounted.value)
     return U64(most.value) << MOST_SHIFT | total.value
 
 

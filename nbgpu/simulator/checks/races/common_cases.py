@@ -112,7 +112,10 @@ class Cell(NamedTuple):
                     jump_if(is_written_before & self._stand_for_all(overflow.first, overflow.second, is_private), end)
                 with otherwise():
                     jump_if((overflow.second == 0) & self._stand_for_all(word, overflow.first, is_private), end)
-        more = [select(word.has(HAS_OVERFLOW), item, 0) for item in (overflow.first, overflow.second)]
+        held = Variable(U64(0)), Variable(U64(0))
+        with when(word.has(HAS_OVERFLOW)):  # Scattered atomics would otherwise wait for a second cache miss.
+            held[0].value, held[1].value = overflow.first, overflow.second
+        more = [item.value for item in held]
         first, second = select(has_write, more[0], word & ~CELL_FLAGS), select(has_write, more[1], more[0])
         self._require(
             ~word.has(HAS_HISTORY) & ~is_settled(word) & select(has_write, self._is_past(word, mine), more[1] == 0)

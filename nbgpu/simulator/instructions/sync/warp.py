@@ -11,10 +11,25 @@ from nbgpu.simulator.codegen.table import emitted, flatten, native_type, raw
 from nbgpu.simulator.engine.waits import RESOLVER, exchanged, synchronized
 from nbgpu.simulator.instructions.memory.atomic import update_function
 from nbgpu.simulator.instructions.scalar.floating import extreme
-from nbgpu.simulator.native import F32, U32, U64, Function, Value, Variable, integer_type, maximum, select, set_bits
+from nbgpu.simulator.native import (
+    F32,
+    U32,
+    U64,
+    Function,
+    Value,
+    Variable,
+    count,
+    integer_type,
+    maximum,
+    otherwise,
+    select,
+    set_bits,
+    when,
+)
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.poison import PoisonCause, Use, poison_from
-from nbgpu.simulator.state.records import Warp
+from nbgpu.simulator.state.records import ALL_LANES, Warp
+from nbgpu.sizes import WARP_SIZE
 
 # The lane that each mode of shuffle reads from.
 SOURCE_LANES: dict[str, Callable[..., Any]] = {
@@ -70,11 +85,21 @@ def _fold(emitter: Emitter, kind: str, first: Callable[[U32, Any], Any], combine
 
 def _resolve_shuffle(warp: Warp) -> None:
     members = warp.participants
-    for lane in set_bits(members):
+
+    def take(lane: Any) -> U32:
         source = warp.source_lanes[lane] % IN_RANGE
-        is_there, absent = (members >> source).has(1), poison_from(PoisonCause.SHUFFLED, U64(warp.positions[lane] >> 1))
-        warp.results[lane] = select(is_there, warp.values[source], 0)
-        warp.result_poisons[lane] = select(is_there, warp.poisons[source], absent)
+        warp.results[lane], warp.result_poisons[lane] = warp.values[source], warp.poisons[source]
+        return source
+
+    with when(members == ALL_LANES):
+        for eighth in count(WARP_SIZE // 8):
+            for index in range(8):
+                take(U64(eighth) * 8 + index)
+    with otherwise():
+        for lane in set_bits(members):
+            with when(~(members >> take(lane)).has(1)):
+                warp.results[lane] = 0
+                warp.result_poisons[lane] = poison_from(PoisonCause.SHUFFLED, U64(warp.positions[lane] >> 1))
     exchanged(warp)
 
 
