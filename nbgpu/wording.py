@@ -3,6 +3,11 @@
 DIVIDER = " ¦ "  # All that depends on the device comes after it.
 
 
+def with_cure(problem: str, cure: str) -> str:
+    """Returns a message whose second line is the cure, if there is one."""
+    return f"{problem}\n  {cure}" if cure else problem
+
+
 def plural(count: int, noun: str) -> str:
     return noun if count == 1 else f"{noun}s"
 

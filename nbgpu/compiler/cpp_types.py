@@ -49,6 +49,11 @@ class FixedArray:
     def size_bytes(self) -> int:
         return self.element.size_bytes * math.prod(self.shape)
 
+    @property
+    def row(self) -> "CppType":
+        """The type of what one subscript gives."""
+        return FixedArray("", self.element, self.shape[1:]) if self.shape[1:] else self.element
+
 
 class Member(NamedTuple):
     name: str
@@ -87,6 +92,14 @@ class Parameter(NamedTuple):
         if "(*)" in self.type.name:
             return self.type.name.replace("(*)", f"(*{self.name})", 1)
         return f"{self.type.name} {self.name}".strip()
+
+
+def shape_and_element(kind: CppType) -> tuple[tuple[int, ...], CppType]:
+    """Takes apart an array of arrays, as a `typedef` makes one. What is no array has the shape ()."""
+    shape: tuple[int, ...] = ()
+    while isinstance(kind, FixedArray):
+        shape, kind = shape + kind.shape, kind.element
+    return shape, kind
 
 
 def _vector(name: str, component: str, count: int) -> Struct:

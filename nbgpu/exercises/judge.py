@@ -26,7 +26,7 @@ CURES = {
 def judge(exercise: Exercise, kernel: Kernel) -> Verdict:
     source = kernel.source  # This raises if the kernel's cell has failed since.
     with (
-        SESSION.standing_in(DeviceContext(exercise.device)),
+        SESSION.overridden_by(DeviceContext(exercise.device)),
         launch_settings(step_limit=exercise.step_limit, waivers=False),
         warnings.catch_warnings(),
     ):

@@ -1,6 +1,7 @@
 """Parses a PTX module. A function's body is parsed on first use, since a GPU launch needs only its parameters."""
 
 import functools
+import math
 import os
 import re
 from collections.abc import Iterable
@@ -67,6 +68,12 @@ class Function:
             offsets.append(round_up(end, parameter.alignment))
             end = offsets[-1] + parameter.size_bytes
         return [*offsets, end]
+
+    @property
+    def most_threads(self) -> int | None:
+        """What `__launch_bounds__`, or a required shape, allows in a block."""
+        sizes = self.directives.get("maxntid") or self.directives.get("reqntid")
+        return math.prod(sizes) if sizes else None
 
     @functools.cached_property
     def offset_of(self) -> dict[str, int]:

@@ -66,10 +66,15 @@ class Tiling(NamedTuple):
     l2_promotion: int
 
     @property
+    def tile(self) -> tuple[int, ...]:
+        """The box, less what `element_strides` skips."""
+        return tuple(ceil_div(side, step) for side, step in zip(self.box, self.element_strides))
+
+    @property
     def facts(self) -> dict[Fact, int]:
         element_bytes = int(self.element.lstrip("busf")) // 8
         row_bytes = self.box[0] * element_bytes
-        rows = math.prod(ceil_div(side, step) for side, step in zip(self.box[1:], self.element_strides[1:]))
+        rows = math.prod(self.tile[1:])
         last = (rows - 1) * max(row_bytes, self.swizzle) + row_bytes - UNIT_BYTES
         last -= last % TILE_ALIGNMENT if self.swizzle else 0
         return {Fact.RANK: len(self.shape), Fact.ELEMENT_BYTES: element_bytes, Fact.LAST_UNIT: last}

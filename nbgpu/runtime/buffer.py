@@ -14,10 +14,11 @@ from nbgpu.backend import DEFAULT_STREAM
 from nbgpu.dtypes import DLPACK_CPU, Array
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.runtime import copies
-from nbgpu.runtime.device_array import DeviceArray, Layout
+from nbgpu.runtime.device_array import ArrayLayout, DeviceArray
 from nbgpu.runtime.host_arrays import device_form
 from nbgpu.runtime.interop import dlpack, extractors
 from nbgpu.runtime.interop.stream_order import LEGACY_STREAM, mapping, refuse_in_capture
+from nbgpu.runtime.strides import c_strides
 
 EVERYTHING = slice(None)
 UNORDERED = -1  # A DLPack consumer that takes care of the order itself.
@@ -87,14 +88,14 @@ class DeviceBuffer(DeviceArray):
             if copy is False or dl_device[0] != DLPACK_CPU:
                 raise BufferError(f"this buffer is on {backend.spec}")
             array = self.to_numpy()
-            description = dlpack.Description(array.ctypes.data, self.shape, self.dtype, None, is_copy=True)
+            description = dlpack.ExchangedArray(array.ctypes.data, self.shape, self.dtype, None, is_copy=True)
             return dlpack.make(array, description, (DLPACK_CPU, 0), max_version)
         memory = backend.allocate(self.nbytes) if copy else self.memory
         if copy:
             backend.copy(memory, self.memory)
         if stream not in (None, UNORDERED, DEFAULT_STREAM, LEGACY_STREAM) and not backend.is_capturing(stream):
             backend.order(stream, DEFAULT_STREAM)
-        description = dlpack.Description(backend.lend(memory), self.shape, self.dtype, None, is_copy=bool(copy))
+        description = dlpack.ExchangedArray(backend.lend(memory), self.shape, self.dtype, None, is_copy=bool(copy))
         return dlpack.make(memory, description, backend.dlpack_device, max_version)
 
     @property
@@ -152,7 +153,7 @@ class DeviceBuffer(DeviceArray):
 extractors.add_own(DeviceBuffer)
 
 
-def create(layout: Layout) -> DeviceBuffer:
+def create(layout: ArrayLayout) -> DeviceBuffer:
     """Allocates a buffer. New memory is aligned, so this skips what the constructor would work out."""
     buffer = object.__new__(DeviceBuffer)
     buffer.memory = memory = layout.backend.allocate(layout.nbytes)
@@ -163,8 +164,7 @@ def create(layout: Layout) -> DeviceBuffer:
 @functools.lru_cache(maxsize=256)
 def _dummy_array(shape: tuple[int, ...]) -> Array:
     """Returns an array of that shape with one byte per element, for NumPy to work out views on. Never read it."""
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)
+    return np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, c_strides(shape))
 
 
 def _select(shape: tuple[int, ...], index: Any) -> tuple[int, tuple[int, ...]]:

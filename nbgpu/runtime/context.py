@@ -46,7 +46,7 @@ class DeviceContext:
 
     @property
     def api(self) -> str:
-        """Is "cuda" or "sim"."""
+        """Either "cuda" or "sim"."""
         return self.backend.api
 
     @property
@@ -101,8 +101,8 @@ class DeviceContext:
 
     @entry_point
     def enqueue_copy(self, dst: Any, src: Any, stream: Any = None) -> None:
-        """Copies between arrays of one type and size. One on the host is done with on return, unless it is a host
-        buffer and a `stream` is given."""
+        """Copies between arrays of one type and size. It has finished with an array on the host when it returns,
+        unless that is a host buffer and a `stream` is given."""
         copies.copy(dst, src, stream)
 
     @entry_point
@@ -202,7 +202,7 @@ class Session:
     def __init__(self) -> None:
         self._context: DeviceContext | None = None
         self._lock = threading.Lock()
-        self._stand_in: ContextVar[DeviceContext | None] = ContextVar("stand_in", default=None)
+        self._override: ContextVar[DeviceContext | None] = ContextVar("override", default=None)
         self._dependents: set[weakref.ref[Dependent]] = set()
 
     def watch(self, dependent: Dependent) -> None:
@@ -220,20 +220,20 @@ class Session:
         return self._context is not None and self._context.backend is backend
 
     @contextlib.contextmanager
-    def standing_in(self, device: DeviceContext) -> Iterator[None]:
+    def overridden_by(self, device: DeviceContext) -> Iterator[None]:
         """Replaces the context in this thread alone. A kernel keeps its first context, so use new kernels inside."""
-        token = self._stand_in.set(device)
+        token = self._override.set(device)
         try:
             yield
         finally:
-            self._stand_in.reset(token)
+            self._override.reset(token)
 
     def peek(self) -> DeviceContext | None:
         """Returns the context only if it is already open."""
-        return self._stand_in.get() or self._context
+        return self._override.get() or self._context
 
     def get(self) -> DeviceContext:
-        if known := self._stand_in.get() or self._context:
+        if known := self._override.get() or self._context:
             return known
         with self._lock:
             self._context = self._context or DeviceContext()

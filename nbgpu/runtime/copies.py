@@ -13,7 +13,7 @@ from nbgpu.runtime.device_array import DeviceArray
 from nbgpu.runtime.host_arrays import device_form, unmasked
 from nbgpu.runtime.host_buffer import is_pinned
 from nbgpu.runtime.interop import frameworks
-from nbgpu.runtime.interop.stream_order import Loan, Route, Uses, not_capturable
+from nbgpu.runtime.interop.stream_order import Loan, MemoryUses, Route, not_capturable
 from nbgpu.runtime.scalars import Mismatch, describe, scalar_bytes
 
 PATTERN_ELEMENTS = 4096
@@ -57,7 +57,7 @@ def copy(destination: Any, source: Any, stream: Any = None) -> None:
         raise ArgumentError(f"cannot copy shape {source.shape} to shape {destination.shape}")
     if isinstance(destination, np.ndarray) and not destination.flags.writeable:
         raise ArgumentError("the destination is read-only")
-    uses = Uses([*written, *read], written, [destination, source])
+    uses = MemoryUses([*written, *read], written, [destination, source])
     if isinstance(destination, np.ndarray):
         _to_host(destination, source, stream, uses)
     elif isinstance(source, np.ndarray):
@@ -66,7 +66,7 @@ def copy(destination: Any, source: Any, stream: Any = None) -> None:
         _on_device(destination, source, stream, uses)
     else:
         between = np.empty(source.shape, source.dtype)
-        _to_host(between, source, None, Uses(read))
+        _to_host(between, source, None, MemoryUses(read))
         _to_device(destination, between, stream, uses)
 
 
@@ -75,7 +75,7 @@ def fill(value: Any, number: Any, stream: Any = None) -> None:
     if not isinstance(buffer, DeviceArray):
         raise ArgumentError(f"enqueue_memset needs an array on a device, but got {describe(value)}")
     pattern, backend, memory = _element_bytes(buffer.dtype, number), buffer.backend, buffer.memory
-    route = Route(backend, stream, Uses(loans, loans, [buffer]))
+    route = Route(backend, stream, MemoryUses(loans, loans, [buffer]))
     if len(set(pattern)) == 1 or not buffer.size:
         route.run(lambda handle: backend.fill(memory, pattern[0], handle))
         return
@@ -101,7 +101,7 @@ def _waits(route: Route, buffer: DeviceArray, array: Array, stream: Any) -> bool
     return not (is_direct and (stream is not None or route.is_captured))
 
 
-def _to_device(buffer: DeviceArray, array: Array, stream: Any, uses: Uses) -> None:
+def _to_device(buffer: DeviceArray, array: Array, stream: Any, uses: MemoryUses) -> None:
     backend, route = buffer.backend, Route(buffer.backend, stream, uses)
     waits = _waits(route, buffer, array, stream)
     # An asynchronous copy reads the host buffer itself, when its turn comes.
@@ -109,7 +109,7 @@ def _to_device(buffer: DeviceArray, array: Array, stream: Any, uses: Uses) -> No
     route.run(lambda handle: backend.upload(buffer.memory, content, handle, waits=waits))
 
 
-def _to_host(array: Array, source: Any, stream: Any, uses: Uses) -> None:
+def _to_host(array: Array, source: Any, stream: Any, uses: MemoryUses) -> None:
     if isinstance(source, np.ndarray):
         array[...] = source.reshape(array.shape)
         for loan in uses.written:
@@ -124,7 +124,7 @@ def _to_host(array: Array, source: Any, stream: Any, uses: Uses) -> None:
         array[...] = target
 
 
-def _on_device(destination: DeviceArray, source: DeviceArray, stream: Any, uses: Uses) -> None:
+def _on_device(destination: DeviceArray, source: DeviceArray, stream: Any, uses: MemoryUses) -> None:
     backend, hops = destination.backend, [source.memory, destination.memory]
     if abs(hops[0].position - hops[1].position) < source.nbytes:  # The driver's copy is undefined where they overlap.
         hops.insert(1, backend.allocate(source.nbytes))

@@ -13,7 +13,7 @@ from nbgpu.dtypes import DType
 from nbgpu.errors import ArgumentError
 
 
-class Layout(NamedTuple):
+class ArrayLayout(NamedTuple):
     """All of a C-contiguous array but its address. The keys are strings because a string remembers its hash."""
 
     backend: Backend
@@ -79,12 +79,12 @@ class StridedArray(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def layout_of(backend: Backend, shape: tuple[int, ...], dtype: DType) -> Layout:
+def layout_of(backend: Backend, shape: tuple[int, ...], dtype: DType) -> ArrayLayout:
     kind, size_bytes = _kind(backend, dtype, len(shape)), math.prod(shape) * dtype.itemsize
-    return Layout(backend, shape, dtype, size_bytes, kind, f"{kind} {shape}")
+    return ArrayLayout(backend, shape, dtype, size_bytes, kind, f"{kind} {shape}")
 
 
-def checked_layout(backend: Backend, shape: Any, dtype: Any) -> Layout:
+def checked_layout(backend: Backend, shape: Any, dtype: Any) -> ArrayLayout:
     """Takes a shape and a type as users write them."""
     try:
         element = np.dtype(dtypes.from_torch(dtype))

@@ -25,6 +25,7 @@ from nbgpu.runtime.launch.prepare import PreparedLaunch
 from nbgpu.runtime.launch.shape import dimensions
 from nbgpu.runtime.scalars import describe
 from nbgpu.runtime.tensor_map import TensorMap
+from nbgpu.wording import with_cure
 
 LaunchFunction = Callable[..., None]
 # Each takes a kernel, its fault, and the arguments and keywords of the call.
@@ -93,14 +94,14 @@ class Kernel(functools.partial[None]):
     @entry_point
     def occupancy(self, block_dim: Any, shared_mem_bytes: int = 0) -> float:
         """Returns the fraction of an SM's warps that such blocks keep in use, on the session's device."""
-        threads, directives = math.prod(dimensions(self.name, "block_dim", block_dim)), self.entry().function.directives
-        if threads > math.prod(directives.get("maxntid") or directives.get("reqntid") or [threads]):
+        threads, entry = math.prod(dimensions(self.name, "block_dim", block_dim)), self.entry()
+        if threads > (entry.function.most_threads or threads):
             return 0.0  # Its `__launch_bounds__` allow no such block.
         return context().info.occupancy(
             threads_per_block=threads,
-            registers_per_thread=self.registers,
-            shared_mem_bytes=self.shared_bytes + shared_mem_bytes,
-            barriers=self.entry().resources.barriers,
+            registers_per_thread=entry.resources.registers,
+            shared_mem_bytes=entry.resources.shared_bytes + shared_mem_bytes,
+            barriers=entry.resources.barriers,
         )
 
     @entry_point
@@ -295,7 +296,7 @@ def require_kernel(tool: str, value: object, cure: str = "") -> None:
     if type(value).__module__.startswith(("triton.", "numba.")):
         cure = "Make it one with nbgpu.wrap."
     if not isinstance(value, Kernel):
-        raise ArgumentError(f"{tool} needs a kernel, but got {describe(value)}" + (f"\n  {cure}" if cure else ""))
+        raise ArgumentError(with_cure(f"{tool} needs a kernel, but got {describe(value)}", cure))
 
 
 def launch_given_to(

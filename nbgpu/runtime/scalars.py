@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbgpu.compiler.cpp_types import Scalar
+from nbgpu.wording import with_cure
 
 NUMPY_INTEGERS = frozenset(np.dtype(code).type for code in np.typecodes["AllInteger"])
 
@@ -15,7 +16,7 @@ class Mismatch(Exception):
     """A value does not fit. The text completes a sentence that begins with the parameter, which the catcher knows."""
 
     def __init__(self, problem: str, cure: str = "", path: str = "") -> None:
-        super().__init__(problem + (f"\n  {cure}" if cure else ""))
+        super().__init__(with_cure(problem, cure))
         self.path = path  # The field within the parameter, such as `.corner[2]`.
 
 

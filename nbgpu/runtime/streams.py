@@ -5,7 +5,15 @@ from typing import Any, Self
 
 from nbgpu.backend import DEFAULT_STREAM, Backend, Step
 from nbgpu.errors import ArgumentError, LaunchError, entry_point
-from nbgpu.runtime.interop.stream_order import THREAD, OwnStream, Route, Uses, handle_of, recording, refuse_in_capture
+from nbgpu.runtime.interop.stream_order import (
+    THREAD,
+    MemoryUses,
+    OwnStream,
+    Route,
+    handle_of,
+    recording,
+    refuse_in_capture,
+)
 from nbgpu.runtime.scalars import describe
 
 
@@ -74,7 +82,7 @@ class DeviceGraph:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._step: Step | None = None
-        self._uses, self._block = Uses(), contextlib.ExitStack()
+        self._uses, self._block = MemoryUses(), contextlib.ExitStack()
 
     @entry_point
     def __enter__(self) -> Self:
@@ -87,7 +95,7 @@ class DeviceGraph:
         steps, uses = self._recording
         if error is None:
             self._step = self.backend.create_graph(steps)
-            self._uses = Uses(
+            self._uses = MemoryUses(
                 [loan for each in uses for loan in each.loans],
                 [loan for each in uses for loan in each.written],
                 [memory for each in uses for memory in each.own],

@@ -15,7 +15,9 @@ from nbgpu.ptx.tensor_maps import MOST_DIMENSIONS, UNIT_BYTES, Tiling
 from nbgpu.runtime.copies import take
 from nbgpu.runtime.device_array import DeviceArray
 from nbgpu.runtime.scalars import describe
-from nbgpu.sizes import ceil_div, round_up
+from nbgpu.runtime.strides import c_strides, reach
+from nbgpu.sizes import round_up
+from nbgpu.wording import with_cure
 
 LONGEST_BOX, LONGEST_STEP = 256, 8
 LONGEST_SIDE, STRIDE_LIMIT_BYTES, LARGEST_BOX_BYTES = 1 << 31, 1 << 40, 227 << 10
@@ -90,7 +92,7 @@ class TensorMap:
     @property
     def tile_shape(self) -> tuple[int, ...]:
         """What one box is in shared memory: `box`, less what `element_strides` skips."""
-        return _tile_shape(self._tiling)
+        return self._tiling.tile[::-1]
 
     @property
     def tile_bytes(self) -> int:
@@ -191,10 +193,6 @@ def _checked_tiling(
 _known_tiling = functools.lru_cache(maxsize=1024, typed=True)(_checked_tiling)
 
 
-def _tile_shape(tiling: Tiling) -> tuple[int, ...]:
-    return tuple(ceil_div(side, step) for side, step in zip(tiling.box, tiling.element_strides))[::-1]
-
-
 def _check_box(tiling: Tiling, dtype: DType) -> None:
     element_bytes, swizzle = dtype.itemsize, tiling.swizzle
     row_bytes = tiling.box[0] * element_bytes
@@ -206,7 +204,7 @@ def _check_box(tiling: Tiling, dtype: DType) -> None:
     if 0 < swizzle < row_bytes:
         cure = f"Make box[-1] {swizzle // element_bytes}, and copy a wider tile as several boxes."
         raise _refusal(f"{row}, which is wider than the swizzle of {swizzle}", cure)
-    if (tile_bytes := math.prod(_tile_shape(tiling)) * element_bytes) > LARGEST_BOX_BYTES:
+    if (tile_bytes := math.prod(tiling.tile) * element_bytes) > LARGEST_BOX_BYTES:
         raise _refusal(f"the box takes {tile_bytes:,} bytes, but shared memory holds {LARGEST_BOX_BYTES:,}")
 
 
@@ -221,7 +219,7 @@ def encoded(backend: Backend, tiling: Tiling, address: int) -> bytes:
 
 
 def _refusal(problem: str, cure: str = "") -> ArgumentError:
-    return ArgumentError(f"TensorMap: {problem}" + (f"\n  {cure}" if cure else ""))
+    return ArgumentError(with_cure(f"TensorMap: {problem}", cure))
 
 
 def _element(dtype: DType) -> str:
@@ -252,9 +250,8 @@ def _numbers(name: str, value: Any, rank: int | None, least: int, most: int) -> 
 
 def _strides(shape: tuple[int, ...], given: Any, element_bytes: int, size: int) -> tuple[tuple[int, ...], int]:
     """Returns the strides, and how many of the array's `size` elements the view spans."""
-    natural = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     most, per_unit = (STRIDE_LIMIT_BYTES - 1) // element_bytes, UNIT_BYTES // element_bytes
-    strides = _numbers("strides", natural if given is None else given, len(shape), 0, most)
+    strides = _numbers("strides", c_strides(shape) if given is None else given, len(shape), 0, most)
     if strides[-1] != 1:
         raise _refusal(f"the last dimension must be contiguous, but strides is {strides}", "Strides count elements.")
     for axis, (side, stride) in enumerate(zip(shape, strides[:-1])):
@@ -264,7 +261,7 @@ def _strides(shape: tuple[int, ...], given: Any, element_bytes: int, size: int) 
                 f"Pad each row to a multiple of {per_unit} elements, and give the true size as `shape` and the padded "
                 "one in `strides`.",
             )
-    if (span := 1 + sum((side - 1) * stride for side, stride in zip(shape, strides))) > size:
+    if (span := reach(shape, strides)[1]) > size:
         raise _refusal(f"shape {shape} with strides {strides} spans {span:,} elements, but the array has {size:,}")
     # The stride of a dimension of one is never used, but the driver checks it.
     return (*(round_up(stride, per_unit) for stride in strides[:-1]), 1), span

@@ -13,8 +13,9 @@ from nbgpu.ptx.textures import ADDRESS_MODES, CHANNEL_TYPES, Sampler, TexelLayou
 from nbgpu.runtime import copies
 from nbgpu.runtime.device_array import DeviceArray
 from nbgpu.runtime.scalars import Mismatch, describe
+from nbgpu.wording import with_cure
 
-Uses = tuple[TextureUse, ...]
+TextureUses = tuple[TextureUse, ...]
 CHANNEL_COUNTS = (1, 2, 4)
 
 
@@ -50,7 +51,7 @@ class Texture:
         self._filter, self._address, self._normalized = filter, modes, bool(normalized)
         self._texels = _copy_of(array)
         self._objects: dict[tuple[Backend, TexelLayout, Sampler], tuple[TextureObject, Memory]] = {}
-        self.handles: dict[tuple[Backend, Uses], int] = {}  # Those that `handle_for` has given.
+        self.handles: dict[tuple[Backend, TextureUses], int] = {}  # Those that `handle_for` has given.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -60,7 +61,7 @@ class Texture:
     def dtype(self) -> DType:
         return self._texels.dtype
 
-    def handle_for(self, backend: Backend, uses: Uses) -> int:
+    def handle_for(self, backend: Backend, uses: TextureUses) -> int:
         """Returns the texture object for a kernel that reads it in one of these ways."""
         if (backend, uses) not in self.handles:
             key = (backend, *self.choose(uses))
@@ -70,7 +71,7 @@ class Texture:
             self.handles[backend, uses] = self._objects[key][0].handle
         return self.handles[backend, uses]
 
-    def choose(self, uses: Uses) -> tuple[TexelLayout, Sampler]:
+    def choose(self, uses: TextureUses) -> tuple[TexelLayout, Sampler]:
         """A kernel may pick its call as it runs. Then the texture is made for the one that suits it most plainly."""
         uses = uses or (TextureUse(f"{min(len(self.shape), 3)}d", "f32" if self.dtype.kind == "f" else "u32", False),)
         refusals = []
@@ -159,4 +160,4 @@ def _copy_to(backend: Backend, array: Array | DeviceArray, source: Any = None) -
 
 
 def _refusal(problem: str, cure: str = "") -> ArgumentError:
-    return ArgumentError(f"Texture: {problem}" + (f"\n  {cure}" if cure else ""))
+    return ArgumentError(with_cure(f"Texture: {problem}", cure))

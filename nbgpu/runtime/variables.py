@@ -45,7 +45,7 @@ class Value(NamedTuple):
 Values = Mapping[Key, Value]
 
 
-class Definition(NamedTuple):
+class LoadedVariable(NamedTuple):
     """A variable, and the loaded program that owns its memory."""
 
     variable: Variable
@@ -71,7 +71,7 @@ class DeviceVariables:
 
     def __init__(self, backend: Backend, values: Values) -> None:
         self._backend = backend
-        self._definitions: dict[str, Definition] = {}
+        self._definitions: dict[str, LoadedVariable] = {}
         self._waiting = dict(values)  # For variables that no loaded program has yet.
         self._hashes: dict[str, int] = {}  # Of each value when it was last moved here or away, to detect later writes.
         # For each variable, the addresses of the functions and strings in its initializer.
@@ -83,7 +83,7 @@ class DeviceVariables:
         # Linking takes another assembly, so it leaves out what nothing uses, such as a folded `constexpr`.
         linked = [name for name in existing if _is_used(build, name) and not _is_copied(build, variables[name])]
         image = self._backend.load(build.binary, {name: self._definitions[name].memory for name in linked})
-        new = [Definition(variable, build, image) for name, variable in variables.items() if name not in existing]
+        new = [LoadedVariable(variable, build, image) for name, variable in variables.items() if name not in existing]
         self._definitions |= {item.variable.name: item for item in new}
         for definition in new:
             self._note_fixed_addresses(definition)
@@ -141,7 +141,7 @@ class DeviceVariables:
         known = self._definitions[variable.name].variable if variable.name in self._definitions else None
         return known is not None and (_key(known), known.initializer) == (_key(variable), variable.initializer)
 
-    def _note_fixed_addresses(self, definition: Definition) -> None:
+    def _note_fixed_addresses(self, definition: LoadedVariable) -> None:
         variable = definition.variable
         references = _initial_value(variable).references if variable.alignment >= 8 else ()
         fixed = self._fixed[variable.name] = {}
@@ -161,7 +161,7 @@ class DeviceVariables:
             self._backend.synchronize()  # A kernel on another library's stream may be writing them.
         return {name: self._read(definition) for name, definition in self._definitions.items()}
 
-    def _read(self, definition: Definition) -> Value:
+    def _read(self, definition: LoadedVariable) -> Value:
         self._backend.download(content := np.empty(definition.variable.size_bytes, np.uint8), definition.memory)
         pointers = definition.pointers if content.any() else []
         names, references = list(self._definitions), []
@@ -178,7 +178,7 @@ class DeviceVariables:
             content[offset : offset + 8] = 0
         return Value(content.tobytes(), tuple(references))
 
-    def _write(self, definition: Definition, value: Value) -> None:
+    def _write(self, definition: LoadedVariable, value: Value) -> None:
         content, memory = np.frombuffer(value.content, np.uint8).copy(), definition.memory
         for reference in value.references:
             offset, target, target_offset = reference

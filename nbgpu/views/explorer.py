@@ -43,8 +43,8 @@ def occupancy(
         raise ArgumentError(f"occupancy needs a kernel, or numbers by name, but got {describe(kernel)}")
     gpu = context().info if info is None else info if isinstance(info, Info) else Info.from_name(info)
     entry = kernel.entry() if kernel else None
-    resources, directives = (entry.resources, entry.function.directives) if entry else (None, {})
-    bound = math.prod(directives.get("maxntid") or directives.get("reqntid") or [0])  # 0 without `__launch_bounds__`.
+    resources = entry.resources if entry else None
+    bound = (entry.function.most_threads or 0) if entry else 0  # 0 without `__launch_bounds__`.
     if registers_per_thread is None:
         registers_per_thread = resources.registers if resources else 32
     tuned = kernel.launch_options if kernel else {}

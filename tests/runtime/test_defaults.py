@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import nbgpu
-from nbgpu.runtime.arguments.arena import ARENA_BYTES, Arena
+from nbgpu.runtime.arguments.arena import ARENA_BYTES, StagingArena
 
 ONE = {"grid_dim": 1, "block_dim": 1}
 SOURCE = """#include <cuda/std/cstddef>
@@ -157,7 +157,7 @@ def test_a_saved_error_holds_no_device_memory(simulator, module, monkeypatch):
     before = simulator.get_memory_info().free_bytes
     for at in (-1, 0.5, 0):
         if at == 0:
-            monkeypatch.setattr(Arena, "wait", interrupt)
+            monkeypatch.setattr(StagingArena, "wait", interrupt)
         try:
             module.fill(large, simulator.enqueue_create_buffer(ARENA_BYTES, np.int32), at, **ONE)
         except (nbgpu.Error, KeyboardInterrupt) as error:
@@ -168,7 +168,7 @@ def test_a_saved_error_holds_no_device_memory(simulator, module, monkeypatch):
 
 @pytest.mark.parametrize("size", [4, ARENA_BYTES])
 def test_an_interrupt_leaves_all_outputs_new_or_all_old(device, module, monkeypatch, size):
-    read, calls = Arena.read, []
+    read, calls = StagingArena.read, []
 
     def interrupted_between_two(*args):
         calls.append(None)
@@ -177,7 +177,7 @@ def test_an_interrupt_leaves_all_outputs_new_or_all_old(device, module, monkeypa
         return read(*args)
 
     module.fill(np.zeros(4, np.int32), np.zeros(4, np.int32), 0, **ONE)
-    monkeypatch.setattr(Arena, "read", interrupted_between_two)
+    monkeypatch.setattr(StagingArena, "read", interrupted_between_two)
     for options in ({}, {"check": "always"}):  # On the fast path, and then on the general one.
         first, second = np.zeros(size, np.int32), np.zeros(size, np.int32)
         with pytest.raises(KeyboardInterrupt):

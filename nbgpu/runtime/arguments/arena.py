@@ -28,7 +28,7 @@ class _PinnedMemory(threading.local):
 _PINNED = _PinnedMemory()
 
 
-class Arena:
+class StagingArena:
     """Device memory for arrays of some shapes and types. Their elements must be in the device's form."""
 
     def __init__(

@@ -37,8 +37,8 @@ def parts_of(kind: CppType, offset: int = 0, name: str = "") -> Iterator[tuple[i
         case Struct():
             for item in kind.fields:
                 yield from parts_of(item.type, offset + item.offset, f"{name}.{item.name}")
-        case FixedArray(_, element, (count, *inner)) if any(parts_of(element)):
-            row = FixedArray("", element, tuple(inner)) if inner else element
+        case FixedArray(_, element, (count, *_)) if any(parts_of(element)):
+            row = kind.row
             for index in range(count):
                 yield from parts_of(row, offset + index * row.size_bytes, f"{name}[{index}]")
 

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 from nbgpu.backend import Backend, Memory
 from nbgpu.compiler.build import Entry
 from nbgpu.dtypes import Array, as_bytes
-from nbgpu.runtime.arguments.arena import Arena, Upload
+from nbgpu.runtime.arguments.arena import StagingArena, Upload
 from nbgpu.runtime.arguments.packing import HostArgument, Packing, mismatch_error
 from nbgpu.runtime.host_arrays import device_form, overlaps_itself, share_memory
 from nbgpu.runtime.scalars import Mismatch
@@ -39,7 +39,7 @@ class Staging:
             if any(packing.may_write(argument.slot) for argument, _ in members)
         ]
         contents = [copy.content for copy in self._copies]
-        self._arena = Arena(backend, contents, self._wanted, upload)
+        self._arena = StagingArena(backend, contents, self._wanted, upload)
         self._arena.send(contents)
         self.memories: list[tuple[HostArgument, Memory]] = []
         for (content, members), whole in zip(self._copies, self._arena.memories):
@@ -108,7 +108,7 @@ class Staging:
             if can_share or _same_view(first, second):
                 merged = groups[id(first)] + groups[id(second)]
                 groups.update({id(argument): merged for argument in merged})
-            elif any(self._packing.writes(item.slot) for item in (first, second)) and _overlap(first, second):
+            elif any(map(self._packing.writes, (first.slot, second.slot))) and share_memory(first.array, second.array):
                 other = self._entry.parameters[first.slot.parameter].name + first.slot.path
                 problem = f"overlaps `{other}` in a way that the device cannot copy: they differ in strides or layout"
                 raise self._refuse(second, problem, "Pass a copy of one of them.")
@@ -139,10 +139,6 @@ def _is_written(argument: HostArgument) -> bool:
 
 def _as_on_device(argument: HostArgument) -> bool:
     return argument.array.flags.c_contiguous and argument.array.dtype == argument.device_dtype
-
-
-def _overlap(first: HostArgument, second: HostArgument) -> bool:
-    return share_memory(first.array, second.array)
 
 
 def _alignment(argument: HostArgument) -> int:

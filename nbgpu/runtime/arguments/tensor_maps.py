@@ -10,7 +10,7 @@ import numpy as np
 
 from nbgpu import dtypes
 from nbgpu.backend import SIZE_FORMAT, Backend, Memory
-from nbgpu.compiler.cpp_types import CppType, FixedArray, Pointer, Scalar, Struct
+from nbgpu.compiler.cpp_types import CppType, FixedArray, Pointer, Scalar, Struct, shape_and_element
 from nbgpu.ptx.tensor_maps import MAP_BYTES, Tiling
 from nbgpu.runtime.interop.extractors import Extractor
 from nbgpu.runtime.scalars import Mismatch
@@ -81,9 +81,7 @@ def check_type(kind: CppType | None, tensor_map: TensorMap) -> None:
         )
     match {item.name: item.type for item in kind.fields}:
         case {"box_": Pointer(_, FixedArray() as box), "swizzle_": Pointer(_, FixedArray(_, _, (width,)))}:
-            shape, element = box.shape, box.element
-            while isinstance(element, FixedArray):
-                shape, element = shape + element.shape, element.element
+            shape, element = shape_and_element(box)
             if element.size_bytes != tensor_map.dtype.itemsize or (
                 isinstance(element, Scalar) and not element.either_sign and element.dtype != tensor_map.dtype
             ):

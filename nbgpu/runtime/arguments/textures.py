@@ -6,10 +6,10 @@ from typing import Any
 from nbgpu.compiler.build import Entry
 from nbgpu.ptx.textures import uses_of
 from nbgpu.runtime.scalars import Mismatch
-from nbgpu.runtime.texture import Uses
+from nbgpu.runtime.texture import TextureUses
 
 
-def texture_uses(entry: Entry, offset: int) -> Uses:
+def texture_uses(entry: Entry, offset: int) -> TextureUses:
     """Returns the ways in which the kernel may read the word at an offset among its arguments."""
     uses = _uses(entry)
     return uses.get(offset) or uses.get(None, ())
@@ -23,5 +23,5 @@ def explained(entry: Entry, offset: int, value: Any, mismatch: Mismatch) -> Mism
 
 
 @functools.lru_cache(maxsize=256)
-def _uses(entry: Entry) -> dict[int | None, Uses]:
+def _uses(entry: Entry) -> dict[int | None, TextureUses]:
     return uses_of(entry.build.binary.program, entry.function)

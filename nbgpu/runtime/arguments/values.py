@@ -15,7 +15,7 @@ from nbgpu.sizes import ceil_div
 
 
 class ValuePacker:
-    """Writes values as their C++ types lie in memory. A subclass deals with those that refer to memory."""
+    """Owns the packed bytes. A subclass deals with the values that refer to memory."""
 
     def __init__(self, size_bytes: int) -> None:
         self.bytes = bytearray(size_bytes)

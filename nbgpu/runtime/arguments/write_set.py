@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from nbgpu.compiler.build import Entry
+from nbgpu.ptx.analysis.provenance import propagate
 from nbgpu.ptx.program import Function
 from nbgpu.ptx.syntax import Address, Instruction, Symbol, registers_in
 from nbgpu.runtime.arguments.elements import pointers_in
@@ -66,13 +67,7 @@ def _taints(kernel: Function, pointers: set[int]) -> tuple[dict[str, set[int]], 
                     exposed.update(offset for offset in pointers if offset in spans[name])
         for source in _data_sources(instruction):
             dependents[source] += instruction.writes
-    changed = list(taints)
-    while changed:
-        source = changed.pop()
-        for dependent in dependents[source]:
-            if not taints[source] <= taints[dependent]:
-                taints[dependent] |= taints[source]
-                changed.append(dependent)
+    propagate(taints, dependents)
     return taints, exposed
 
 

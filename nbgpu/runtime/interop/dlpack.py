@@ -51,7 +51,7 @@ class _Header(ctypes.Structure):
     )
 
 
-class Description(NamedTuple):
+class ExchangedArray(NamedTuple):
     """What any of the exchange protocols says of an array."""
 
     address: int
@@ -66,14 +66,14 @@ def can_describe(dtype: DType) -> bool:
     return dtype in SMALL_FLOATS or (dtype.kind in CODES and dtype.type.__module__ == "numpy")
 
 
-def read(capsule: Any) -> Description:
+def read(capsule: Any) -> ExchangedArray:
     """The capsule stays unconsumed: it keeps the memory alive, and releases it when it goes."""
     tensor, header = _open(capsule)
     dtype = next((item for item, code in SMALL_FLOATS.items() if code == tensor.code), None)
     kind = next((letter for letter, code in CODES.items() if code == tensor.code), None)
     if kind and tensor.bits % 8 == 0:
         dtype = np.dtype(f"{kind}{tensor.bits // 8}")
-    return Description(
+    return ExchangedArray(
         tensor.data + tensor.byte_offset,
         tuple(tensor.shape[: tensor.rank]),
         dtype if tensor.lanes == 1 else None,
@@ -83,7 +83,7 @@ def read(capsule: Any) -> Description:
     )
 
 
-def make(owner: object, array: Description, device: tuple[int, int], max_version: Any) -> Any:
+def make(owner: object, array: ExchangedArray, device: tuple[int, int], max_version: Any) -> Any:
     """Lets NumPy make the capsule, as if the memory were its own, and then corrects it.
 
     NumPy's deleter is in C, and knows to do nothing once the interpreter has gone. One in Python would crash there.

@@ -76,14 +76,16 @@ class TorchStreams:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         # PyTorch must be in `sys.modules`. It is an attribute so that PyTorch's own function can take its place.
-        self.current: Callable[[], Stream] = self._look if backend.dlpack_device[0] == DLPACK_CUDA else int
+        self.current: Callable[[], Stream] = (
+            self._current_once_initialized if backend.dlpack_device[0] == DLPACK_CUDA else int
+        )
 
     def captured(self) -> Stream:
         """Returns the current stream if it is being captured, and else the default one."""
         stream = self.current() if "torch" in sys.modules else DEFAULT_STREAM
         return stream if stream and self._backend.is_capturing(stream) else DEFAULT_STREAM
 
-    def _look(self) -> Stream:
+    def _current_once_initialized(self) -> Stream:
         torch = sys.modules["torch"]
         if not getattr(getattr(torch, "cuda", None), "is_initialized", bool)():  # Another thread may be importing it.
             return DEFAULT_STREAM

@@ -15,7 +15,7 @@ from nbgpu.runtime.device_array import DeviceArray, StridedArray
 from nbgpu.runtime.devices import gpu_holding, open_backend
 from nbgpu.runtime.host_arrays import array_at
 from nbgpu.runtime.interop import dlpack, extractors
-from nbgpu.runtime.interop.dlpack import Description
+from nbgpu.runtime.interop.dlpack import ExchangedArray
 from nbgpu.runtime.interop.stream_order import LEGACY_STREAM, Loan
 from nbgpu.runtime.scalars import Mismatch
 from nbgpu.runtime.strides import c_strides, is_dense, reach
@@ -26,7 +26,7 @@ DLPACK_PINNED = 3
 class Export(NamedTuple):
     """Another library's array, as that library describes it."""
 
-    description: Description
+    description: ExchangedArray
     owner: object
     backend: Backend | None  # None for the host.
     cure: str  # How to make it contiguous.
@@ -131,7 +131,7 @@ def _from_torch(torch: Any, tensor: Any) -> Export:
     _require_storage(torch, tensor)
     kind = dtypes.from_torch(tensor.dtype)
     strides = tuple(step * tensor.element_size() for step in tensor.stride())
-    array = Description(
+    array = ExchangedArray(
         tensor.data_ptr(), tuple(tensor.shape), None if kind is tensor.dtype else np.dtype(kind), strides
     )
     cure = "Pass `.contiguous()`. A gradient often needs it."
@@ -157,14 +157,14 @@ def _require_storage(torch: Any, tensor: Any) -> None:
             "is a tensor with no memory of its own: it is fake, or wraps another, as under `vmap` or tracing",
             "Launch inside a `torch.library.custom_op`, with `register_fake` or `register_vmap`.",
         )
-    last = tensor.storage_offset() + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
-    if tensor.numel() and storage.nbytes() < (last + 1) * tensor.element_size():
+    end = tensor.storage_offset() + reach(tensor.shape, tensor.stride())[1]
+    if tensor.numel() and storage.nbytes() < end * tensor.element_size():
         raise Mismatch("is a tensor whose storage has been freed or shrunk", "Gather or allocate it again first.")
 
 
 def _from_cupy(cupy: Any, array: Any) -> Export:
     extractors.add_cupy(cupy, type(array))
-    index, description = array.device.id, Description(array.data.ptr, array.shape, array.dtype, array.strides)
+    index, description = array.device.id, ExchangedArray(array.data.ptr, array.shape, array.dtype, array.strides)
     cure = "Pass `cupy.ascontiguousarray(...)`."
     return Export(description, array, _gpu(index), cure, lambda: cupy.cuda.get_current_stream(index).ptr)
 
@@ -198,7 +198,7 @@ def _from_interface(value: Any) -> Export:
         raise Mismatch("has a mask, which kernels cannot take")
     (address, is_read_only), stream = facts["data"], facts.get("stream")
     dtype = np.dtype(facts["descr"] if facts["typestr"][1] == "V" and "descr" in facts else facts["typestr"])
-    array = Description(address, tuple(facts["shape"]), dtype, facts.get("strides"), is_read_only)
+    array = ExchangedArray(address, tuple(facts["shape"]), dtype, facts.get("strides"), is_read_only)
     handle = DEFAULT_STREAM if stream in (None, LEGACY_STREAM) else stream
     return Export(
         array, value, _gpu(gpu_holding(address)), "Pass a contiguous copy.", lambda: handle, is_unordered=True

@@ -25,7 +25,7 @@ class Loan(NamedTuple):
     strided: StridedArray | None = None  # If `array` is only the span of the real one.
 
 
-class Uses(NamedTuple):
+class MemoryUses(NamedTuple):
     """The memory that some work touches."""
 
     loans: Sequence[Loan] = ()
@@ -47,7 +47,7 @@ class Recording(NamedTuple):
     """The work that a capture has gathered so far."""
 
     steps: list[Step]
-    uses: list[Uses]
+    uses: list[MemoryUses]
 
 
 class _ThreadState(threading.local):
@@ -106,7 +106,7 @@ def not_capturable(what: str) -> LaunchError:
 class Route:
     """The stream for one piece of work, and the other streams that it must be ordered with."""
 
-    def __init__(self, backend: Backend, wanted: Any, uses: Uses) -> None:
+    def __init__(self, backend: Backend, wanted: Any, uses: MemoryUses) -> None:
         self._backend, self._uses = backend, uses
         owners = {loan.stream(): loan for loan in uses.loans if loan.stream and loan.array.backend is backend}
         leaders = [stream for stream, loan in owners.items() if not loan.is_unordered]

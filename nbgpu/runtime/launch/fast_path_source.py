@@ -219,8 +219,8 @@ def _parts(kind: CppType) -> list[tuple[CppType, int]]:
     match kind:
         case Struct(_, _, fields) if not any(item.bits or item.overlaps for item in fields):
             return [(item.type, item.offset) for item in fields]
-        case FixedArray(_, element, (count, *inner)) if kind.size_bytes <= MOST_ELEMENTS * element.size_bytes:
-            row = FixedArray("", element, tuple(inner)) if inner else element
+        case FixedArray(_, element, (count, *_)) if kind.size_bytes <= MOST_ELEMENTS * element.size_bytes:
+            row = kind.row
             return [] if row.size_bytes == 1 else [(row, index * row.size_bytes) for index in range(count)]
     return []
 

@@ -12,7 +12,7 @@ import numpy as np
 from nbgpu.compiler.cpp_types import View
 from nbgpu.dtypes import DType
 from nbgpu.runtime.arguments.aliasing import restrictions
-from nbgpu.runtime.arguments.arena import Arena, uninterrupted
+from nbgpu.runtime.arguments.arena import StagingArena, uninterrupted
 from nbgpu.runtime.arguments.views import host_form
 from nbgpu.runtime.arguments.write_set import write_set
 from nbgpu.runtime.host_arrays import bool_fields, device_form, overlaps_itself
@@ -48,7 +48,7 @@ def host_repeater(launch: PreparedLaunch, offsets: Sequence[int], run: Callable[
     pairs = list(itertools.combinations(range(len(slots)), 2))
     # A small arena serves the next launch too, unless a pointer into it may have been saved, and so should dangle.
     kept_bytes = 0 if write_set(launch.entry).saves_pointers else KEPT_BYTES
-    kept: dict[object, Arena] = {}
+    kept: dict[object, StagingArena] = {}
 
     def repeat(*values: Any) -> bool:
         arrays = contents = [values[place] for place in places]
@@ -70,7 +70,7 @@ def host_repeater(launch: PreparedLaunch, offsets: Sequence[int], run: Callable[
             return True
         key = (*written, *map(SHAPE_OF, contents))
         if (arena := kept.get(key)) is None:
-            arena = Arena(backend, contents, written, upload)
+            arena = StagingArena(backend, contents, written, upload)
             if arena.is_shared and arena.size_bytes <= kept_bytes:
                 kept.clear()
                 kept[key] = arena

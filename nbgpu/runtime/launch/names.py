@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 
 from nbgpu.compiler.build import Entry
-from nbgpu.compiler.cpp_types import CppType, FixedArray, Pointer, Scalar, View
+from nbgpu.compiler.cpp_types import CppType, FixedArray, Pointer, Scalar, View, shape_and_element
 from nbgpu.compiler.mangling import demangle, unqualified
 from nbgpu.compiler.source import Source
 from nbgpu.compiler.statements import function_body
@@ -160,7 +160,5 @@ class LaunchNames:
 
 
 def _named(name: str, kind: CppType) -> ArrayName:
-    shape: tuple[int, ...] = ()
-    while isinstance(kind, FixedArray):
-        shape, kind = shape + kind.shape, kind.element
-    return ArrayName(name, kind.size_bytes, shape, isinstance(kind, Scalar))
+    shape, element = shape_and_element(kind)
+    return ArrayName(name, element.size_bytes, shape, isinstance(element, Scalar))

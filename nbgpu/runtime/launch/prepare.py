@@ -15,7 +15,7 @@ from nbgpu.runtime.arguments.arena import Upload, uninterrupted
 from nbgpu.runtime.arguments.device_copies import DeviceCopy, copy_buffers
 from nbgpu.runtime.arguments.packing import Packing, split_keywords
 from nbgpu.runtime.arguments.staging import Staging
-from nbgpu.runtime.interop.stream_order import Route, Uses, merge_mappings
+from nbgpu.runtime.interop.stream_order import MemoryUses, Route, merge_mappings
 from nbgpu.runtime.launch.names import LaunchNames
 from nbgpu.runtime.launch.shape import launch_shape
 
@@ -79,7 +79,7 @@ class PreparedLaunch:
         self.check = check if options.get("check") is None else check_mode(options["check"], backend.api)
         self.packing = packing = Packing(entry, None if kernel.takes_any_buffer else backend, args, by_name)
         self.shape = launch_shape(entry, backend.info, options)
-        uses = Uses(packing.loans, packing.written_loans, [*packing.own, *kernel.variables])
+        uses = MemoryUses(packing.loans, packing.written_loans, [*packing.own, *kernel.variables])
         self.route = Route(backend, None if kernel.takes_any_buffer else options.get("stream"), uses)
         if self.route.is_captured and (packing.host_arguments or kernel.takes_any_buffer):
             raise LaunchError(
