@@ -308,7 +308,8 @@ def _spell(entry: DebugEntry) -> str:
         case "reference_type" | "rvalue_reference_type":
             return _spell(_target(entry)) + "&"
         case "const_type" | "volatile_type":
-            return f"{_tag(entry).removesuffix('_type')} {_spell(_target(entry))}"
+            qualifier, inner = _tag(entry).removesuffix("_type"), _spell(_target(entry))
+            return f"{inner} {qualifier}" if re.search(r"\*( \w+)?$", inner) else f"{qualifier} {inner}"
         case "array_type":
             return _spell(_target(entry)) + "".join(f"[{count}]" for count in _shape(entry))
         case "base_type" if _number(entry, "byte_size") == 16:
