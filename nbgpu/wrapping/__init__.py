@@ -9,6 +9,7 @@ launch to its language's front end, which returns an ordinary kernel and the arg
     from_triton      Triton's front end
     redundant_loads  keeps one habit of Triton's from being reported as a race
     from_numba       Numba's front end
+    numba_linking    links the code that such a kernel calls into its PTX
     variant          one compilation as an ordinary kernel, which reports in Python's lines and names
     arrays           what a front end needs to know of an array, whichever library it is from
 

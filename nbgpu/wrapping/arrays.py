@@ -22,6 +22,7 @@ class ArrayArgument(NamedTuple):
     address: int
     is_on_host: bool
     stream: int = 0
+    read_as: Any = None  # The kernel's own type for the elements, if that is not `dtype`.
 
     @property
     def is_contiguous(self) -> bool:

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import enum
 import inspect
 import itertools
 import math
@@ -10,7 +11,7 @@ import textwrap
 import traceback
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numba
@@ -30,13 +31,14 @@ from nbgpu.runtime.scalars import describe
 from nbgpu.runtime.strides import c_strides
 from nbgpu.wrapping.arrays import ArrayArgument, as_array
 from nbgpu.wrapping.front_end import FrontEnd, Translation
+from nbgpu.wrapping.numba_linking import GRID_SYNC, linked_ptx
 from nbgpu.wrapping.variant import Description, kernel_from, source_of_function
 
 BRACKETS = ("grid_dim", "block_dim", "stream", "shared_mem_bytes")
 COMPILER_OPTIONS = ("fastmath", "opt", "debug", "launch_bounds")
 BUILT_IN = {"vprintf", "malloc", "free", "__assertfail"}
 INSTALL = 'pip install "numba-cuda[cu13]"'
-NUMBERS = (int, float, complex, np.number, np.bool_)
+NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
 INTEGER = Scalar("int64", np.dtype(np.int64))
 SHARED_SYMBOL = re.compile(r"\b_cudapy_smem_(\d+)\b")
 # With `debug=True`, a kernel ends by passing a code to this function. A code above zero is an exception.
@@ -46,11 +48,29 @@ WORDING = {
     SHARED_SYMBOL.pattern: "shared",
     r"\b(\w+)_in_shared\b": r"\1",
     r"`__syncthreads\(\)`": "`cuda.syncthreads()`",
+    r"__syncwarp\(\)": "cuda.syncwarp()",
     r"`__threadfence\(\)`": "`cuda.threadfence()`",
     r"\A(\S+) traps": r"\1 raises an exception",
     r"`atomicAdd`": "`cuda.atomic.add`",
     r"Give the array values where.*": "`cuda.local.array` starts out with no values: write each element first.",
 }
+
+
+class Number(NamedTuple):
+    value: Any  # A NumPy scalar.
+    kind: Any  # Numba's type for it, which may be an enum's.
+
+
+class Group(NamedTuple):
+    """A tuple's arguments."""
+
+    items: list[Any]
+    kind: Any
+
+
+class Variant(NamedTuple):
+    kernel: Kernel
+    options: dict[str, Any]  # Those of the launch that the code decides.
 
 
 class NumbaFunction(FrontEnd):
@@ -64,7 +84,7 @@ class NumbaFunction(FrontEnd):
         super().__init__(jit.py_func)
         self._jit = jit
         self._declared = [] if jit._can_compile else jit.signatures  # Otherwise they are those of earlier launches.
-        self._variants: dict[object, Kernel] = {}
+        self._variants: dict[object, Variant] = {}
 
     def launch_options(self, subscript: Any) -> dict[str, Any]:
         """Reads the brackets of `kernel[blocks, threads, stream, shared_bytes](...)`."""
@@ -79,11 +99,12 @@ class NumbaFunction(FrontEnd):
         values = self.bind(args, given)
         arguments = list(map(self._examine, self.names, map(self._as_declared, itertools.count(), values)))
         key = (backend.info.compute, *map(_traits, arguments))
-        if (kernel := self._variants.get(key)) is None:
-            kernel = self._variants[key] = self._compile(backend, arguments)
+        if key not in self._variants:
+            self._variants[key] = self._compile(backend, arguments)
+        kernel, options = self._variants[key]
         parameters = kernel.entries(backend)[0].parameters
         origins = [name if name in self.names else "" for name, _ in parameters]
-        return Translation(kernel, [value for item in arguments for value in _passed(item)], launch, origins)
+        return Translation(kernel, [value for item in arguments for value in _passed(item)], options | launch, origins)
 
     def _as_declared(self, position: int, value: Any) -> Any:
         """A number takes its type from the function's signature, if `@cuda.jit` was given one."""
@@ -93,38 +114,43 @@ class NumbaFunction(FrontEnd):
         return np.dtype(str(kind)).type(value) if isinstance(kind, numba.types.Number) else value
 
     def _examine(self, name: str, value: Any) -> Any:
-        """Returns an `ArrayArgument`, a NumPy scalar, or a list of those for a tuple."""
+        """Returns an `ArrayArgument`, a `Number` or a `Group`."""
         if isinstance(value, tuple):
-            return [self._examine(name, item) for item in value]
+            items = [self._examine(name, item) for item in value]
+            return Group(items, numba.types.BaseTuple.from_types(list(map(_numba_type, items)), type(value)))
+        if isinstance(value, enum.Enum):
+            return self._examine(name, value.value)._replace(kind=numba.typeof(value))
         if isinstance(value, NUMBERS):
-            return np.asarray(value)[()]
+            return Number(number := np.asarray(value)[()], numba.from_dtype(number.dtype))
         if not (array := as_array(self.name, name, value)):
             raise ArgumentError(f"{self.name}: `{name}` needs an array or a number, but got {describe(value)}")
         # A launch copies a host array to the device in C order.
         return array._replace(strides=c_strides(array.shape)) if array.is_on_host else array
 
-    def _compile(self, backend: Backend, arguments: list[Any]) -> Kernel:
+    def _compile(self, backend: Backend, arguments: list[Any]) -> Variant:
         options = {name: value for name, value in self._jit.targetoptions.items() if name in COMPILER_OPTIONS}
         signature, compute = tuple(map(_numba_type, arguments)), backend.info.compute
         options |= {"opt": False} if options.get("debug") else {"lineinfo": True}
         try:
             with _compiling_for(compute):
                 ptx, _ = cuda.compile_ptx(self.function, signature, cc=compute, **options)
+                if calls := _undefined_in(ptx):
+                    ptx = linked_ptx(self._jit, signature, compute, options, calls)
         except (numba.NumbaError, cuda.core.errors.NumbaError) as error:
             raise _compile_error(error, self.function) from None
-        program = parse(ptx)
-        if linked := sorted(program.prototypes.keys() - program.functions.keys() - BUILT_IN):
+        if undefined := _undefined_in(ptx):
             raise Unsupported(
-                f"{self.name} calls {', '.join(linked)}, from a library that only Numba's own launch links"
+                f"{self.name} calls {', '.join(undefined)}, from a library that only Numba's launch links"
             )
-        (kernel,) = program.kernels
+        (kernel,) = parse(ptx).kernels
         ptx = EXCEPTION_CODE.sub(r"{ .reg .pred %raises; setp.gt.s32 %raises, \1, 0; @%raises trap; } \g<0>", ptx)
         name = re.sub(r"\W", "_", self.name, flags=re.ASCII)
         ptx, variables = _with_shared_names(ptx.replace(kernel.name, name), self.function)
         leaves = [leaf for item in zip(self.names, arguments) for leaf in _leaves(*item)]
         ranks = {offset: rank for (_, rank), offset in zip(leaves, kernel.parameter_offsets) if rank}
         parameters = [parameter for parameter, _ in leaves]
-        return kernel_from(Description(ptx, name, self.function, parameters, WORDING, ranks, variables))
+        description = Description(ptx, name, self.function, parameters, WORDING, ranks, variables)
+        return Variant(kernel_from(description), {"cooperative": True} if GRID_SYNC in calls else {})
 
 
 @contextlib.contextmanager
@@ -144,16 +170,19 @@ def _compiling_for(compute: tuple[int, int]) -> Iterator[None]:
         yield
 
 
+def _undefined_in(ptx: str) -> list[str]:
+    program = parse(ptx)
+    return sorted(program.prototypes.keys() - program.functions.keys() - BUILT_IN)
+
+
 def _traits(item: Any) -> object:
-    if isinstance(item, ArrayArgument):
-        return item.dtype, len(item.shape), item.is_contiguous
-    return tuple(map(_traits, item)) if isinstance(item, list) else item.dtype
+    return (item.dtype, len(item.shape), item.is_contiguous) if isinstance(item, ArrayArgument) else item.kind
 
 
 def _numba_type(item: Any) -> Any:
     if isinstance(item, ArrayArgument):
         return numba.types.Array(numba.from_dtype(item.dtype), len(item.shape), "C" if item.is_contiguous else "A")
-    return numba.types.Tuple(list(map(_numba_type, item))) if isinstance(item, list) else numba.from_dtype(item.dtype)
+    return item.kind
 
 
 def _leaves(name: str, item: Any) -> Iterator[tuple[Parameter, int]]:
@@ -161,8 +190,8 @@ def _leaves(name: str, item: Any) -> Iterator[tuple[Parameter, int]]:
 
     The pointer to a contiguous array comes with its rank.
     """
-    if isinstance(item, list):
-        for index, part in enumerate(item):
+    if isinstance(item, Group):
+        for index, part in enumerate(item.items):
             yield from _leaves(f"{name}[{index}]", part)
     elif isinstance(item, ArrayArgument):
         rank, element = len(item.shape), None if item.dtype.names else _scalar(item.dtype)
@@ -170,19 +199,22 @@ def _leaves(name: str, item: Any) -> Iterator[tuple[Parameter, int]]:
         yield Parameter(name, Pointer(f"{item.dtype}*", element)), rank * item.is_contiguous
         for part, axis in itertools.product(("shape", "strides"), range(rank)):
             yield Parameter(f"{name}.{part}[{axis}]", INTEGER), 0
-    elif item.dtype.kind == "c":
-        yield from ((Parameter(f"{name}.{part}", _scalar(item.real.dtype)), 0) for part in ("real", "imag"))
     else:
-        yield Parameter(name, _scalar(item.dtype)), 0
+        values = _passed(item)
+        names = [f"{name}.real", f"{name}.imag"] if len(values) == 2 else [name]
+        yield from ((Parameter(own, _scalar(value.dtype)), 0) for own, value in zip(names, values))
 
 
 def _passed(item: Any) -> Sequence[Any]:
     if isinstance(item, ArrayArgument):
         size, itemsize = math.prod(item.shape), item.dtype.itemsize
         return (0, 0, size, itemsize, item.memory(), *item.shape, *(step * itemsize for step in item.strides))
-    if isinstance(item, list):
-        return [value for part in item for value in _passed(part)]
-    return (item.real, item.imag) if item.dtype.kind == "c" else (item,)
+    if isinstance(item, Group):
+        return [value for part in item.items for value in _passed(part)]
+    value = item.value
+    if value.dtype.kind == "c":
+        return value.real, value.imag
+    return (value.view(np.int64) if value.dtype.kind in "mM" else value,)
 
 
 def _scalar(dtype: DType) -> Scalar:

@@ -100,7 +100,7 @@ class TritonFunction(FrontEnd):
             (type(item), item) if key in self.constants else _traits(item, is_host_aligned)
             for key, item in zip(names, arguments)
         ]
-        key = (backend.info.compute, has_aliases, *traits, *options.items())
+        key = (backend.info.compute, has_aliases, *traits, repr(options))
         if (variant := self._variants.get(key)) is None:
             stand_ins = [_stand_in(item, is_host_aligned) for item in arguments]
             variant = self._variants[key] = self._compile(backend, stand_ins, options, has_aliases)
@@ -162,12 +162,13 @@ class TritonFunction(FrontEnd):
 
 
 def _decided_by(decorator: Any, positional: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Adds the constants that a decorator would. Of an autotuner's configurations, it takes the first."""
+    """Adds the constants that a decorator would. Of an autotuner's configurations, it takes the first that applies."""
     if isinstance(decorator, triton.runtime.Heuristics):
         for name, heuristic in decorator.values.items():
             given = {name: heuristic(positional | given)} | given
         return given
-    configuration = decorator.configs[0]
+    prune, keywords = decorator.early_config_prune, {key: value for key, value in given.items() if key != "grid_dim"}
+    configuration, *_ = prune(decorator.configs, positional, **keywords) if prune else decorator.configs
     given = configuration.all_kwargs() | given
     if configuration.pre_hook:
         configuration.pre_hook(positional | given)
@@ -192,6 +193,8 @@ def _examine(kernel: str, name: str, value: Any) -> Any:
         return _each(lambda item: _examine(kernel, name, item), value)
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, triton.runtime.jit.TensorWrapper):  # From `triton.reinterpret`.
+        return _examine(kernel, name, value.base)._replace(read_as=value.dtype)
     if array := as_array(kernel, name, value):
         return array
     if isinstance(value, list | range | dict):
@@ -202,7 +205,7 @@ def _examine(kernel: str, name: str, value: Any) -> Any:
 def _traits(item: Any, is_host_aligned: bool) -> object:
     """Returns all that Triton may compile differently for."""
     if isinstance(item, ArrayArgument):
-        return item.dtype, _is_aligned(item, is_host_aligned)
+        return item.dtype, item.read_as, _is_aligned(item, is_host_aligned)
     if type(item) is int:
         return _integer_traits(item)
     if isinstance(item, float | bool):
@@ -221,10 +224,10 @@ def _is_aligned(array: ArrayArgument, is_host_aligned: bool) -> bool:
 
 
 def _stand_in(item: Any, is_host_aligned: bool) -> Any:
-    """Triton knows a tensor by these two attributes."""
+    """Triton knows a tensor by its `dtype` and `data_ptr`."""
     if isinstance(item, ArrayArgument):
         address = 0 if _is_aligned(item, is_host_aligned) else 1
-        return types.SimpleNamespace(dtype=item.dtype, data_ptr=lambda: address)
+        return types.SimpleNamespace(dtype=item.read_as or item.dtype, data_ptr=lambda: address, stored=item.dtype)
     return _each(lambda part: _stand_in(part, is_host_aligned), item) if _is_tuple(item) else item
 
 
@@ -241,7 +244,7 @@ def _leaves(name: str, kind: Any, stand_in: Any, maps: Iterator[Any]) -> Iterato
             (f"{name}.{part}[{axis}]", "i64") for part in ("shape", "strides") for axis in range(len(stand_in.shape))
         )
     elif kind.startswith("*"):
-        yield name, Pointer(f"{stand_in.dtype}*", Scalar(str(stand_in.dtype), stand_in.dtype))
+        yield name, Pointer(f"{stand_in.stored}*", Scalar(str(stand_in.stored), stand_in.stored))
     elif kind != "constexpr":
         yield name, kind
 

@@ -1,3 +1,5 @@
+import collections
+import enum
 import inspect
 
 import numpy as np
@@ -123,3 +125,25 @@ def test_a_declared_signature_gives_numbers_their_types(gpu):
 
     nbgpu.wrap(put)[1, 1](result := np.zeros(1), 0.1)
     assert result[0] == float(np.float32(0.1))
+
+
+Scaling = collections.namedtuple("Scaling", "factor rounding")
+Rounding = enum.Enum("Rounding", "DOWN NONE")
+
+
+@cuda.jit
+def reverse_halves(values, scaling, reach):
+    index = cuda.grid(1)
+    value = values[reach - 1 - index] * scaling.factor
+    cuda.cg.this_grid().sync()
+    values[index] = cuda.fp16.hfloor(value) if scaling.rounding == Rounding.DOWN else value
+
+
+def test_code_that_numba_links_at_a_launch_is_linked(checking_device):
+    kernel, values = nbgpu.wrap(reverse_halves), np.arange(96, dtype=np.float16)
+    expected, scaling = np.floor(values[::-1] * np.float16(0.3)), Scaling(np.float16(0.3), Rounding.DOWN)
+    kernel[3, 32](values, scaling, 96)
+    np.testing.assert_array_equal(values, expected)
+    with pytest.raises(nbgpu.OutOfBounds, match=r"reads values\[96\]") as caught:
+        kernel[3, 32](values, scaling, 97)
+    assert caught.value.line == line_of(reverse_halves, "reach - 1")

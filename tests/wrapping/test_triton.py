@@ -127,12 +127,21 @@ def test_profile_counts_by_pythons_lines(simulator):
 
 
 def test_decorators_supply_their_constants(device):
-    tuned = triton.autotune([triton.Config({"BLOCK": 512})], key=["count"])(
+    pruning = {"early_config_prune": lambda configurations, positional, **named: configurations[1:]}
+    tuned = triton.autotune([triton.Config({"BLOCK": size}) for size in (64, 512)], ["count"], pruning)(
         triton.heuristics({"factor": lambda named: float(named["count"])})(add)
     )
     x, y = np.ones(1000, np.float32), np.zeros(1000, np.float32)
     nbgpu.wrap(tuned)(x, y, 1000, grid_dim=2)
     np.testing.assert_array_equal(y, 1000)
+
+
+def test_reinterpreted_arrays_and_options_that_are_dicts(device):
+    torch = pytest.importorskip("torch")
+    x, y = torch.arange(100.0), torch.ones(100)
+    as_floats = triton.reinterpret(x.view(torch.int32), tl.float32)
+    wrapped_add(as_floats, y, 100, extern_libs={}, grid_dim=1)
+    assert torch.equal(y, x + 1)
 
 
 def test_mistakes_are_our_errors(simulator):
