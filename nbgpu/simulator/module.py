@@ -32,12 +32,14 @@ from nbgpu.simulator.engine.workspace import Geometry, Workspace, block_bytes
 from nbgpu.simulator.executable import Executable, PluginKinds
 from nbgpu.simulator.hidden_locals import HiddenLocals, NothingHidden
 from nbgpu.simulator.launch import LaunchRunner
+from nbgpu.simulator.memoization import LaunchMemo
 from nbgpu.simulator.memory.heap import Allocation, Heap
 from nbgpu.simulator.memory.paging import PrivateHeap
 from nbgpu.simulator.settings import SETTINGS
 from nbgpu.simulator.state.access import Space
 from nbgpu.simulator.streams.checker import StreamChecker
 from nbgpu.simulator.streams.facts import TRIGGER
+from nbgpu.simulator.streams.recorder import ShadowKeeper
 
 # The lifetime check comes first: it notes an access before the race checker starts a new epoch for its release.
 CHECKERS: PluginKinds = (ClusterLifetime, RaceChecker, Scoreboard, UninitializedChecker)
@@ -56,6 +58,7 @@ class DeviceState:
         self.stack_limit = STACK_BYTES
         self.streams = StreamChecker(self.heap, self.lock, has_dependent_launches=info.compute >= (9, 0))
         self.workspaces: dict[tuple[Executable, Geometry], Workspace] = {}  # The latest last.
+        self.memo = LaunchMemo(self.heap)
 
 
 class SimulatedImage:
@@ -243,5 +246,9 @@ class SimulatedLauncher:
                 raise hidden
 
         heeds_comments = SETTINGS.get().waivers and kinds is CHECKERS
+        start: Callable[[ShadowKeeper], None] = run
+        if SETTINGS.get().memoizes and not (shape.dependent or self._may_trigger):
+            key = self, kinds, shape, arguments, image.device.stack_limit
+            start = functools.partial(image.device.memo.run, key, run)
         with image.device.lock:
-            image.device.streams.launch(stream, run, names, heeds_comments, shape.dependent, self._may_trigger)
+            image.device.streams.launch(stream, start, names, heeds_comments, shape.dependent, self._may_trigger)

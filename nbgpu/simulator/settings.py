@@ -11,14 +11,15 @@ STILL_RUNNING = "is still running after"  # In the report of a launch that has r
 class Settings(NamedTuple):
     step_limit: int | None = None  # A launch is a `Deadlock` once its warps have run so many instructions.
     waivers: bool = True  # Whether `ok` comments count.
+    memoizes: bool = False  # Whether a launch that has run before on the same memory may be skipped.
 
 
 SETTINGS = contextvars.ContextVar("settings", default=Settings())  # noqa: B039  (It is immutable.)
 
 
 @contextlib.contextmanager
-def launch_settings(*, step_limit: int | None = None, waivers: bool = True) -> Iterator[None]:
-    token = SETTINGS.set(Settings(step_limit, waivers))
+def launch_settings(*, step_limit: int | None = None, waivers: bool = True, memoizes: bool = False) -> Iterator[None]:
+    token = SETTINGS.set(Settings(step_limit, waivers, memoizes))
     try:
         yield
     finally:
