@@ -109,14 +109,14 @@ def test_an_unknown_instruction_is_named_if_it_is_reached(kernel_from):
     nbgpu.set_device("sim")
     source = """__global__ void k(float* x, unsigned long long texture) {
       if (texture)
-        *x = texCubemap<float>(texture, 0, 0, 1);
+        surf1Dwrite(*x, texture, 0);
     }"""
     kernel_from(source)(np.zeros(1, np.float32), 0, **ONE)
     kind, line, text = report(kernel_from(source), np.zeros(1, np.float32), 1)
     assert (kind, line, text[0]) == (
         nbgpu.Unsupported,
         3,
-        "k uses `tex.cube.v4.f32.f32`, which the simulator cannot run",
+        "k uses `sust.b.1d.b32.trap`, which the simulator cannot run",
     )
 
 

@@ -46,7 +46,7 @@ class GpuTexture:
         rank = len(layout.size) - layout.is_layered
         description.Width, description.Height = width, height * (rank > 1)
         description.Depth = depth * (rank > 2 or layout.is_layered)
-        description.Flags = api.CUDA_ARRAY3D_LAYERED * layout.is_layered
+        description.Flags = api.CUDA_ARRAY3D_LAYERED * layout.is_layered | api.CUDA_ARRAY3D_CUBEMAP * layout.is_cube
         status, array = api.cuArray3DCreate(description)
         if status == api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise out_of_memory(layout.span_bytes, f"the {self._gpu.info.name} has no room for the texture")

@@ -19,6 +19,9 @@ MOST_JOBS = 8
 # Every call keeps its frame, for reports. Unused functions can be dropped, with any calls in them that we lack.
 HOST_FLAGS = "-Xcompiler=-fPIC,-g,-fno-optimize-sibling-calls,-ffunction-sections"
 SHARED_LIBRARY = ("-shared", "-cudart=none", "-cudadevrt=none", "--no-device-link")
+# NVIDIA's surface functions give way to ours, which are plain loads and stores, and so are checked.
+NO_SURFACES = "-D__SURFACE_INDIRECT_FUNCTIONS_H__"
+OUR_SURFACES = "#ifdef __CUDACC__\n#include <nbgpu/detail/surfaces.cuh>\n#endif\n"
 # malloc and its kin, then the forms of `new` and `delete`. loader.cpp has a wrapper for each.
 ALLOCATORS = ("malloc", "calloc", "realloc", "free", "_Znwm", "_Znam", "_ZdlPv", "_ZdaPv", "_ZdlPvm", "_ZdaPvm")
 
@@ -101,12 +104,12 @@ def _compilation(
     """nvcc gets a file of ours that includes the user's, so that their names and defines stay out of its shell."""
     body = "".join(f'#include "{file.name}"\n' if file.is_on_disk else _named(file.name, file.source) for file in unit)
     files = {f"include/{name}": _named(name, cell) for name, cell in _cells_in_reach(project).items()}
-    files[main := f"unit{unit[0].suffix}"] = preamble + project.defines + body
+    files[main := f"unit{unit[0].suffix}"] = OUR_SURFACES + preamble + project.defines + body
     target = f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}"
     paths = ["-MD", "-MF", f"{WORK}/{DEPENDENCIES}", f"{WORK}/{main}", "-o", f"{WORK}/{outputs[0]}"]
     inputs = {name: text.encode(errors="replace") for name, text in files.items()}
     return Step(
-        [target, *flags, *project.flags, *paths],
+        [target, NO_SURFACES, *flags, *project.flags, *paths],
         inputs,
         outputs,
         [Path(file.name).parent for file in unit if file.is_on_disk],
@@ -128,7 +131,8 @@ def _cells_in_reach(project: Project) -> dict[str, Source]:
 
 def _loader(api_names: Iterable[str]) -> Step:
     forwards = " ".join(f"FORWARD({name})" for name in sorted(api_names))
-    text = f"#define API {forwards}\n".encode() + Path(__file__).with_name("loader.cpp").read_bytes()
+    sources = (Path(__file__).with_name(name).read_bytes() for name in ("loader.cpp", "launches.cpp"))
+    text = b"".join([f"#define API {forwards}\n".encode(), *sources])
     # With versions on its symbols, a real libcudart in the same process cannot take their place.
     flags = ["-O1", "-std=c++17", "-Xcompiler=-fPIC", f"-Xlinker=-soname={LOADER},--default-symver", "-ldl"]
     arguments = [*SHARED_LIBRARY, *flags, f"{WORK}/loader.cpp", "-o", f"{WORK}/{LOADER}"]

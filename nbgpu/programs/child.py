@@ -20,6 +20,7 @@ from nbgpu.programs.api.state import EARLY_ACCESS, Runtime
 from nbgpu.programs.loader import Loader
 from nbgpu.runtime.devices import open_backend
 from nbgpu.runtime.launch import first_launch
+from nbgpu.simulator.settings import launch_settings
 
 
 def main(device: str, folder: Path, job_descriptor: int, notices_descriptor: int) -> NoReturn:
@@ -46,13 +47,9 @@ def main(device: str, folder: Path, job_descriptor: int, notices_descriptor: int
 
     crash_file = os.open(folder / messages.CRASH_FILE, os.O_WRONLY | os.O_CREAT)
     finish = runtime.entry_point("exit", _wait_for_reports)
-    loader.run(
-        job.executable.library,
-        job.arguments,
-        crash_file,
-        finish,
-        runtime.entry_point(EARLY_ACCESS, Runtime.notice_access),
-    )
+    notice_access = runtime.entry_point(EARLY_ACCESS, Runtime.notice_access)
+    with launch_settings(memoizes=True):  # Programs repeat launches to time them.
+        loader.run(job.executable.library, job.arguments, crash_file, finish, notice_access)
 
 
 def _wait_for_reports(runtime: Runtime) -> None:

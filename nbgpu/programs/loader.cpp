@@ -1,4 +1,4 @@
-// The native half of a program's process. It stands in for libcudart, starts `main`, and reports a crash.
+// The native half of a program's process, with launches.cpp. It stands in for libcudart, starts `main`, and reports a crash.
 // The build defines API as a list of FORWARD(name): the runtime calls that Python implements.
 
 #include <dlfcn.h>
@@ -17,7 +17,6 @@
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <vector>
 
 // `loader.py` has the same layouts.
 struct Frame { uintptr_t offset, top; };  // The call's place in the program, and the frame's highest address.
@@ -90,10 +89,6 @@ _Unwind_Reason_Code visit_frame(_Unwind_Context* context, void* result) {
   return _URC_NO_REASON;
 }
 
-struct Dim { unsigned x, y, z; };
-struct Configuration { Dim grid, block; size_t shared_bytes; void* stream; };
-thread_local std::vector<Configuration> configurations;  // A launch's arguments may themselves launch.
-
 }  // namespace
 
 extern "C" {
@@ -110,26 +105,6 @@ struct ChannelFormat {
   int x, y, z, w, kind;
 };
 ChannelFormat cudaCreateChannelDesc(int x, int y, int z, int w, int kind) { return {x, y, z, w, kind}; }
-
-// These carry `<<<...>>>` from the caller to the kernel's stub. They are here to keep a launch to one call of Python.
-unsigned __cudaPushCallConfiguration(Dim grid, Dim block, size_t shared_bytes, void* stream) {
-  configurations.push_back({grid, block, shared_bytes, stream});
-  return 0;
-}
-
-int __cudaPopCallConfiguration(Dim* grid, Dim* block, size_t* shared_bytes, void** stream) {
-  constexpr int missing_configuration = 52;
-  if (configurations.empty()) return missing_configuration;
-  Configuration last = configurations.back();
-  configurations.pop_back();
-  *grid = last.grid, *block = last.block, *shared_bytes = last.shared_bytes, *stream = last.stream;
-  return 0;
-}
-
-int __cudaGetKernel(const void** kernel, const void* stub) {
-  *kernel = stub;
-  return 0;
-}
 
 // The linker sends the program's own allocations here, so that a copy's host side has known bounds.
 void* __wrap_malloc(size_t size) { return remember(malloc(size), size); }

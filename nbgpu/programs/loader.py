@@ -1,10 +1,14 @@
-"""The Python side of loader.cpp, whose structs these repeat."""
+"""The Python side of loader.cpp and launches.cpp, whose structs these repeat."""
 
 import ctypes
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
+
+import numpy as np
+
+from nbgpu.backend import BoundCall
 
 Word = ctypes.c_uint64
 MOST_FRAMES = 32
@@ -33,12 +37,17 @@ class Crash(ctypes.Structure):
     )
 
 
+class Parameter(ctypes.Structure):
+    _fields_ = (("offset", Word), ("size_bytes", Word))
+
+
 class Loader:
     """Owns the loader library, and the callbacks that the program's calls arrive at."""
 
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))
         self._library.nbgpu_heap_block.restype = self._library.nbgpu_program.restype = Range
+        self._library.nbgpu_with_repeats.restype = ctypes.c_void_p
         self._callbacks: list[Any] = []
 
     def bind(self, name: str, callback: Any) -> int:
@@ -47,6 +56,22 @@ class Loader:
         slot = Word.in_dll(self._library, f"nbgpu_{name}")
         slot.value = ctypes.cast(callback, ctypes.c_void_p).value or 0
         return slot.value
+
+    def with_repeats(self, launch: Any, attention: Sequence[int]) -> int:
+        """Returns a function that makes the repeats that are allowed, and leaves other launches to the callback."""
+        self._callbacks += [launch, words := np.asarray(attention, np.uint64)]
+        return self._library.nbgpu_with_repeats(launch, Word(words.ctypes.data))
+
+    def allow_repeats(
+        self, parameters: ctypes.Array[Parameter], mask: bytes, record: bytearray, call: BoundCall
+    ) -> None:
+        """Lets `call` make this thread's later launches that match its latest in the `mask` bits of their arguments."""
+        content = (ctypes.c_char * len(record)).from_buffer(record)
+        sized = (item for array in (parameters, mask, content) for item in (array, Word(len(array))))
+        self._library.nbgpu_allow_repeats(*sized, call.func, *call.args)
+
+    def forget_repeats(self) -> None:
+        self._library.nbgpu_forget_repeats()
 
     def run(
         self,

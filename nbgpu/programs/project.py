@@ -82,7 +82,9 @@ def make_project(
     include_dirs: Iterable[str | os.PathLike[str]],
     options: Iterable[str] | str,
 ) -> Project:
-    common = make_options(defines, include_dirs)
+    folders = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else include_dirs or ()
+    # A Makefile's flags often name folders that only another computer has, and nvcc lets them.
+    common = make_options(defines, [name for name in folders if os.path.isdir(os.path.expanduser(name))])
     words = shlex.split(options) if isinstance(options, str) else list(map(str, options))
     files = [_file(source, number) for number, source in enumerate(sources)]
     if ALL_CUDA.search(" ".join(words)):

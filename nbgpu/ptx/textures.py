@@ -13,6 +13,7 @@ from nbgpu.ptx.program import Function, Program, argument_offsets
 ADDRESS_MODES = ("wrap", "clamp", "mirror", "border")  # In the order of CUDA's enums.
 CHANNEL_TYPES = ("float32", "float16", "int8", "uint8", "int16", "uint16", "int32", "uint32")
 START_ALIGNMENT_BYTES, PITCH_ALIGNMENT_BYTES = 512, 32  # Of linear and pitched memory.
+FACES = 6  # Of a cube map. They lie one after another, as layers do: +x, -x, +y, -y, +z, -z.
 FAMILIES = ("tex", "tld4")
 GEOMETRY = re.compile(r"a?([123]d(ms)?|cube)")
 # By the resource, the number of dimensions and whether the last counts layers. Every supported GPU allows these.
@@ -36,6 +37,12 @@ class TexelLayout(NamedTuple):
     resource: str = "array"  # A CUDA array, which is a copy in the GPU's own order; or "linear" or "pitched" memory.
     is_layered: bool = False
     pitch_bytes: int = 0  # Between the rows of pitched memory.
+    is_cube: bool = False  # Then the depth counts faces.
+
+    @property
+    def geometry(self) -> str:
+        """As PTX spells it."""
+        return "a" * self.is_layered + ("cube" if self.is_cube else f"{len(self.size) - self.is_layered}d")
 
     @property
     def texel_bytes(self) -> int:
@@ -87,14 +94,19 @@ class TextureUse(NamedTuple):
         return self.geometry[0] == "a"
 
     @property
+    def is_cube(self) -> bool:
+        return self.geometry.endswith("cube")
+
+    @property
     def rank(self) -> int:
         """Layers count as a dimension."""
-        return int(self.geometry[-2]) + self.is_layered
+        return (3 if self.is_cube else int(self.geometry[-2])) + self.is_layered
 
     @property
     def function(self) -> str:
         """Its name in C++."""
-        return f"tex{self.geometry[-2]}D{'fetch' * self.is_fetch}{'Layered' * self.is_layered}"
+        shape = "Cubemap" if self.is_cube else f"{self.geometry[-2]}D"
+        return f"tex{shape}{'fetch' * self.is_fetch}{'Layered' * self.is_layered}"
 
 
 def uses_of(program: Program, kernel: Function) -> dict[int | None, tuple[TextureUse, ...]]:

@@ -10,7 +10,7 @@ float global_array[10];
 namespace {
 template <typename T>
 __global__ void scale(T* x, int count) {
-  if (threadIdx.x < count) x[threadIdx.x] *= 2;  // overrun, overrun_inside, uninitialized
+  if (threadIdx.x < count) x[threadIdx.x] *= 2;  // overrun, overrun_inside, late_overrun, uninitialized
 }
 }  // namespace
 
@@ -93,6 +93,8 @@ int main(int argc, char** argv) {
 
   if (is("overrun")) scale<<<1, 128>>>(device, 128);
   if (is("overrun_inside")) scale<<<1, 64>>>(device + 50, 64);
+  for (int i = 0; is("late_overrun") && i < 10; ++i) scale<<<1, 128>>>(device, i < 9 ? 100 : 101);
+  for (int i = 0; is("use_after_free") && i < 10; ++i) scale<<<1, 1>>>(device, 1);
   if (is("uninitialized")) scale<<<1, 1>>>(fresh, 1);
   if (is("race")) reverse<<<1, 8>>>(device);
   if (is("long_copy")) cudaMemcpy(device, host, 404, cudaMemcpyHostToDevice);  // long_copy

@@ -1,6 +1,7 @@
 // Uses each part of the runtime API, and checks the results itself. It also passes under NVIDIA's own runtime.
 #include <cuda.h>
 
+#include <algorithm>
 #include <cassert>
 #include <cstdio>
 #include <cstring>
@@ -128,6 +129,65 @@ void use_streams_and_graphs(int* device) {
   CHECK(cudaStreamDestroy(second));
 }
 
+void use_graph_memory(int* device) {
+  cudaGraph_t graph;
+  cudaGraphExec_t executable;
+  cudaGraphNode_t allocate, copy, add, fill, listed[4];
+  cudaMemAllocNodeParams allocating{{cudaMemAllocationTypePinned, {}, {cudaMemLocationTypeDevice}}, nullptr, 0, 4};
+  CHECK(cudaGraphCreate(&graph, 0));
+  CHECK(cudaGraphAddMemAllocNode(&allocate, graph, nullptr, 0, &allocating));
+  Span span{'e', static_cast<int*>(allocating.dptr), 1};
+  void* arguments[] = {&span};
+  cudaKernelNodeParams adding{reinterpret_cast<void*>(add_step<0>), 1, 1, 0, arguments};
+  cudaMemsetParams filling{span.data, 0, 7, sizeof(int), 1, 1};
+  // The nodes are added in the opposite order to that in which they run.
+  CHECK(cudaGraphAddMemcpyNode1D(&copy, graph, &allocate, 1, device, span.data, 4, cudaMemcpyDeviceToDevice));
+  CHECK(cudaGraphAddKernelNode(&add, graph, &allocate, 1, &adding));
+  CHECK(cudaGraphAddMemsetNode(&fill, graph, &allocate, 1, &filling));
+  cudaGraphNode_t earlier[] = {fill, add}, later[] = {add, copy};
+  CHECK(cudaGraphAddDependencies(graph, earlier, later, nullptr, 2));
+  size_t node_count = 4;
+  CHECK(cudaGraphGetNodes(graph, listed, &node_count));
+  assert(std::count(listed, listed + node_count, add) == 1);
+  CHECK(cudaGraphInstantiate(&executable, graph));
+  for (int i = 0; i < 2; ++i) {
+    CHECK(cudaGraphLaunch(executable, nullptr));
+    assert(first_of(device) == 8 && first_of(span.data) == 8);
+    CHECK(cudaFree(span.data));
+  }
+
+  cudaStream_t stream;
+  CHECK(cudaStreamCreate(&stream));
+  CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  CHECK(cudaMallocAsync(&span.data, 4, stream));
+  CHECK(cudaMemcpyAsync(span.data, device, 4, cudaMemcpyDeviceToDevice, stream));
+  add_step<0><<<1, 1, 0, stream>>>(span);
+  CHECK(cudaMemcpyAsync(device, span.data, 4, cudaMemcpyDeviceToDevice, stream));
+  CHECK(cudaFreeAsync(span.data, stream));
+  CHECK(cudaStreamEndCapture(stream, &graph));
+  CHECK(cudaGraphInstantiate(&executable, graph));
+  for (int i = 0; i < 3; ++i) CHECK(cudaGraphLaunch(executable, stream));
+  assert(first_of(device) == 11);
+}
+
+__global__ void add(int* values, int length, int amount) {
+  if (threadIdx.x < length) values[threadIdx.x] += amount;
+}
+
+// On a GPU, most of these launches are repeats that bypass Python.
+void use_repeated_launches(int* device) {
+  cudaStream_t stream;
+  cudaGraph_t graph;
+  CHECK(cudaStreamCreate(&stream));
+  CHECK(cudaMemset(device, 0, count * sizeof(int)));
+  for (int i = 0; i < 20; ++i) add<<<1, 32, 0, stream>>>(device + i % 2 * 50, 1 + i % 2, i);
+  assert(first_of(device) == 90 && first_of(device + 1) == 0 && first_of(device + 51) == 100);
+  CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  add<<<1, 32, 0, stream>>>(device, 1, 5);
+  CHECK(cudaStreamEndCapture(stream, &graph));
+  assert(first_of(device) == 90);
+}
+
 __global__ void allocate_much(int* result) {
   void* volatile block = malloc(16 << 20);
   *result = block != nullptr;
@@ -155,6 +215,11 @@ void use_device_facts() {
   CHECK(cudaFuncGetAttributes(&attributes, rotate));
   CHECK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, greet, 256, 0));
   CHECK(cudaOccupancyMaxPotentialBlockSize(&grid_size, &block_size, greet));
+  size_t room;
+  int fitting[2];
+  CHECK(cudaOccupancyAvailableDynamicSMemPerBlock(&room, greet, 6, 64));
+  for (int i : {0, 1}) CHECK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(fitting + i, greet, 64, room + i * 2048));
+  assert(fitting[0] >= 5 && fitting[1] < 6);
   assert(sm_count == properties.multiProcessorCount && blocks * 256 == properties.maxThreadsPerMultiProcessor);
   assert(attributes.maxDynamicSharedSizeBytes == 60000 && grid_size * block_size == sm_count * blocks * 256);
   assert(properties.warpSize == 32 && properties.sharedMemPerBlock == 48 << 10 && properties.maxGridSize[2] == 65535);
@@ -214,6 +279,8 @@ int main() {
   use_rows();
   use_tensor_maps(device);
   use_streams_and_graphs(device);
+  use_graph_memory(device);
+  use_repeated_launches(device);
   use_device_facts();
 #ifdef MANAGED
   use_managed_memory();

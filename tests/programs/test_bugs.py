@@ -29,6 +29,7 @@ HOST_BUGS = {
 }
 KERNEL_BUGS = {
     "overrun": (nbgpu.OutOfBounds, r"scale reads x\[100\], but x has 100 elements.*launched from bugs.cu"),
+    "late_overrun": (nbgpu.OutOfBounds, r"scale reads x\[100\], but x has 100 elements"),
     "overrun_inside": (nbgpu.OutOfBounds, r"scale reads x\[\d+\].*thread \(50, 0, 0\)"),
     "uninitialized": (nbgpu.UninitializedRead, r"scale reads x\[0\].*fill it with cudaMemset"),
     "race": (nbgpu.DataRace, r"reverse has a race on tile\[\d\]\[\d\]"),

@@ -1,18 +1,29 @@
-// Each kind of texture resource, and each copy to and from a CUDA array. It checks itself, and passes under nvcc too.
+// Each kind of texture resource, surfaces, and each copy to and from a CUDA array. It checks itself, and passes under nvcc too.
 #include <cassert>
 #include <cstdio>
 #include <numeric>
 #include <vector>
 
-enum Call { fetch, line, plane, volume, layers };
+enum Call { fetch, line, plane, volume, layers, cube };
 __global__ void read(cudaTextureObject_t texture, Call call, float x, float y, float z, float* result) {
   *result = call == fetch    ? tex1Dfetch<float>(texture, x)
             : call == line   ? tex1D<float>(texture, x)
             : call == plane  ? tex2D<float>(texture, x, y)
             : call == volume ? tex3D<float>(texture, x, y, z)
+            : call == cube   ? texCubemap<float>(texture, x, y, z)
                              : tex2DLayered<float>(texture, x, y, z);
 }
 __global__ void fill(float* rows, size_t pitch) { rows[threadIdx.y * pitch + threadIdx.x] = 10 * threadIdx.y + threadIdx.x; }
+
+__global__ void use_surfaces(cudaSurfaceObject_t image, cudaSurfaceObject_t stack) {
+  surf2Dwrite(surf2Dread<float>(image, 100, -1, cudaBoundaryModeClamp), image, 0, 2);
+  surf2Dwrite(surf2Dread<float>(image, 16, 0, cudaBoundaryModeZero), image, 4, 2);
+  surf2Dwrite(-1.0f, image, 0, 3, cudaBoundaryModeZero);
+  surf2Dwrite(-2.0f, image, 20, 5, cudaBoundaryModeClamp);
+  float value;
+  surf2DLayeredread(&value, stack, 4, 2, 1);
+  surf2DLayeredwrite(value + 100, stack, 12, 0, 1);
+}
 
 float at(cudaTextureObject_t texture, Call call, float x, float y = 0, float z = 0, cudaStream_t stream = nullptr) {
   static float* result;
@@ -32,6 +43,25 @@ cudaTextureObject_t create(cudaArray_t array, cudaTextureDesc sampler = {}) {
   cudaResourceDesc resource = {cudaResourceTypeArray};
   resource.res.array.array = array;
   return create(resource, sampler);
+}
+
+cudaArray_t filled(cudaExtent extent, unsigned flags, float* numbers) {
+  cudaArray_t array;
+  cudaChannelFormatDesc format = cudaCreateChannelDesc<float>();
+  cudaMalloc3DArray(&array, &format, extent, flags);
+  cudaMemcpy3DParms in = {};
+  in.srcPtr = {numbers, extent.width * sizeof(float), extent.width, extent.height}, in.dstArray = array;
+  in.extent = {extent.width, extent.height, extent.depth ? extent.depth : 1}, in.kind = cudaMemcpyHostToDevice;
+  cudaMemcpy3D(&in);
+  return array;
+}
+
+cudaSurfaceObject_t surface_over(cudaArray_t array) {
+  cudaSurfaceObject_t surface;
+  cudaResourceDesc resource = {cudaResourceTypeArray};
+  resource.res.array.array = array;
+  assert(cudaCreateSurfaceObject(&surface, &resource) == cudaSuccess);
+  return surface;
 }
 
 int main() {
@@ -71,16 +101,27 @@ int main() {
   assert(found.x == 8 && found.y == 0 && found.f == cudaChannelFormatKindUnsigned);
 
   for (unsigned flags : {0, cudaArrayLayered}) {
-    cudaMalloc3DArray(&box, &format, {4, 3, 2}, flags);
-    cudaMemcpy3DParms in = {}, out = {};
-    in.srcPtr = {numbers.data(), 16, 4, 3}, in.dstArray = box, in.extent = {4, 3, 2}, in.kind = cudaMemcpyHostToDevice;
-    cudaMemcpy3D(&in);
+    box = filled({4, 3, 2}, flags, numbers.data());
+    cudaMemcpy3DParms out = {};
     assert(at(create(box), flags ? layers : volume, 1, 2, 1) == 21);
     out.srcArray = box, out.srcPos = {1, 1, 1}, out.dstPtr = {back.data(), 8, 2, 2}, out.extent = {2, 2, 1};
     out.kind = cudaMemcpyDeviceToHost;
     cudaMemcpy3D(&out);
     assert(back[0] == 17 && back[3] == 22);
   }
+
+  cudaTextureObject_t sky = create(filled({2, 2, 6}, cudaArrayCubemap, numbers.data()));
+  assert(at(sky, cube, 2, 1, -1) == 1 && at(sky, cube, 1, -2, -1) == 15 && at(sky, cube, 1, -1, -2) == 22);
+
+  // A texture sees what a kernel has written through a surface.
+  cudaArray_t canvas = filled({4, 3, 0}, cudaArraySurfaceLoadStore, numbers.data());
+  cudaArray_t stack = filled({4, 3, 2}, cudaArraySurfaceLoadStore | cudaArrayLayered, numbers.data());
+  cudaTextureObject_t painted = create(canvas);
+  cudaSurfaceObject_t surface = surface_over(canvas);
+  use_surfaces<<<1, 1>>>(surface, surface_over(stack));
+  assert(at(painted, plane, 0, 2) == 3 && at(painted, plane, 1, 2) == 0 && at(painted, plane, 3, 2) == -2);
+  assert(at(create(stack), layers, 3, 0, 1) == 121);
+  cudaDestroySurfaceObject(surface);
 
   // A texture over ordinary memory sees what kernels write there.
   float* rows;

@@ -18,9 +18,12 @@ from nbgpu.programs.api import (  # noqa: F401
     arrays,
     copies,
     devices,
+    graph_nodes,
     graphs,
     launches,
+    pools,
     streams,
+    surfaces,
     tensor_maps,
     textures,
 )

@@ -58,6 +58,7 @@ class AddressSpace:
     def free(self, allocation: Allocation, calls: Calls) -> None:
         del self._starts[bisect.bisect_left(self._starts, allocation.start)], self.live[allocation.start]
         self._loader.remove_device_memory(allocation.start)
+        self._loader.forget_repeats()
         allocation.memory, allocation.freed_at = None, calls
         self._freed.pop(allocation.start, None)
         self._freed[allocation.start] = allocation

@@ -9,7 +9,7 @@ from nbgpu.dtypes import Array
 from nbgpu.errors import DeviceError
 from nbgpu.programs.api.addresses import Allocation, Kind
 from nbgpu.programs.api.state import Runtime
-from nbgpu.programs.api.table import Address, CallFailed, Handle, Int, Size, Status, api, put
+from nbgpu.programs.api.table import Address, CallFailed, Size, Status, api, put
 
 Allocated = TypeVar("Allocated")
 PITCH_ALIGNMENT_BYTES = 512
@@ -40,7 +40,7 @@ class PointerAttributes(ctypes.Structure):
     )
 
 
-@api("cudaMalloc", "cudaMallocAsync", "cudaMallocFromPoolAsync")
+@api("cudaMalloc")
 def allocate(runtime: Runtime, result: Address, size_bytes: Size) -> None:
     put(result, 0)
     if size_bytes:
@@ -86,12 +86,6 @@ def free(runtime: Runtime, address: Address) -> None:
     _release(runtime, address, Kind.DEVICE, Kind.MANAGED)
 
 
-@api("cudaFreeAsync")
-def free_in_order(runtime: Runtime, address: Address, stream: Handle) -> None:
-    if not runtime.stream(stream).capture:  # A graph needs the memory at each of its launches.
-        free(runtime, address)
-
-
 @api("cudaFreeHost")
 def free_pinned(runtime: Runtime, address: Address) -> None:
     _release(runtime, address, Kind.PINNED)
@@ -128,10 +122,21 @@ def memory_info(runtime: Runtime, free_result: Address, total_result: Address) -
     put(total_result, runtime.backend.total_bytes)
 
 
-@api("cudaDeviceGetDefaultMemPool", "cudaDeviceGetMemPool")
-def default_pool(runtime: Runtime, result: Address, device: Int) -> None:
-    """There is one pool, and no call looks into its handle."""
-    put(result, id(runtime.addresses))
+def to_be_freed(runtime: Runtime, address: int, *kinds: Kind) -> Allocation:
+    """Returns the allocation that starts at the address, which must be of one of those kinds."""
+    allocation = runtime.addresses.around(address)
+    if not allocation:
+        if freed := runtime.addresses.freed_around(address):
+            raise CallFailed(Status.InvalidValue, "frees memory that is already free", *runtime.history(freed))
+        cure = "If it came from `malloc` or `new`, release it with `free` or `delete`."
+        raise CallFailed(Status.InvalidValue, "is given a pointer that CUDA did not allocate", cure)
+    if allocation.kind not in kinds:
+        problem = f"is given {allocation.kind.value}"
+        raise CallFailed(Status.InvalidValue, problem, *runtime.history(allocation), RELEASED_BY[allocation.kind])
+    if address != allocation.start:
+        problem = f"is given a pointer {address - allocation.start} bytes into an allocation, not its start"
+        raise CallFailed(Status.InvalidValue, problem, *runtime.history(allocation))
+    return allocation
 
 
 def _allocate_on_both(
@@ -158,19 +163,7 @@ def _unless_exhausted(allocate_bytes: Callable[[int], Allocated], size_bytes: in
 
 
 def _release(runtime: Runtime, address: int, *kinds: Kind) -> None:
-    if not address:
-        return
-    allocation = runtime.addresses.around(address)
-    if not allocation:
-        if freed := runtime.addresses.freed_around(address):
-            raise CallFailed(Status.InvalidValue, "frees memory that is already free", *runtime.history(freed))
-        cure = "If it came from `malloc` or `new`, release it with `free` or `delete`."
-        raise CallFailed(Status.InvalidValue, "is given a pointer that CUDA did not allocate", cure)
-    if allocation.kind not in kinds:
-        problem = f"is given {allocation.kind.value}"
-        raise CallFailed(Status.InvalidValue, problem, *runtime.history(allocation), RELEASED_BY[allocation.kind])
-    if address != allocation.start:
-        problem = f"is given a pointer {address - allocation.start} bytes into an allocation, not its start"
-        raise CallFailed(Status.InvalidValue, problem, *runtime.history(allocation))
-    runtime.backend.synchronize()
-    runtime.addresses.free(allocation, runtime.calls())
+    if address:
+        allocation = to_be_freed(runtime, address, *kinds)
+        runtime.backend.synchronize()
+        runtime.addresses.free(allocation, runtime.calls())

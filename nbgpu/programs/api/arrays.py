@@ -10,12 +10,12 @@ from nbgpu.backend import Step, Stream, TextureObject
 from nbgpu.dtypes import DType
 from nbgpu.programs.api import allocation
 from nbgpu.programs.api.allocation import Extent
-from nbgpu.programs.api.state import Runtime
+from nbgpu.programs.api.state import Runtime, in_turn
 from nbgpu.programs.api.table import Address, CallFailed, Handle, Int, Size, Status, api, put
-from nbgpu.ptx.textures import CHANNEL_TYPES, Box, TexelLayout, most_size
+from nbgpu.ptx.textures import CHANNEL_TYPES, FACES, Box, TexelLayout, most_size
 
 KINDS = ("int", "uint", "float")  # By `cudaChannelFormatKind`.
-LAYERED, CUBE_MAP = 1, 4  # Among the flags. The others only allow more uses.
+LAYERED, SURFACE_LOAD_STORE, CUBE_MAP = 1, 2, 4  # Among the flags. The others only allow more uses.
 
 
 class ChannelFormat(ctypes.Structure):
@@ -48,15 +48,13 @@ class Region(NamedTuple):
     box: Box
     address: int  # Of its first texel.
 
+    def refresh(self, stream: Stream) -> None:
+        """Makes the array's textures see what has been written here."""
+        for texture in self.array.textures if all(self.box) else ():
+            texture.refresh(self.box, stream)
+
     def written_by(self, copy: Step) -> Step:
-        """Returns the copy, followed by what makes the array's textures see it."""
-
-        def step(stream: Stream) -> None:
-            copy(stream)
-            for texture in self.array.textures if all(self.box) else ():
-                texture.refresh(self.box, stream)
-
-        return step
+        return in_turn([copy, self.refresh])
 
 
 @api("cudaMallocArray")
@@ -66,14 +64,15 @@ def allocate_array(runtime: Runtime, result: Address, format: Address, width: Si
 
 @api("cudaMalloc3DArray")
 def allocate_box(runtime: Runtime, result: Address, format: Address, extent: Extent, flags: Int) -> None:
-    if flags & CUBE_MAP:
-        raise runtime.unsupported("a cube map")
     put(result, 0)
     dtype, channels = texel_of(runtime, format)
     is_layered, sizes = bool(flags & LAYERED), (extent.width, extent.height, extent.depth)
     if not extent.width or (not extent.depth if is_layered else extent.depth and not extent.height):
         raise CallFailed(Status.InvalidValue, f"is given the extent {sizes}, in which a size that it needs is zero")
-    layout = TexelLayout(dtype, channels, tuple(filter(None, sizes)), "array", is_layered)
+    is_cube, has_faces = bool(flags & CUBE_MAP), extent.depth % FACES == 0 if is_layered else extent.depth == FACES
+    if is_cube and (extent.width != extent.height or not has_faces):
+        raise CallFailed(Status.InvalidValue, f"is given the extent {sizes}, but a cube map has {FACES} square faces")
+    layout = TexelLayout(dtype, channels, tuple(filter(None, sizes)), "array", is_layered, is_cube=is_cube)
     require_within_limits(layout)
     address = ctypes.c_uint64()
     allocation.allocate(runtime, ctypes.addressof(address), layout.span_bytes)

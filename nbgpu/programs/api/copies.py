@@ -10,7 +10,7 @@ from nbgpu.dtypes import Array
 from nbgpu.programs.api.addresses import Allocation, Kind
 from nbgpu.programs.api.allocation import Extent, PitchedPointer
 from nbgpu.programs.api.arrays import CudaArray
-from nbgpu.programs.api.state import Runtime
+from nbgpu.programs.api.state import Runtime, in_turn
 from nbgpu.programs.api.table import Address, CallCorrupts, CallFailed, Handle, Int, Size, Status, api, put
 
 DIRECTIONS = ("HostToHost", "HostToDevice", "DeviceToHost", "DeviceToDevice", "Default")
@@ -121,38 +121,38 @@ def copy_box_async(runtime: Runtime, description: Address, stream: Handle) -> No
 def copy_to_symbol(
     runtime: Runtime, symbol: Address, source: Address, size_bytes: Size, offset: Size, direction: Int
 ) -> None:
-    copy(runtime, _variable(runtime, symbol).start + offset, source, size_bytes, direction)
+    copy(runtime, find_variable(runtime, symbol).start + offset, source, size_bytes, direction)
 
 
 @api("cudaMemcpyToSymbolAsync")
 def copy_to_symbol_async(
     runtime: Runtime, symbol: Address, source: Address, size_bytes: Size, offset: Size, direction: Int, stream: Handle
 ) -> None:
-    copy_async(runtime, _variable(runtime, symbol).start + offset, source, size_bytes, direction, stream)
+    copy_async(runtime, find_variable(runtime, symbol).start + offset, source, size_bytes, direction, stream)
 
 
 @api("cudaMemcpyFromSymbol")
 def copy_from_symbol(
     runtime: Runtime, to: Address, symbol: Address, size_bytes: Size, offset: Size, direction: Int
 ) -> None:
-    copy(runtime, to, _variable(runtime, symbol).start + offset, size_bytes, direction)
+    copy(runtime, to, find_variable(runtime, symbol).start + offset, size_bytes, direction)
 
 
 @api("cudaMemcpyFromSymbolAsync")
 def copy_from_symbol_async(
     runtime: Runtime, to: Address, symbol: Address, size_bytes: Size, offset: Size, direction: Int, stream: Handle
 ) -> None:
-    copy_async(runtime, to, _variable(runtime, symbol).start + offset, size_bytes, direction, stream)
+    copy_async(runtime, to, find_variable(runtime, symbol).start + offset, size_bytes, direction, stream)
 
 
 @api("cudaGetSymbolAddress")
 def symbol_address(runtime: Runtime, result: Address, symbol: Address) -> None:
-    put(result, _variable(runtime, symbol).start)
+    put(result, find_variable(runtime, symbol).start)
 
 
 @api("cudaGetSymbolSize")
 def symbol_size(runtime: Runtime, result: Address, symbol: Address) -> None:
-    put(result, _variable(runtime, symbol).size_bytes)
+    put(result, find_variable(runtime, symbol).size_bytes)
 
 
 @api("cudaMemset")
@@ -182,9 +182,14 @@ def fill_rows_async(
 
 @api("cudaMemset3D")
 def fill_box(runtime: Runtime, pointer: PitchedPointer, value: Int, extent: Extent) -> None:
-    for z in range(extent.depth):
-        start = pointer.address + z * pointer.height * pointer.pitch
+    for start in _slices(pointer, extent):
         fill_rows(runtime, start, pointer.pitch, value, extent.width, extent.height)
+
+
+@api("cudaMemset3DAsync")
+def fill_box_async(runtime: Runtime, pointer: PitchedPointer, value: Int, extent: Extent, stream: Handle) -> None:
+    for start in _slices(pointer, extent):
+        fill_rows_async(runtime, start, pointer.pitch, value, extent.width, extent.height, stream)
 
 
 def copy_step(
@@ -275,12 +280,16 @@ def fill_step(runtime: Runtime, address: int, pitch: int, element: bytes, width:
     return step
 
 
-def in_turn(steps: list[Step]) -> Step:
-    def run(stream: Stream) -> None:
-        for step in steps:
-            step(stream)
+def find_variable(runtime: Runtime, symbol: int) -> Allocation:
+    variable = runtime.handles.get(symbol)
+    if not isinstance(variable, Allocation):
+        cure = "Give the variable itself, with no & and no quotes."
+        raise CallFailed(Status.InvalidSymbol, "is given no `__device__` or `__constant__` variable", cure)
+    return variable
 
-    return run
+
+def _slices(pointer: PitchedPointer, extent: Extent) -> list[int]:
+    return [pointer.address + z * pointer.height * pointer.pitch for z in range(extent.depth)]
 
 
 def _transfer(
@@ -295,14 +304,6 @@ def _transfer(
     else:
         backend.synchronize(stream)
         ctypes.memmove(to.address + to_offset, source.address + offset, size_bytes)
-
-
-def _variable(runtime: Runtime, symbol: int) -> Allocation:
-    variable = runtime.handles.get(symbol)
-    if not isinstance(variable, Allocation):
-        cure = "Give the variable itself, with no & and no quotes."
-        raise CallFailed(Status.InvalidSymbol, "is given no `__device__` or `__constant__` variable", cure)
-    return variable
 
 
 def _side(runtime: Runtime, address: int, role: str) -> Side:

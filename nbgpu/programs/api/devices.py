@@ -50,9 +50,10 @@ FEATURES = {
 WITHHELD = dict.fromkeys(("PAGEABLE_MEMORY_ACCESS", "PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES"), 0)
 HINTS = (
     *("cudaDeviceSetSharedMemConfig", "cudaFuncSetCacheConfig", "cudaFuncSetSharedMemConfig", "cudaMemAdvise"),
-    *("cudaMemPrefetchAsync", "cudaStreamAttachMemAsync", "cudaMemPoolSetAttribute", "cudaMemPoolTrimTo"),
+    *("cudaMemPrefetchAsync", "cudaStreamAttachMemAsync", "cudaMemPoolDestroy", "cudaMemPoolTrimTo"),
     *("cudaStreamSetAttribute", "cudaCtxResetPersistingL2Cache", "cudaGraphUpload", "cudaDeviceGraphMemTrim"),
-    *("cudaProfilerStart", "cudaProfilerStop", "cudaMemPoolSetAccess"),
+    *("cudaProfilerStart", "cudaProfilerStop", "cudaMemPoolSetAccess", "cudaDeviceSetMemPool"),
+    *("cudaThreadExchangeStreamCaptureMode", "cudaStreamCopyAttributes", "cudaDeviceSetGraphMemAttribute"),
 )
 FOUR_BYTE_BANKS = 1  # Of `cudaSharedMemConfig`. No GPU since Kepler has others.
 LIMIT_NAMES = {0: "stack", 2: "heap"}

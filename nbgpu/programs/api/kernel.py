@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 
 from nbgpu.backend import BEFORE, Image, Launcher, LaunchShape, Plan, Step, Stream
 from nbgpu.compiler.build import Entry
@@ -11,6 +12,7 @@ from nbgpu.programs.api.names import ProgramNames
 from nbgpu.programs.api.state import Runtime
 from nbgpu.programs.api.table import CallFailed, Status
 from nbgpu.programs.host_lines import Calls
+from nbgpu.programs.loader import Parameter
 from nbgpu.programs.messages import FirstLaunch
 from nbgpu.ptx.tensor_maps import MAP_BYTES
 from nbgpu.runtime.launch import first_launch
@@ -35,6 +37,7 @@ class ProgramKernel:
         self.most_dynamic_shared_bytes = DEFAULT_SHARED_BYTES - entry.resources.shared_bytes
         self._checked_shape = functools.lru_cache(MOST_REMEMBERED)(self._check_shape)
         self._plans: dict[object, Plan] = {}
+        self._latest_plan: Plan | None = None
         self._needs_sample = first_launch.is_sampled(runtime.backend, runtime.check)
         self._launched_at: dict[bytes, Calls] = {}  # By the packed arguments, since a GPU may report a fault late.
 
@@ -44,9 +47,24 @@ class ProgramKernel:
         info, registers = self._runtime.backend.info, max(self.entry.resources.registers, 1)
         return min(info.max_thread_block_size, info.warps_that_fit(registers) * info.warp_size)
 
+    def resident_blocks(self, threads: int, dynamic_shared_bytes: int) -> int:
+        """On one SM."""
+        if threads < 1:
+            raise CallFailed(Status.InvalidValue, f"is given a block of {threads} threads")
+        if threads > self.most_threads or dynamic_shared_bytes > self.most_dynamic_shared_bytes:
+            return 0
+        resources = self.entry.resources
+        return self._runtime.backend.info.residency(
+            threads_per_block=threads,
+            registers_per_thread=resources.registers,
+            shared_mem_bytes=resources.shared_bytes + dynamic_shared_bytes,
+            barriers=resources.barriers,
+        )[0]
+
     def allow_dynamic_shared(self, size_bytes: int) -> None:
         self.most_dynamic_shared_bytes = size_bytes
         self._checked_shape.cache_clear()
+        self._runtime.loader.forget_repeats()
 
     def step(self, shape: LaunchShape, pointers: int) -> Step:
         """`pointers` is the address of an array with the address of each argument. They are copied now."""
@@ -56,6 +74,20 @@ class ProgramKernel:
             [ctypes.string_at(place, size).ljust(room, b"\0") for place, (size, room) in zip(places, sizes)]
         )
         return functools.partial(self._launch, self._checked_shape(shape), arguments, self._runtime.calls())
+
+    def allow_repeats(self) -> None:
+        """If the latest launch needed no guards, lets those that are just as safe bypass Python."""
+        runtime, plan = self._runtime, self._latest_plan
+        if not plan or not (call := plan.bound_call()) or runtime.surfaces:
+            return
+        function = self.entry.function
+        mask = bytearray(size_bytes := function.parameter_offsets[-1])
+        pointers = (range(offset, offset + 8) for offset in plan.bounded if offset % 8 == 0)
+        may_have_maps = runtime.tensor_maps and size_bytes >= MAP_BYTES
+        for span in [range(size_bytes)] if may_have_maps else [*pointers, *plan.key_arguments]:
+            mask[span.start : span.stop] = b"\xff" * len(span)
+        places = [(offset, item.size_bytes) for offset, item in zip(function.parameter_offsets, function.parameters)]
+        runtime.loader.allow_repeats((Parameter * len(places))(*places), bytes(mask), plan.record, call)
 
     @functools.cached_property
     def _layout(self) -> tuple[type[ctypes.Array[ctypes.c_uint64]], list[tuple[int, int]]]:
@@ -91,12 +123,14 @@ class ProgramKernel:
 
     def _run(self, shape: LaunchShape, arguments: bytes, stream: Stream) -> None:
         sizes = self._bounds(arguments)
-        key = (*sizes, shape.cluster_dim, shape.cooperative, shape.dependent)
+        key = (*sizes, shape.cluster_dim, shape.cooperative, shape.dependent, threading.get_ident())
         if key not in self._plans:
             self._plans[key] = self._launcher.plan(list(sizes), shape, self._runtime.check)
-        plan = self._plans[key]
+        plan = self._latest_plan = self._plans[key]
         plan.fill(shape, arguments, sizes, stream)
         plan.launch()
+        for refresh in self._runtime.surfaces.values():
+            refresh(stream)
 
     def _described(self, shape: LaunchShape, arguments: bytes, calls: Calls) -> first_launch.FirstLaunch:
         runtime = self._runtime

@@ -1,5 +1,6 @@
 """Registering a program's device code, and the calls that launch or describe its kernels."""
 
+import bisect
 import ctypes
 import math
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from nbgpu.compiler.build import Entry
 from nbgpu.compiler.mangling import demangle
 from nbgpu.programs.api.addresses import Allocation, Kind
 from nbgpu.programs.api.kernel import ProgramKernel
-from nbgpu.programs.api.state import Runtime
+from nbgpu.programs.api.state import CHEVRON_LAUNCH, Runtime
 from nbgpu.programs.api.table import Address, CallFailed, Dim3, Handle, Int, Size, Status, api, put
 from nbgpu.programs.device_code import ProgramBuild
 
@@ -84,7 +85,16 @@ def register_managed(runtime: Runtime, module: Handle, pointer: Address, _: Addr
     put(pointer, address)
 
 
-@api("__cudaLaunchKernel", "cudaLaunchKernel")
+@api(CHEVRON_LAUNCH)
+def launch_from_chevrons(
+    runtime: Runtime, stub: Address, grid: Dim3, block: Dim3, arguments: Address, shared_bytes: Size, stream: Handle
+) -> None:
+    launch(runtime, stub, grid, block, arguments, shared_bytes, stream)
+    if not runtime.stream(stream).capture:
+        find_kernel(runtime, stub).allow_repeats()
+
+
+@api("cudaLaunchKernel")
 def launch(
     runtime: Runtime,
     stub: Address,
@@ -154,18 +164,14 @@ def get_attributes(runtime: Runtime, result: Address, stub: Address) -> None:
 
 @api("cudaOccupancyMaxActiveBlocksPerMultiprocessor", "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags")
 def resident_blocks(runtime: Runtime, result: Address, stub: Address, threads: Int, shared_bytes: Size) -> None:
-    kernel, blocks = find_kernel(runtime, stub), 0
-    if threads < 1:
-        raise CallFailed(Status.InvalidValue, f"is given a block of {threads} threads")
-    if threads <= kernel.most_threads and shared_bytes <= kernel.most_dynamic_shared_bytes:
-        resources = kernel.entry.resources
-        blocks, _ = runtime.backend.info.residency(
-            threads_per_block=threads,
-            registers_per_thread=resources.registers,
-            shared_mem_bytes=resources.shared_bytes + shared_bytes,
-            barriers=resources.barriers,
-        )
-    put(result, blocks, ctypes.c_int)
+    put(result, find_kernel(runtime, stub).resident_blocks(threads, shared_bytes), ctypes.c_int)
+
+
+@api("cudaOccupancyAvailableDynamicSMemPerBlock")
+def available_shared(runtime: Runtime, result: Address, stub: Address, blocks: Int, threads: Int) -> None:
+    kernel = find_kernel(runtime, stub)
+    sizes = range(1, kernel.most_dynamic_shared_bytes + 1)
+    put(result, bisect.bisect(sizes, False, key=lambda size: kernel.resident_blocks(threads, size) < blocks))
 
 
 def find_kernel(runtime: Runtime, stub: int) -> ProgramKernel:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
-from nbgpu.backend import DEFAULT_STREAM, Backend, Event, Queue, Step, Stream
+from nbgpu.backend import DEFAULT_STREAM, Backend, Event, Memory, Queue, Step, Stream
 from nbgpu.errors import Error, KernelWarning, Quote, Unsupported
 from nbgpu.programs import messages
 from nbgpu.programs.api.addresses import AddressSpace, Allocation
@@ -28,12 +28,13 @@ CHEVRON_LAUNCH = "__cudaLaunchKernel"
 
 @dataclass(eq=False)
 class Graph:
-    """Its steps are in an order that respects their dependencies."""
+    """A node is an index into its lists, and is the same in its copies."""
 
     steps: list[Step] = field(default_factory=list)
-    dependencies: list[frozenset[int]] = field(default_factory=list)  # The indices of those that each step waits for.
+    dependencies: list[frozenset[int]] = field(default_factory=list)  # The nodes that each waits for.
     is_open: bool = False  # Whether streams are being captured into it.
     last_launch: Event | None = None
+    handles: dict[int, int] = field(default_factory=dict)  # Of the nodes that the program has been given.
 
     def add(self, step: Step, dependencies: frozenset[int]) -> int:
         self.steps.append(step)
@@ -63,6 +64,14 @@ class ProgramStream:
             step(self.handle)
 
 
+def in_turn(steps: list[Step]) -> Step:
+    def run(stream: Stream) -> None:
+        for step in steps:
+            step(stream)
+
+    return run
+
+
 NOUNS = {"ProgramStream": "a stream", "ProgramEvent": "an event", "Graph": "a graph", "Node": "a graph's node"}
 NOUNS |= {"CudaArray": "a CUDA array"}
 
@@ -89,6 +98,8 @@ class Runtime:
         self.unregistered_modules = iter(job.executable.modules)
         self.tensor_maps: dict[bytes, Tiling] = {}  # By their encoding.
         self.textures: dict[int, object] = {}  # By their handles, which are the back end's own.
+        self.surfaces: dict[int, Step] = {}  # For each, what makes the textures over its array see a kernel's writes.
+        self.graph_memory: dict[int, Memory] = {}  # By address, whether it is now allocated or not.
         self.has_launched = False
         self._numbers = itertools.count(0x100, 0x10)
         self._reported: set[tuple[int, ...]] = set()
@@ -97,7 +108,10 @@ class Runtime:
     def bind(self, name: str) -> int:
         """Makes a call of the API reach its function. Returns the address that C calls."""
         implementation, prototype = FUNCTIONS[name]
-        return self.loader.bind(name, prototype(self.entry_point(name, implementation)))
+        callback = prototype(self.entry_point(name, implementation))
+        if name.startswith(CHEVRON_LAUNCH):
+            callback = self.loader.with_repeats(callback, self.backend.attention)
+        return self.loader.bind(name, callback)
 
     def entry_point(self, name: str, implementation: Callable[..., int | None]) -> Callable[..., int]:
         """Returns what C calls. No exception may leave it."""

@@ -22,6 +22,10 @@ class ProgramEvent:
     capture: Graph | None = None  # What its stream was being captured into at that time.
     captured: frozenset[int] = frozenset()
 
+    def record(self, stream: Stream) -> None:
+        self.event.record(stream)
+        self.host_seconds = time.perf_counter()
+
 
 @api("cudaStreamCreate")
 def create_stream(runtime: Runtime, result: Address) -> None:
@@ -66,6 +70,7 @@ def stream_device(runtime: Runtime, stream: Handle, result: Address) -> None:
 @api("cudaStreamDestroy")
 def destroy_stream(runtime: Runtime, stream: Handle) -> None:
     runtime.destroy(stream, ProgramStream)
+    runtime.loader.forget_repeats()
 
 
 @api("cudaStreamSynchronize")
@@ -88,6 +93,7 @@ def wait_for_event(runtime: Runtime, stream: Handle, event: Handle) -> None:
     if awaited.capture:  # This is how a second stream joins a capture.
         if awaited.capture.is_open:
             waiting.capture, waiting.captured = awaited.capture, waiting.captured | awaited.captured
+            runtime.loader.forget_repeats()
     elif not waiting.capture:
         awaited.event.hold_back(waiting.handle)
 
@@ -123,8 +129,7 @@ def record_event(runtime: Runtime, event: Handle, stream: Handle) -> None:
     recorded, queue = runtime.find(event, ProgramEvent), runtime.stream(stream)
     recorded.capture, recorded.captured = queue.capture, queue.captured
     if not queue.capture:
-        recorded.event.record(queue.handle)
-        recorded.host_seconds = time.perf_counter()
+        recorded.record(queue.handle)
 
 
 @api("cudaEventSynchronize")

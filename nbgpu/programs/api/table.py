@@ -72,16 +72,25 @@ FUNCTIONS: dict[str, Function] = {}
 def api(*names: str) -> Callable[[Implementation], Implementation]:
     """Enters a function under its C names. It may leave out trailing parameters that it has no use for."""
 
-    def enter(implementation: Implementation) -> Implementation:
-        _, *parameters = inspect.signature(implementation).parameters.values()
-        types = [_c_type(item.annotation) for item in parameters if item.default is item.empty]
-        # Every result is an integer or a pointer, which both come back in one register.
-        function = Function(implementation, ctypes.CFUNCTYPE(ctypes.c_uint64, *types))
-        # `--default-stream per-thread` renames the calls.
-        FUNCTIONS.update({name + suffix: function for name in names for suffix in ("", "_ptds", "_ptsz")})
+    def enter_all(implementation: Implementation) -> Implementation:
+        for name in names:
+            enter(name, implementation, c_types_of(implementation))
         return implementation
 
-    return enter
+    return enter_all
+
+
+def enter(name: str, implementation: Callable[..., int | None], c_types: list[Any]) -> None:
+    # Every result is an integer or a pointer, which both come back in one register.
+    function = Function(implementation, ctypes.CFUNCTYPE(ctypes.c_uint64, *c_types))
+    # `--default-stream per-thread` renames the calls.
+    FUNCTIONS.update({name + suffix: function for suffix in ("", "_ptds", "_ptsz")})
+
+
+def c_types_of(function: Callable[..., object]) -> list[Any]:
+    """Returns those of its parameters after the runtime, up to any with a default."""
+    _, *parameters = inspect.signature(function).parameters.values()
+    return [_c_type(item.annotation) for item in parameters if item.default is item.empty]
 
 
 def put(address: int, value: float, c_type: Any = ctypes.c_uint64) -> None:

@@ -31,7 +31,8 @@ class Description(ctypes.Structure):
         *((name, ctypes.c_int) for name in ("is_linear", "scales_integers", "is_srgb")),
         ("border", ctypes.c_float * 4),
         ("is_normalized", ctypes.c_int),
-        ("for_mipmaps", ctypes.c_int * 7),
+        ("for_mipmaps", ctypes.c_int * 6),
+        ("is_seamless", ctypes.c_int),
     )
 
 
@@ -53,6 +54,8 @@ def create(runtime: Runtime, result: Address, resource_at: Address, description_
         raise runtime.unsupported("a texture with mipmaps, sRGB or a resource view")
     array = runtime.find(resource.start, CudaArray) if resource.type == ARRAY else None
     layout = array.layout if array else _layout_in_memory(runtime, resource)
+    if layout.is_cube and description.is_seamless and description.is_linear:
+        raise runtime.unsupported("seamless filtering of a cube map")
     sampler = _sampler(description, layout)
     memory, layout = _memory(runtime, array.address if array else resource.start, layout)
     if array:  # A GPU copies the array now, and any stream may have written it, or may read it next.

@@ -9,12 +9,12 @@ import numpy as np
 from nbgpu import errors
 from nbgpu.dtypes import Array
 from nbgpu.ptx.syntax import Address, Register, Vector
-from nbgpu.ptx.textures import TextureUse
+from nbgpu.ptx.textures import FACES, TextureUse
 from nbgpu.simulator.codegen.form import Form, Run, Tagged
 from nbgpu.simulator.codegen.table import Unknown, flatten, helper
 from nbgpu.simulator.engine.group import WORD_BYTES, Accesses, Group, MemoryOperation
 from nbgpu.simulator.instructions.texture import filtering
-from nbgpu.simulator.instructions.texture.coordinates import OUTSIDE, footprint
+from nbgpu.simulator.instructions.texture.coordinates import OUTSIDE, footprint, on_cube
 from nbgpu.simulator.memory.textures import LIVE, SimulatedTexture
 from nbgpu.simulator.reports import LaneFault
 from nbgpu.simulator.state.access import Mode
@@ -34,7 +34,7 @@ class Taps(NamedTuple):
 Sample = Callable[[Group, SimulatedTexture, Array], Tagged]
 
 
-@helper(r"tex(?:\.base|\.(level|grad))?\.(?:(?:a?[12]d|3d)\.v4\.[fsu]32\.f32|1d\.v4\.[fsu]32\.s32)")
+@helper(r"tex(?:\.base|\.(level|grad))?\.(?:(?:a?[12]d|3d|a?cube)\.v4\.[fsu]32\.f32|1d\.v4\.[fsu]32\.s32)")
 def sample(form: Form, detail: str) -> Run:
     """With no mipmaps, a level of detail changes nothing."""
     use = TextureUse.of(form.opcode)
@@ -102,8 +102,7 @@ def _texture_for(use: TextureUse, handle: int, threads: Array) -> SimulatedTextu
         kinds = ("floats", "integers") if gives_floats else ("integers", "floats")
         cure = f"Check the type in {use.function}<...>, and the texture's read mode."
         raise LaneFault.plain(threads, errors.KernelFault, f"reads a texture of {kinds[0]} as {kinds[1]}", cure)
-    geometry = f"{'a' * layout.is_layered}{len(layout.size) - layout.is_layered}d"
-    suited = TextureUse(geometry, "", layout.resource == "linear")
+    suited = TextureUse(layout.geometry, "", layout.resource == "linear")
     if suited.function != use.function and not (_is_plane(suited) and _is_plane(use)):
         headline = f"gives {use.function} a texture that was made for {suited.function}"
         raise LaneFault.plain(threads, errors.KernelFault, headline, "Make the call suit the texture's dimensions.")
@@ -121,12 +120,16 @@ def _taps(
     """Also returns how far each thread is toward the higher corner, along each axis that is filtered."""
     layout, sampler = texture.layout, texture.sampler
     steps = (layout.texel_bytes, layout.row_bytes, layout.row_bytes * layout.extent[1])
-    starts = np.full(group.count, texture.address, np.int64)
+    layers = np.zeros(group.count, np.int64)
     if use.is_layered:
-        layers, coordinates = coordinates[0], coordinates[1:]
-        starts += np.minimum(layers, layout.extent[2] - 1).astype(np.int64) * steps[2]
+        count = layout.extent[2] // (FACES if use.is_cube else 1)
+        layers, coordinates = np.minimum(coordinates[0], count - 1).astype(np.int64), coordinates[1:]
     rows = [row.view(np.int32 if use.is_fetch else np.float32) for row in coordinates]
     rows += [np.zeros_like(rows[0])] * (use.function == "tex1D")  # A line is an image of one row.
+    if use.is_cube:
+        faces, *rows = on_cube(*rows)
+        layers, sampler = layers * FACES + faces, sampler._replace(is_normalized=True)
+    starts = texture.address + layers * steps[2]
     axes = [
         footprint(row, size, mode, sampler.is_normalized, is_linear)
         for row, size, mode in zip(rows, layout.extent, sampler.address)
