@@ -16,7 +16,18 @@ LAYERS = [
     *("errors", "dtypes", "sizes", "wording"),
 ]
 SIMULATOR_LAYERS = [
-    *("device", "sampling", "module", "hidden_locals", "streams", "launch", "executable", "checks", "instructions"),
+    *(
+        "device",
+        "sampling",
+        "module",
+        "hidden_locals",
+        "memoization",
+        "streams",
+        "launch",
+        "executable",
+        "checks",
+        "instructions",
+    ),
     *("libc", "codegen", "engine", "memory", "state", "analysis", "limits", "settings", "exemptions", "reports"),
     *("addresses", "native"),
 ]

@@ -7,7 +7,7 @@ with the one snapshot and restore the other.
 
 import ctypes
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,7 +37,8 @@ class Content(NamedTuple):
         )
 
     def matches(self, buffer: Buffer) -> bool:
-        return self == (buffer.data.data, None if buffer.validity is None else buffer.validity.data)
+        validity = buffer.validity
+        return self.data == buffer.data.data and self.validity == (None if validity is None else validity.data)
 
     def restore(self, buffer: Buffer) -> None:
         buffer.data.data[:] = self.data
@@ -72,10 +73,10 @@ class LaunchMemo:
 
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
-        self._histories: dict[Hashable, History] = {}  # The latest last.
+        self._histories: dict[object, History] = {}  # The latest last.
         self._latest: Snapshot = {}
 
-    def run(self, key: Hashable, launch: Callable[[ShadowKeeper], None], recorder: ShadowKeeper) -> None:
+    def run(self, key: object, launch: Callable[[ShadowKeeper], None], recorder: ShadowKeeper) -> None:
         """Runs the launch or skips it. `key` holds all that it depends on, apart from memory."""
         key = key, type(recorder), frozenset(textures.LIVE)
         history = self._histories[key] = self._histories.pop(key, History())

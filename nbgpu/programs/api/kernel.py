@@ -86,7 +86,9 @@ class ProgramKernel:
         may_have_maps = runtime.tensor_maps and size_bytes >= MAP_BYTES
         for span in [range(size_bytes)] if may_have_maps else [*pointers, *plan.key_arguments]:
             mask[span.start : span.stop] = b"\xff" * len(span)
-        places = [(offset, item.size_bytes) for offset, item in zip(function.parameter_offsets, function.parameters)]
+        places = [
+            Parameter(offset, item.size_bytes) for offset, item in zip(function.parameter_offsets, function.parameters)
+        ]
         runtime.loader.allow_repeats((Parameter * len(places))(*places), bytes(mask), plan.record, call)
 
     @functools.cached_property
