@@ -4,7 +4,20 @@ import enum
 
 from nbgpu.simulator.memory.transfers import copy_bytes, fetch, finish_update, observe, put
 from nbgpu.simulator.memory.translation import find_region, locate
-from nbgpu.simulator.native import U8, U32, U64, Field, Function, Indirect, Record, Variable, count, function, when
+from nbgpu.simulator.native import (
+    U8,
+    U32,
+    U64,
+    Field,
+    Function,
+    Indirect,
+    Record,
+    Variable,
+    count,
+    function,
+    inline,
+    when,
+)
 from nbgpu.simulator.state.access import Mode, Outcome
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.poison import Use
@@ -49,7 +62,7 @@ def switch_to(block: Block) -> None:
             plugin.on_block_switch(block)
 
 
-@function
+@inline
 def thread_in_its_block(launch: Launch, number: U64) -> Thread:
     thread = launch.thread(number)
     switch_to(thread.block)

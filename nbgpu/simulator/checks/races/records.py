@@ -90,6 +90,14 @@ class Shadow(Record):
     offset = Field(U64)  # In a TLB's entry: where the region starts in the storage.
 
 
+class Verdict(Record):
+    """What the general check last made of a cell's three words. The cells of a wide access, or a tile, are alike."""
+
+    mine = Field(U64)
+    old = Inline(U64, 3)
+    new = Inline(U64, 3)
+
+
 class WrittenStorage(Record):
     """A storage that the kernel may write, and the width of its cells."""
 
@@ -173,3 +181,4 @@ class Races(Record):
     findings = Embedded(Vector)
     found_pairs = Embedded(Map)
     scratch = Embedded(History)
+    verdict = Embedded(Verdict)

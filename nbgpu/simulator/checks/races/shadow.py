@@ -75,9 +75,9 @@ def _overflow(thread: Thread, shadow: Shadow, cell: U64) -> Overflow:
 def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> None:
     """Checks each cell of the launch's access."""
     access, shift = thread.launch.access, shadow.cell_shift
-    kind = access.type
-    # The cells of a wide access are mostly alike, and then one verdict serves them all.
-    before, after = ([Variable(U64(-1)) for _ in range(3)] for _ in range(2))
+    kind, verdict = access.type, races.verdict
+    with when(~mine.has(Kind.ASYNC)):  # Only an operation's units come with nothing between them.
+        verdict.mine = 0
     for cell in count((access.offset + kind.stop - 1 >> shift) + 1, start=access.offset + kind.first >> shift):
         general, end = new_label(), new_label()
         with when(kind.is_whole == 0, unlikely=True):
@@ -87,20 +87,23 @@ def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> Non
         _try_common_cases(races, thread, shadow, cell, mine, general)
         jump(end)
         place(general)
-        with when(U64(kind.width) <= U64(1) << shift):
+        with when((U64(kind.width) <= U64(1) << shift) & ~mine.has(Kind.ASYNC)):
             _check_cell(races, thread, shadow, cell, mine)
             jump(end)
         words = _words(thread, shadow, cell)
-        is_alike = ~(words[0] | after[0].value).has(HAS_HISTORY)
-        for word, last in zip(words, before):
-            is_alike &= word == last.value
-            last.value = word
+        is_alike = verdict.mine == mine
+        for index, word in enumerate(words):
+            is_alike &= word == verdict.old[index]
         with when(is_alike):
-            _set_words(thread, shadow, cell, [word.value for word in after])
+            _set_words(thread, shadow, cell, [verdict.new[index] for index in range(3)])
         with otherwise():
             _check_cell(races, thread, shadow, cell, mine)
-            for word, last in zip(_words(thread, shadow, cell), after):
-                last.value = word
+            after = _words(thread, shadow, cell)
+            for index in range(3):
+                verdict.old[index], verdict.new[index] = words[index], after[index]
+            # A write that leaves the cell as it was is a same-value write, and the next may not be.
+            is_by_value = mine.has(Kind.ASYNC) & mine.has(Kind.WRITES) & (after[0] == words[0])
+            verdict.mine = select((words[0] | after[0]).has(HAS_HISTORY) | is_by_value, 0, mine)
         place(end)
 
 
