@@ -116,9 +116,11 @@ class Executable:
             self._adopt(jit.build((*self._key, is_optimized), write, is_optimized=is_optimized), is_optimized)
         return self._codes[is_optimized][1]
 
-    def is_worth_optimizing(self, steps_run: int, steps_to_come: int) -> bool:
-        """Counts the steps just run unoptimized, and says whether optimizing would now repay its time."""
-        self._steps_to_optimize -= steps_run
+    def count_steps(self, steps: int) -> None:
+        """Many short launches make a kernel as well worth optimizing as one long launch does."""
+        self._steps_to_optimize -= steps
+
+    def is_worth_optimizing(self, steps_to_come: int) -> bool:
         return steps_to_come >= self._steps_to_optimize
 
     def waived_loads(self, names: Callable[[], Names]) -> int:

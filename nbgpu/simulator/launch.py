@@ -110,7 +110,7 @@ class LaunchRunner:
             self._inspect()
             steps = fuel - ctypes.c_int64(launch.fuel).value
             if status == Status.DONE and launch.next_block == launch.block_count:
-                self._executable.is_worth_optimizing(steps, 0)
+                self._executable.count_steps(steps)
                 return
             self._account(steps)
             if status == Status.HELPERS:
@@ -139,6 +139,7 @@ class LaunchRunner:
         """Counts the steps just run. It may then end the launch, optimize the kernel, or show progress."""
         machine, launch, executable = self._machine, self._machine.launch, self._executable
         self._effort += max(steps, 0) + EFFORT_OF_A_RETURN
+        executable.count_steps(steps)
         if launch.changes != self._changes:
             self._changes, self._quiet_since = launch.changes, self._effort
             self._quiet_rounds = self._last_check = 0
@@ -151,7 +152,7 @@ class LaunchRunner:
             self._deadline = math.inf
         elif not executable.is_optimized and not self._detector:
             left = self._effort * (launch.block_count - launch.next_block) // launch.next_block
-            if executable.is_worth_optimizing(steps, 0 if launch.has_helper_state else left):
+            if executable.is_worth_optimizing(0 if launch.has_helper_state else left):
                 machine.workspace.code[:] = executable.entry_points(is_optimized=True)
         if (limit := SETTINGS.get().step_limit) is None:
             self._progress.show(launch.blocks_done, launch.warp_steps)
@@ -268,7 +269,7 @@ class LaunchRunner:
         launch.detects_livelock = detector is not None
         launch.loop_budget = 0 if detector else LOOP_BUDGET
         launch.wave_limit = 0 if detector else self._wave_limit
-        is_optimized = self._executable.is_optimized and not detector
+        is_optimized = (self._executable.is_optimized or self._executable.is_worth_optimizing(0)) and not detector
         self._machine.workspace.code[:] = self._executable.entry_points(is_optimized=is_optimized)
 
     def _running(self) -> list[Party]:

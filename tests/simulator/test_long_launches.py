@@ -8,6 +8,7 @@ import pytest
 import nbgpu
 from nbgpu.simulator import launch, limits
 from nbgpu.simulator.engine.progress import Progress
+from nbgpu.simulator.executable import Executable
 
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 pytestmark = pytest.mark.usefixtures("simulator")
@@ -37,6 +38,21 @@ def test_a_launch_goes_on_in_optimized_code_from_where_it_was():
         history[i % 4] = own[lanes ^ 1]
     kernel(x, rounds, grid_dim=1, block_dim=64)
     np.testing.assert_array_equal(x, own)
+
+
+def test_many_short_launches_come_to_run_optimized_code(monkeypatch):
+    levels, entry_points = [], Executable.entry_points
+
+    def noted(executable, *, is_optimized):
+        levels.append(is_optimized)
+        return entry_points(executable, is_optimized=is_optimized)
+
+    monkeypatch.setattr(Executable, "entry_points", noted)
+    kernel, x = compiled("x[blockIdx.x * 256 + t] += n;"), np.zeros(1 << 14, np.uint32)
+    for _ in range(50):
+        kernel(x, 3, grid_dim=64, block_dim=256)
+    assert levels[-1]
+    assert (x == 150).all()
 
 
 @pytest.mark.parametrize("tries", range(1, 12))

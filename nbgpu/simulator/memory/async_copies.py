@@ -32,6 +32,7 @@ from nbgpu.simulator.state.records import Launch, Thread
 from nbgpu.simulator.state.reporting import log_fault
 
 MOST_BYTES, MOST_WORDS = 16, 4
+MOST_IN_FLIGHT = 4096  # For each thread. Then they all complete, so that an endless loop cannot exhaust memory.
 ALL_GROUPS = -1  # As the number of groups that a wait leaves in flight: not even uncommitted copies stay.
 
 
@@ -75,6 +76,8 @@ def start_copy(thread: Thread, pc: U32, destination: U64, writing: U64, source: 
     access, data = launch.access, Variable(U128(0))
     with when(queue == 0, unlikely=True):
         ret(Bool(False))
+    with when(queue.copies.length == MOST_IN_FLIGHT, unlikely=True):
+        await_copies(thread, ALL_GROUPS)
     copy = Copy(push(launch.arena, queue.copies, Copy.stride))
     copy.destination, copy.type, copy.pc, copy.group, copy.is_poisoned = destination, writing, pc, queue.commits, 0
     with when(reading != 0):
