@@ -18,7 +18,7 @@ from nbgpu.compiler.declarations import Declaration, declarations
 from nbgpu.compiler.diagnostics import Diagnostic
 from nbgpu.compiler.host_code import DeviceCode
 from nbgpu.compiler.mangling import demangle, function_name, simple_parameters, with_unnamed_scopes_of
-from nbgpu.compiler.nvrtc import Request
+from nbgpu.compiler.nvrtc import Instantiation
 from nbgpu.compiler.source import Source, users_file
 from nbgpu.compiler.standard import MARK_KERNEL, UNSHARED_FILE, implied_headers
 from nbgpu.compiler.unit import Unit
@@ -151,7 +151,7 @@ class CppBuild(DescribedBuild):
 
     unit: Unit
 
-    def __init__(self, unit: Unit, arch: str, request: Request) -> None:
+    def __init__(self, unit: Unit, arch: str, request: Instantiation) -> None:
         self.unit, self._arch, self._request = unit, unit.options.arch or arch, templates.respell(request, unit)
         messages.refuse_tile_kernels(unit)
         output, log = self._compile_device_code()

@@ -43,6 +43,11 @@ def unqualified(name: str) -> str:
     return name.rpartition("::")[2]
 
 
+def variable_name(symbol: str) -> str:
+    """Returns the name that a variable has in its own scope. The symbol may have the suffix of an inner PTX scope."""
+    return unqualified(demangle(symbol.partition("@")[0]))
+
+
 def spelled_parameters(symbol: str) -> list[str] | None:
     """Returns the types of a kernel's parameters, with every alias resolved, if its symbol has them."""
     match = re.search(r"\(([^()]*)\)$", demangle(symbol))

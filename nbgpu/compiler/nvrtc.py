@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nbgpu.compiler import cache, diagnostics, host_headers, libraries, messages, precompiled, standard, worker
 from nbgpu.compiler.cache import Output
-from nbgpu.compiler.pool import POOL, Crash, Worker
+from nbgpu.compiler.pool import POOL, CompilerCrash, Worker
 from nbgpu.compiler.toolkit import toolkit
 from nbgpu.compiler.unit import MAIN_FILE, Unit
 
@@ -20,7 +20,7 @@ USES_PRIMITIVES = re.compile(r"gpu\b(?!/\w+\.(h|cu)\b)")  # Not in our names for
 PCH_TROUBLE = re.compile(r"(?i)(catastrophic|internal) error: (?!cannot open source file|#error)|invalid PCH")
 
 
-class Request(NamedTuple):
+class Instantiation(NamedTuple):
     """What to compile besides the source, to make an instance of a template."""
 
     expression: str = ""  # Such as `scale<float, 8>`.
@@ -28,7 +28,7 @@ class Request(NamedTuple):
     headers: tuple[str, ...] = ()  # Such as `cuda_fp16.h`, for types that the source never mentions.
 
 
-def run(unit: Unit, request: Request, target_flags: list[str], precompiles: bool = True) -> Output:
+def run(unit: Unit, request: Instantiation, target_flags: list[str], precompiles: bool = True) -> Output:
     """Compiles code that should have no errors."""
     output = attempt(unit, request, target_flags, precompiles)
     if not output.ptx:
@@ -36,7 +36,7 @@ def run(unit: Unit, request: Request, target_flags: list[str], precompiles: bool
     return output
 
 
-def attempt(unit: Unit, request: Request, target_flags: list[str], precompiles: bool = True) -> Output:
+def attempt(unit: Unit, request: Instantiation, target_flags: list[str], precompiles: bool = True) -> Output:
     """A compilation that fails gives no PTX, and its log says why.
 
     Precompiling CUB writes 280 MB for each set of flags, which a compilation that is seldom repeated does not repay.
@@ -97,7 +97,7 @@ def _compile(text: str, headers: dict[str, str], flags: list[str], expression: s
         )
         return Output("", b"", log or f"NVRTC's status is {status}") if status else Output(ptx, cubin, log, symbol)
 
-    with POOL.borrow() as process, contextlib.suppress(Crash):
+    with POOL.borrow() as process, contextlib.suppress(CompilerCrash):
         if precompiling := process.precompiled.flags(head_key) if head_key else []:
             output = call(process, precompiling)
             if not PCH_TROUBLE.search(output.log):

@@ -33,7 +33,7 @@ TIME_LIMIT = ("NBGPU_COMPILE_SECONDS", 120, "s of processor time")
 MEMORY_LIMIT = ("NBGPU_COMPILE_GIB", 4, "GiB of memory")
 
 
-class Crash(CompileError):
+class CompilerCrash(CompileError):
     """The worker died in the middle of a job."""
 
 
@@ -73,7 +73,7 @@ class Worker:
             if exchange.is_alive():
                 self._watch(exchange)
             if not replies:
-                raise Crash(
+                raise CompilerCrash(
                     "the compiler crashed\n  Code that is nested very deeply can do that, and so can a lack of memory."
                 )
         except BaseException:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nbgpu import dtypes
 from nbgpu.compiler.declarations import Declaration, parameter_types, template_parameters
-from nbgpu.compiler.nvrtc import Request
+from nbgpu.compiler.nvrtc import Instantiation
 from nbgpu.compiler.unit import Unit
 from nbgpu.errors import CompileError
 
@@ -24,11 +24,11 @@ class Argument(NamedTuple):
     rank: int = 0  # Of an array.
 
 
-def explicit(name: str, template_arguments: Sequence[str]) -> Request:
-    return Request(expression=spell(name, template_arguments), headers=_headers(template_arguments))
+def explicit(name: str, template_arguments: Sequence[str]) -> Instantiation:
+    return Instantiation(expression=spell(name, template_arguments), headers=_headers(template_arguments))
 
 
-def deduced(name: str, template_arguments: Sequence[str], arguments: Sequence[Argument]) -> Request:
+def deduced(name: str, template_arguments: Sequence[str], arguments: Sequence[Argument]) -> Instantiation:
     """Makes the compiler deduce what is missing, by calling the kernel from a function that nothing uses.
 
     Arrays decide. A scalar is written `{}`, which takes no part in deduction, so that 2.0 suits a float array's `T`.
@@ -57,7 +57,7 @@ def deduced(name: str, template_arguments: Sequence[str], arguments: Sequence[Ar
         + f'\nstatic_assert(!sizeof(nbgpu_delay), "{UNDEDUCED}"); }}\n'
         "__device__ void nbgpu_instantiate() { nbgpu_deduce<int>(); }"
     )
-    return Request(appendix=appendix, headers=_headers([*template_arguments, *(item.type for item in arguments)]))
+    return Instantiation(appendix=appendix, headers=_headers([*template_arguments, *(item.type for item in arguments)]))
 
 
 def with_views(declaration: Declaration, given: Sequence[str], arguments: Sequence[Argument]) -> list[Argument]:
@@ -81,7 +81,7 @@ def with_views(declaration: Declaration, given: Sequence[str], arguments: Sequen
     return result
 
 
-def respell(request: Request, unit: Unit) -> Request:
+def respell(request: Instantiation, unit: Unit) -> Instantiation:
     """`int64_t` and `long long` are two types with one dtype. A source that specializes for `int64_t` gets that."""
     texts = unit.texts.values()
     if "long long" not in request.expression + request.appendix or any("long long" in text for text in texts):

@@ -52,4 +52,4 @@ def _library(target: str) -> Program:
     kept = "".join(f"__device__ auto* kept_{name} = {name};" for name in FUNCTIONS)  # Or the compiler drops them.
     source = Source(Path(__file__).with_suffix(".cu").read_text(encoding="utf-8") + kept, "guards")
     flags = [f"-arch={target.replace('sm_', 'compute_')}"]
-    return parse(nvrtc.run(snapshot(source, options, {}), nvrtc.Request(), flags).ptx)
+    return parse(nvrtc.run(snapshot(source, options, {}), nvrtc.Instantiation(), flags).ptx)

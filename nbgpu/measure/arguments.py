@@ -34,6 +34,13 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
+def leaves_of(value: Any) -> list[Any]:
+    """Returns all that `map_leaves` would change."""
+    leaves: list[Any] = []
+    map_leaves(leaves.append, value)
+    return leaves
+
+
 def array_of(value: Any) -> Array | DeviceArray | None:
     """Returns any library's array as one of ours, over the same memory. What a launch would refuse gives None.
 

@@ -41,7 +41,7 @@ class Timeline:
 
     @property
     def unit(self) -> str:
-        """Is "ns" on a GPU. The simulator counts its own "steps", which are not a time."""
+        """On a GPU, "ns". The simulator counts its own "steps", which are not a time."""
         return "ns" if self.device else "steps"
 
     @property

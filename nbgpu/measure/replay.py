@@ -9,7 +9,7 @@ import numpy as np
 
 from nbgpu.backend import DEFAULT_STREAM, Backend, Memory, Stream
 from nbgpu.dtypes import Array
-from nbgpu.measure.arguments import array_of, map_leaves
+from nbgpu.measure.arguments import array_of, leaves_of, map_leaves
 from nbgpu.runtime.arguments.arena import uninterrupted
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.context import DeviceContext
@@ -116,8 +116,7 @@ class CallReplay(Replay):
 
         self._function, self.result = function, None
         self._args, self._named = map_leaves(upload, (list(args), named))
-        arrays: list[Array | DeviceArray | None] = []
-        map_leaves(lambda value: arrays.append(array_of(value)), [self._args, self._named, list(shares)])
+        arrays = list(map(array_of, leaves_of([self._args, self._named, list(shares)])))
         self._on_host = [
             (array, array.copy()) for array in arrays if isinstance(array, np.ndarray) and array.flags.writeable
         ]

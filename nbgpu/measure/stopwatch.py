@@ -1,7 +1,6 @@
 """Times work on a GPU, between events."""
 
 import functools
-import numbers
 import statistics
 import threading
 import time
@@ -9,18 +8,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nbgpu.backend import DEFAULT_STREAM, Backend, Event, Stream
-from nbgpu.errors import ArgumentError
+from nbgpu.errors import require_count
 from nbgpu.measure.replay import CallReplay, Replay
 from nbgpu.runtime.interop.frameworks import current_streams
 from nbgpu.runtime.kernel import Kernel
 from nbgpu.runtime.module import compile
-from nbgpu.runtime.scalars import describe
 
 BUDGET_SECONDS, BRIEF_SECONDS = 0.1, 0.002
 FEWEST_RUNS, MOST_RUNS = 5, 500
 FLUSHED_CACHES = 4  # L2 does not evict strictly the oldest line, so writing its own size would leave some.
 SHORTEST_LEAD_NS, LONGEST_LEAD_NS = 25_000, 25_000_000
-STRAY_MS = 0.2
+OTHER_STREAM_MS = 0.2
 ONE_AT_A_TIME = threading.RLock()
 PAUSE = """
 __global__ void pause(unsigned long long nanoseconds) {
@@ -38,8 +36,8 @@ class Samples(NamedTuple):
 
 
 def check_runs(runs: object) -> None:
-    if runs is not None and (not isinstance(runs, numbers.Integral) or runs < 1):
-        raise ArgumentError(f"runs must be a whole number from 1 up, but got {describe(runs)}")
+    if runs is not None:
+        require_count("runs", runs, least=1)
 
 
 def time_runs(work: Replay, cold: bool = True, runs: int | None = None) -> Samples:
@@ -49,7 +47,7 @@ def time_runs(work: Replay, cold: bool = True, runs: int | None = None) -> Sampl
     count = runs or max(FEWEST_RUNS, min(round(BUDGET_SECONDS / seconds), MOST_RUNS))
     warm_up = min(round(BUDGET_SECONDS / 4 / seconds), MOST_RUNS // 4)
     queued = watch.queued(warm_up + count)[warm_up:]
-    if queued and not (isinstance(work, CallReplay) and watch.has_strayed(statistics.median(queued))):
+    if queued and not (isinstance(work, CallReplay) and watch.ran_on_other_stream(statistics.median(queued))):
         return Samples(tuple(queued))
     return Samples(tuple(watch.awaited()[0] for _ in range(count)), includes_host=True)
 
@@ -100,10 +98,11 @@ class _Stopwatch:
         self._backend.synchronize()
         return 1e3 * (time.perf_counter() - start), 1e3 * (returned - start)
 
-    def has_strayed(self, queued_ms: float) -> bool:
+    def ran_on_other_stream(self, queued_ms: float) -> bool:
         """Says whether the work ran on a stream that the events did not cover."""
         return all(
-            whole_ms - host_ms > 1.5 * queued_ms + STRAY_MS for whole_ms, host_ms in (self.awaited() for _ in range(5))
+            whole_ms - host_ms > 1.5 * queued_ms + OTHER_STREAM_MS
+            for whole_ms, host_ms in (self.awaited() for _ in range(5))
         )
 
     def _seconds_each(self, count: int) -> float:

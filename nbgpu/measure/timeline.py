@@ -51,7 +51,7 @@ def timeline(kernel: Kernel, /, *args: Any, max_records: int = 1 << 18, **named:
             )
         work.check()  # With no room for records, it only counts them.
         counters = read(backend, variables[COUNTERS]).view(np.uint32).reshape(SHARES, -1)
-        bounds = _share_out(counters[:, 0].astype(np.int64), int(max_records))
+        bounds = _divide_room(counters[:, 0].astype(np.int64), int(max_records))
         counters[:, 0], counters[:, 1] = bounds[:-1], bounds[1:]
         records = backend.allocate(int(bounds[-1]) * RAW_RECORD.itemsize)
         backend.upload(variables[RECORDS], as_bytes(np.array([records.address], np.uint64)))
@@ -65,13 +65,13 @@ def timeline(kernel: Kernel, /, *args: Any, max_records: int = 1 << 18, **named:
         ends = read(backend, variables[COUNTERS]).view(np.uint32).reshape(SHARES, -1)[:, 0]
         raw = read(backend, records).view(RAW_RECORD)
     raw, dropped = raw[raw["lanes"] != 0], int(np.maximum(ends - bounds[1:], 0).sum())
-    names, tidy = _tidy(raw, 1 if backend.can_time else _nanoseconds_per_step())
+    names, decoded = _decode(raw, 1 if backend.can_time else _nanoseconds_per_step())
     if not backend.can_time:
-        tidy["cycles"] = 0
-    return Timeline(name, device.info.name if backend.can_time else None, names, tidy, dropped)
+        decoded["cycles"] = 0
+    return Timeline(name, device.info.name if backend.can_time else None, names, decoded, dropped)
 
 
-def _share_out(counts: Array, max_records: int) -> Array:
+def _divide_room(counts: Array, max_records: int) -> Array:
     """Returns the bounds of each counter's share. If there is too little room, each keeps its earliest records."""
     total = int(counts.sum())
     if total > max_records:
@@ -87,7 +87,7 @@ def _nanoseconds_per_step() -> int:
     return NANOSECONDS_PER_TICK
 
 
-def _tidy(raw: Array, tick: int) -> tuple[tuple[str, ...], Array]:
+def _decode(raw: Array, tick: int) -> tuple[tuple[str, ...], Array]:
     """Sorts the records by warp, and each warp's in the order that it entered them, which is that of their slots."""
     raw = raw[np.lexsort((raw["packed"] >> 56, raw["block"]))]
     names, first, which = np.unique(raw["name"], return_index=True, return_inverse=True)

@@ -6,7 +6,7 @@ from nbgpu.backend import Backend, Image, Memory
 from nbgpu.compiler import templates
 from nbgpu.compiler.assembler import assemble
 from nbgpu.compiler.build import Build, CppBuild, Entry
-from nbgpu.compiler.nvrtc import Request
+from nbgpu.compiler.nvrtc import Instantiation
 from nbgpu.compiler.options import require_compiler_for, runs_on
 from nbgpu.compiler.source import Source
 from nbgpu.compiler.unit import Unit, snapshot
@@ -34,7 +34,7 @@ class Code:
         """`origin` is C++, or the text of PTX. The variables start with `values`, or else their initializers."""
         self._origin, self._header_cells = origin, dict(HEADER_CELLS)
         self._lock = threading.RLock()
-        self._builds: dict[tuple[str, Request], Build] = {}
+        self._builds: dict[tuple[str, Instantiation], Build] = {}
         self._images: dict[tuple[Backend, Build], Image] = {}
         self._kernels: dict[tuple[Backend, Entry, Backend | None], LoadedKernel] = {}
         self._probed: dict[tuple[Build, str], bool] = {}
@@ -74,7 +74,7 @@ class Code:
         compute = backend.info.compute
         return self.target if self.target and not runs_on(self.target, compute) else backend.info.target()
 
-    def build(self, arch: str, request: Request = Request()) -> Build:  # noqa: B008
+    def build(self, arch: str, request: Instantiation = Instantiation()) -> Build:  # noqa: B008
         with self._lock:
             origin = self.origin
             if (arch, request) not in self._builds:

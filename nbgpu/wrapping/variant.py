@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from nbgpu.compiler.assembler import assemble
 from nbgpu.compiler.build import Build
 from nbgpu.compiler.cpp_types import CppType, Parameter, Pointer
-from nbgpu.compiler.nvrtc import Request
+from nbgpu.compiler.nvrtc import Instantiation
 from nbgpu.compiler.source import Source, users_file
 from nbgpu.errors import Error
 from nbgpu.ptx.analysis.provenance import CARRIERS, Provenance
@@ -55,7 +55,7 @@ class _Code(Code):
         super().__init__(description.ptx)
         self._build_for = functools.cache(functools.partial(_Build, description))
 
-    def build(self, arch: str, request: Request = Request()) -> Build:  # noqa: B008
+    def build(self, arch: str, request: Instantiation = Instantiation()) -> Build:  # noqa: B008
         return self._build_for(arch)
 
 

@@ -63,12 +63,12 @@ class Markers(NamedTuple):
     skip_cost: float  # Of taking a loose marker to be misplaced: more than the block's own code, and not much more.
 
 
-class State(NamedTuple):
+class BeamState(NamedTuple):
     block: int
     used: tuple[int, ...]  # The PTX blocks whose markers this visit has met.
 
 
-Beam = tuple[tuple[State, float], ...]  # Where the warp may be, and how much longer each path is than the shortest.
+Beam = tuple[tuple[BeamState, float], ...]  # Where the warp may be, and how much longer each path is than the shortest.
 
 
 class Path(NamedTuple):
@@ -96,7 +96,7 @@ class Aligner:
         for number, block in enumerate(code.blocks):
             for successor in block.successors:
                 self._predecessors[successor].append(number)
-        self._beams: list[Beam] = [((State(START, ()), 0.0),)]
+        self._beams: list[Beam] = [((BeamState(START, ()), 0.0),)]
         self._beam_numbers = {self._beams[0]: 0}
         # Loops repeat the same few moves, and warps the same few paths.
         self._advance, self._route = functools.cache(self._find_moves), functools.cache(self._find_route)
@@ -168,16 +168,16 @@ class Aligner:
 
     def _find_moves(self, beam: int, ptx_block: int, is_switch: bool) -> tuple[int, list[tuple[int, Route]]]:
         """Returns the next beam; and for each of its states, the one that it comes from and the route between."""
-        (copies, _, skip_cost), best = self._markers[ptx_block], dict[State, tuple[float, int, Route]]()
+        (copies, _, skip_cost), best = self._markers[ptx_block], dict[BeamState, tuple[float, int, Route]]()
         for place, (state, cost) in enumerate(self._beams[beam]):
-            options: list[tuple[State, float, Route]] = [(state, skip_cost, ())]
+            options: list[tuple[BeamState, float, Route]] = [(state, skip_cost, ())]
             if state.used.count(ptx_block) < copies[state.block]:
-                options.append((State(state.block, tuple(sorted((*state.used, ptx_block)))), 0, ()))
+                options.append((BeamState(state.block, tuple(sorted((*state.used, ptx_block)))), 0, ()))
             else:
                 is_met = any(state.block in self._markers[used].certain for used in state.used)
                 passing = PASSING * self._jump_cost * (state.block in self._marked and not is_met)
                 routes = ((block, *(self._jump if is_switch else self._route)(state.block, block)) for block in copies)
-                options += [(State(block, (ptx_block,)), passing + more, route) for block, more, route in routes]
+                options += [(BeamState(block, (ptx_block,)), passing + more, route) for block, more, route in routes]
             for following, more, route in options:
                 if following not in best or cost + more < best[following][0]:
                     best[following] = cost + more, place, route

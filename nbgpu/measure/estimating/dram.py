@@ -12,7 +12,7 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.measure.estimating.constants import Constants
-from nbgpu.measure.estimating.placement import Placement
+from nbgpu.measure.estimating.placement import GridPlacement
 from nbgpu.measure.estimating.replay import replay
 from nbgpu.measure.estimating.trace import LOCAL, READS, WRITES, Trace
 from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES
@@ -23,7 +23,7 @@ BURST = 32  # Of requests. Seen from L2, warps keep less in step than L1 sees.
 FEWEST_BLOCKS = 4  # Fewer tell little of where the others go.
 
 
-class Stream(NamedTuple):
+class ArrayTraffic(NamedTuple):
     """The reads of one array, or the writes. Sizes are in bytes, and of the whole grid."""
 
     is_write: bool
@@ -36,7 +36,7 @@ class Stream(NamedTuple):
     by_wave: float  # The sum of each wave's footprint.
 
 
-def reach_dram(trace: Trace, placement: Placement, constants: Constants) -> tuple[Array, Array]:
+def reach_dram(trace: Trace, placement: GridPlacement, constants: Constants) -> tuple[Array, Array]:
     """Returns the cycles of DRAM's time that each request takes, and the chance that it waits for DRAM."""
     requests, weights, l2_bytes = trace.requests, trace.request_weights, constants.l2_reuse_bytes
     lookups = tuple(_own_repeats(trace, l2_bytes, placement, is_write) for is_write in (False, True))
@@ -70,7 +70,7 @@ def reach_dram(trace: Trace, placement: Placement, constants: Constants) -> tupl
     return _cycles(moved, weights * trace.work_scale, constants) * moved.sum(axis=0), chances
 
 
-def _own_repeats(trace: Trace, l2_bytes: float, placement: Placement, is_write: bool) -> Array:
+def _own_repeats(trace: Trace, l2_bytes: float, placement: GridPlacement, is_write: bool) -> Array:
     """Replays each block alone, in its share of L2. A small array is there for all, and takes none of that."""
     requests, blocks = trace.requests, trace.request_blocks
     is_chosen = (requests["array"] != LOCAL) & (requests["verb"] != (READS if is_write else WRITES))
@@ -92,7 +92,9 @@ def _cycles(moved: Array, weights: Array, constants: Constants) -> float:
     return (1 + displaced) * ((1 - mixing) / constants.dram_bytes + mixing / constants.dram_copy_bytes)
 
 
-def _describe(trace: Trace, placement: Placement, is_write: bool, lookups: Array, array: int, reach: float) -> Stream:
+def _describe(
+    trace: Trace, placement: GridPlacement, is_write: bool, lookups: Array, array: int, reach: float
+) -> ArrayTraffic:
     is_own = (trace.requests["array"] == array) & (lookups["count"] > 0)
     weights = trace.request_weights[is_own]
     asked = SECTOR_BYTES * float(lookups["missed_sectors"][is_own] @ weights)
@@ -109,7 +111,7 @@ def _describe(trace: Trace, placement: Placement, is_write: bool, lookups: Array
         _unshared(trace, touches, blocks, masks, reach) for masks in (SECTORS if is_write else PAIRS, WHOLE_LINE)
     )
     asked_lines = float(lookups["new_lines"][is_own] @ weights)
-    return Stream(
+    return ArrayTraffic(
         is_write,
         is_own,
         asked,

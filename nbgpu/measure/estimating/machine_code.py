@@ -59,9 +59,8 @@ def read_machine_code(binary: Binary, symbol: str, arch: str) -> MachineCode:
         text = listing(_with_ptx_lines(binary, arch), "--print-line-info-ptx", "--print-instruction-encoding")
         cache.store_parts(key, parts := [zlib.compress(text.encode(), level=1)])
     text, program = zlib.decompress(parts[0]).decode(), binary.program
-    callees = sorted(
-        (program.reachable(symbol) & program.functions.keys()) - {symbol}
-    )  # Some have sections of their own.
+    # Some callees have sections of their own.
+    callees = sorted(item.name for item in program.functions_reached(symbol) if item.name != symbol)
     return _parse("\n".join(section_of(text, name) for name in (symbol, *callees)))
 
 

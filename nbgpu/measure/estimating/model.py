@@ -13,8 +13,8 @@ from nbgpu.info import Info
 from nbgpu.measure.estimating import operations
 from nbgpu.measure.estimating.constants import Constants
 from nbgpu.measure.estimating.machine_code import MachineCode, MachineInstruction
-from nbgpu.measure.estimating.multiprocessor import Pipe, Schedule, Unit, Workload, schedule
-from nbgpu.measure.estimating.placement import Placement, place
+from nbgpu.measure.estimating.multiprocessor import HardwareUnit, Pipe, Schedule, Workload, schedule
+from nbgpu.measure.estimating.placement import GridPlacement, place
 from nbgpu.measure.estimating.result import Estimate
 from nbgpu.measure.estimating.trace import Trace
 from nbgpu.measure.estimating.workload import Streams, align, make_workload
@@ -36,16 +36,16 @@ PIPE_NAMES = {
     Pipe.CONSTANT: "constant memory",
 }
 UNIT_NAMES = {
-    Unit.L1: "shared memory and L1",
-    Unit.PORT_OUT: "an SM's path to L2",
-    Unit.ATOMIC: "atomics on one address",
-    Unit.L2: "L2 bandwidth",
-    Unit.DRAM: "DRAM bandwidth",
-    Unit.PORT_IN: "an SM's path from L2",
-    Unit.TENSOR: "tensor cores",
-    Unit.BARRIER: "barriers",
+    HardwareUnit.L1: "shared memory and L1",
+    HardwareUnit.PORT_OUT: "an SM's path to L2",
+    HardwareUnit.ATOMIC: "atomics on one address",
+    HardwareUnit.L2: "L2 bandwidth",
+    HardwareUnit.DRAM: "DRAM bandwidth",
+    HardwareUnit.PORT_IN: "an SM's path from L2",
+    HardwareUnit.TENSOR: "tensor cores",
+    HardwareUnit.BARRIER: "barriers",
 }
-SHARED_BY_SMS = (UNIT_NAMES[Unit.DRAM], UNIT_NAMES[Unit.L2], UNIT_NAMES[Unit.ATOMIC])
+SHARED_BY_SMS = (UNIT_NAMES[HardwareUnit.DRAM], UNIT_NAMES[HardwareUnit.L2], UNIT_NAMES[HardwareUnit.ATOMIC])
 _NAMES_BY_WAIT = {
     "global memory": (*operations.GLOBAL_ACCESSES, *operations.BULK_COPIES),
     "shared memory and shuffles": (*operations.SHARED_ACCESSES, *operations.LANE_EXCHANGES),
@@ -79,11 +79,14 @@ class Model:
         table = self._workload.operations.copy()
         chosen = np.array([is_chosen(instruction) for instruction in self.code.instructions])[table["origin"]]
         cycles = table["unit_cycles"][chosen]
-        constants, dram = self.constants, cycles[:, Unit.DRAM].copy()
+        constants, dram = self.constants, cycles[:, HardwareUnit.DRAM].copy()
         cycles *= factor
         # Wasted sectors that a cache served had cost DRAM nothing, so DRAM gains only what falls below its own traffic.
-        left_bytes = cycles[:, [Unit.PORT_IN, Unit.PORT_OUT]] @ [constants.port_in_bytes, constants.port_out_bytes]
-        cycles[:, Unit.DRAM] = np.minimum(
+        left_bytes = cycles[:, [HardwareUnit.PORT_IN, HardwareUnit.PORT_OUT]] @ [
+            constants.port_in_bytes,
+            constants.port_out_bytes,
+        ]
+        cycles[:, HardwareUnit.DRAM] = np.minimum(
             dram, DRAM_MARGIN * self._placement.active_sms * left_bytes / constants.dram_bytes
         )
         table["unit_cycles"][chosen] = cycles
@@ -92,7 +95,7 @@ class Model:
         return max(saved, 0) * 1e-3 / self.constants.clock_mhz
 
     @functools.cached_property
-    def _placement(self) -> Placement:
+    def _placement(self) -> GridPlacement:
         return place(self.trace, self.info, self.most_resident, self.shared_bytes)
 
     @functools.cached_property
@@ -160,7 +163,7 @@ def _bottleneck(
     launch_ms: float,
     busy_ms: dict[str, float],
     waiting_ms: dict[str, float],
-    placement: Placement,
+    placement: GridPlacement,
     info: Info,
 ) -> str:
     if running_ms < launch_ms:

@@ -63,7 +63,7 @@ class Pipe(enum.IntEnum):
     CONSTANT = 8
 
 
-class Unit(enum.IntEnum):
+class HardwareUnit(enum.IntEnum):
     """In the order in which an access passes them."""
 
     L1 = 0
@@ -76,7 +76,7 @@ class Unit(enum.IntEnum):
     BARRIER = 7
 
 
-class Kind(enum.IntEnum):
+class OperationKind(enum.IntEnum):
     PLAIN = 0
     ASYNC = 1  # It ends unseen, and a later commit stands for it.
     COMMIT = 2
@@ -87,7 +87,7 @@ class Kind(enum.IntEnum):
     AWAIT = 7  # Until mbarrier `target` has had `amount` signals.
 
 
-class Operation(Record):
+class MachineOperation(Record):
     """What one instruction asks of the SM."""
 
     kind = Field(U8)
@@ -103,10 +103,10 @@ class Operation(Record):
     stall = Field(F32)
     pipe_cycles = Field(F32)
     latency = Field(F32)
-    unit_cycles = Inline(F32, len(Unit))
+    unit_cycles = Inline(F32, len(HardwareUnit))
 
 
-class Scoreboard(Record):
+class WarpScoreboard(Record):
     clears = Inline(F64, REMEMBERED)  # A ring: when each operation that it has counted ends, with all before it.
     length = Field(U32)
     origin = Field(U32)  # Of the one that ends last.
@@ -116,7 +116,7 @@ class Scoreboard(Record):
         return self.clears[self.length - allowed & REMEMBERED - 1]
 
 
-class Warp(Record):
+class ScheduledWarp(Record):
     ready = Field(F64)  # When its next instruction can issue, if the pipe is free.
     pipe = Field(U32)  # These two are of that instruction.
     is_access = Field(U32)
@@ -126,10 +126,10 @@ class Warp(Record):
     async_end = Field(F64)
     next = Field(U64)  # In the stream.
     end = Field(U64)
-    scoreboards = Inline(Scoreboard, NO_SCOREBOARD)
+    scoreboards = Inline(WarpScoreboard, NO_SCOREBOARD)
 
 
-class Slot(Record):
+class BlockSlot(Record):
     """Where a block runs."""
 
     live_warps = Field(U32)
@@ -148,7 +148,7 @@ class Scheduler(Record):
 
 
 class Multiprocessor(Record):
-    operations = Indirect(Operation)
+    operations = Indirect(MachineOperation)
     stream = Indirect(U32)  # The operations of each traced warp, one warp after another.
     stream_starts = Indirect(U64)
     blocks = Indirect(U32)  # The traced blocks to run, in order.
@@ -159,39 +159,39 @@ class Multiprocessor(Record):
     start_latency = Field(F64)
     branch_latency = Field(F64)
     loaded_latency = Field(F64)
-    warps = Indirect(Warp)
-    slots = Indirect(Slot)
+    warps = Indirect(ScheduledWarp)
+    slots = Indirect(BlockSlot)
     waited = Indirect(F64)  # By origin: the cycles that warps spent on each instruction.
     schedulers = Inline(Scheduler, SCHEDULERS)
-    units_free = Inline(F64, len(Unit))
-    units_busy = Inline(F64, len(Unit))
+    units_free = Inline(F64, len(HardwareUnit))
+    units_busy = Inline(F64, len(HardwareUnit))
     started = Field(U32)
     next_start = Field(F64)
     now = Field(F64)
     issued = Field(U64)
 
-    def next_operation(self, warp: Warp) -> Operation:
+    def next_operation(self, warp: ScheduledWarp) -> MachineOperation:
         return self.operations[self.stream[warp.next]]
 
-    def warp_in(self, slot: U32, index: U32) -> Warp:
+    def warp_in(self, slot: U32, index: U32) -> ScheduledWarp:
         return self.warps[slot * self.warps_per_block + index]
 
 
-def _delay(warp: Warp, until: F64, cause: U32) -> None:
+def _delay(warp: ScheduledWarp, until: F64, cause: U32) -> None:
     with when(until > warp.ready):
         warp.ready, warp.cause = until, cause
 
 
 @inline
-def _make_ready(sm: Multiprocessor, warp: Warp, slot: Slot, earliest: F64) -> None:
+def _make_ready(sm: Multiprocessor, warp: ScheduledWarp, slot: BlockSlot, earliest: F64) -> None:
     """Works out when the warp's next instruction can issue."""
     operation = sm.next_operation(warp)
     warp.ready, warp.pipe, warp.is_access = earliest, U32(operation.pipe), U32(operation.is_access)
     for number in set_bits(U32(operation.wait_mask)):
         _delay(warp, warp.scoreboards[number].clear_time(), warp.scoreboards[number].origin)
-    with when(operation.kind == Kind.WAIT_GROUP):
+    with when(operation.kind == OperationKind.WAIT_GROUP):
         _delay(warp, warp.scoreboards[operation.target].clear_time(operation.amount), operation.origin)
-    with when(operation.kind == Kind.AWAIT):
+    with when(operation.kind == OperationKind.AWAIT):
         has_come = slot.signals[operation.target] >= operation.amount
         _delay(warp, select(has_come, slot.signal_ends[operation.target], F64(NEVER)), operation.origin)
 
@@ -201,7 +201,7 @@ def _choose_warp(sm: Multiprocessor, number: U32) -> None:
     """Of the warps that can go at once, the one that went last goes again; or else the one that has waited longest."""
     scheduler, index, total = sm.schedulers[number], Variable(number), sm.slot_count * sm.warps_per_block
     soonest, rank, latest = Variable(F64(NEVER)), Variable(F64(0)), scheduler.next_warp
-    queue_free = sm.units_free[Unit.L1] - QUEUE_CYCLES
+    queue_free = sm.units_free[HardwareUnit.L1] - QUEUE_CYCLES
     with loop() as warps:
         warps.leave_if(index.value >= total)
         warp = sm.warps[index.value]
@@ -254,7 +254,7 @@ def _wake_waiters(sm: Multiprocessor, slot: U32) -> None:
 
 
 @function
-def _exit(sm: Multiprocessor, warp: Warp, slot: U32) -> None:
+def _exit(sm: Multiprocessor, warp: ScheduledWarp, slot: U32) -> None:
     state = sm.slots[slot]
     warp.ready, state.live_warps = NEVER, state.live_warps - 1
     for barrier in count(BARRIERS):
@@ -278,7 +278,7 @@ def _break_deadlock(sm: Multiprocessor) -> Bool:
     return Bool(False)
 
 
-def _count(warp: Warp, number: U8, operation: Operation, end: F64) -> None:
+def _count(warp: ScheduledWarp, number: U8, operation: MachineOperation, end: F64) -> None:
     with when(number != NO_SCOREBOARD):
         scoreboard = warp.scoreboards[number]
         previous = scoreboard.clear_time()
@@ -287,21 +287,21 @@ def _count(warp: Warp, number: U8, operation: Operation, end: F64) -> None:
         scoreboard.clears[scoreboard.length & REMEMBERED - 1] = maximum(end, previous)
 
 
-def _pass_units(sm: Multiprocessor, operation: Operation) -> tuple[F64, F64]:
+def _pass_units(sm: Multiprocessor, operation: MachineOperation) -> tuple[F64, F64]:
     """Returns when the operation has left L1, and when the last of the units. They work on it side by side."""
     start, left, end = Variable(sm.now), Variable(sm.now), Variable(sm.now)
     with when(operation.is_access != 0):
-        for unit in Unit:
+        for unit in HardwareUnit:
             cycles = F64(operation.unit_cycles[unit])
             with when(cycles > 0):
                 own_start = maximum(sm.units_free[unit], start.value)
                 sm.units_free[unit] = own_start + cycles
                 sm.units_busy[unit] += cycles
                 end.value = maximum(end.value, sm.units_free[unit])
-                if unit is Unit.L1:
+                if unit is HardwareUnit.L1:
                     start.value, left.value = own_start, end.value
         # DRAM's queues are random, and so begin to slow it down well before it is always busy.
-        load = minimum(sm.units_busy[Unit.DRAM] / (sm.now + sm.loaded_latency), F64(1))
+        load = minimum(sm.units_busy[HardwareUnit.DRAM] / (sm.now + sm.loaded_latency), F64(1))
         end.value += select(operation.reaches_dram != 0, load * sm.loaded_latency, F64(0))
     return left.value, end.value
 
@@ -318,7 +318,7 @@ def _issue(sm: Multiprocessor, number: U32) -> None:
     scheduler.pipes_busy[operation.pipe] += pipe_cycles
     left, passed = _pass_units(sm, operation)
     end = Variable(maximum(passed, now + pipe_cycles) + F64(operation.latency))
-    with when((kind == Kind.ASYNC) | (kind == Kind.COMMIT)):
+    with when((kind == OperationKind.ASYNC) | (kind == OperationKind.COMMIT)):
         warp.async_end = end.value = maximum(end.value, warp.async_end)
     _count(warp, operation.write_scoreboard, operation, end.value)
     _count(warp, operation.read_scoreboard, operation, left + READ_CYCLES)
@@ -329,15 +329,15 @@ def _issue(sm: Multiprocessor, number: U32) -> None:
     with otherwise():
         refetch = select(sm.next_operation(warp).origin != operation.origin + 1, sm.branch_latency, F64(0))
         _make_ready(sm, warp, state, now + F64(operation.stall) + refetch)
-        with when((kind == Kind.BARRIER) | (kind == Kind.ARRIVE)):
-            with when(kind == Kind.BARRIER):
+        with when((kind == OperationKind.BARRIER) | (kind == OperationKind.ARRIVE)):
+            with when(kind == OperationKind.BARRIER):
                 warp.ready, warp.barrier, warp.cause = NEVER, target + 1, operation.origin
             state.arrivals[target] += 1
             expected = select(operation.amount == 0, state.live_warps, minimum(operation.amount, state.live_warps))
             with when(state.arrivals[target] >= expected):
                 _release(sm, slot, target, end.value)
                 _choose_all(sm)
-        with when(kind == Kind.SIGNAL):
+        with when(kind == OperationKind.SIGNAL):
             state.signals[target] += 1
             state.signal_ends[target] = maximum(state.signal_ends[target], maximum(end.value, warp.async_end))
             _wake_waiters(sm, slot)
@@ -404,8 +404,8 @@ def schedule(workload: Workload, blocks: Array, total_instructions: float, most_
         "stream": workload.stream.astype(np.uint32, copy=False),
         "stream_starts": workload.stream_starts.astype(np.uint64),
         "blocks": blocks.astype(np.uint32),
-        "warps": np.zeros(workload.slot_count * workload.warps_per_block, Warp.dtype),
-        "slots": np.zeros(workload.slot_count, Slot.dtype),
+        "warps": np.zeros(workload.slot_count * workload.warps_per_block, ScheduledWarp.dtype),
+        "slots": np.zeros(workload.slot_count, BlockSlot.dtype),
         "waited": np.zeros(int(workload.operations["origin"].max()) + 1),
     }
     arrays["warps"]["ready"] = NEVER

@@ -12,10 +12,10 @@ from nbgpu.measure.estimating.multiprocessor import (
     BARRIERS,
     PRODUCT_SCOREBOARD,
     REMEMBERED,
-    Kind,
-    Operation,
+    HardwareUnit,
+    MachineOperation,
+    OperationKind,
     Pipe,
-    Unit,
 )
 from nbgpu.measure.estimating.trace import SharedCost, Trace
 from nbgpu.sizes import LINE_BYTES, WARP_SIZE, WORD_BYTES
@@ -32,9 +32,9 @@ _NAMES_BY_PIPE = {
 }
 PIPES = {name: pipe for pipe, names in _NAMES_BY_PIPE.items() for name in names.split()}
 KINDS = {
-    **dict.fromkeys(("LDGSTS", "UTMASTG", "UTMAREDG", "UTCHMMA", "UTCQMMA", "UTCIMMA", "UTCOMMA"), Kind.ASYNC),
-    **dict.fromkeys(("LDGDEPBAR", "UTMACMDFLUSH"), Kind.COMMIT),
-    "UCGABAR_WAIT": Kind.BARRIER,
+    **dict.fromkeys(("LDGSTS", "UTMASTG", "UTMAREDG", "UTCHMMA", "UTCQMMA", "UTCIMMA", "UTCOMMA"), OperationKind.ASYNC),
+    **dict.fromkeys(("LDGDEPBAR", "UTMACMDFLUSH"), OperationKind.COMMIT),
+    "UCGABAR_WAIT": OperationKind.BARRIER,
 }
 SHARED_ACCESSES = ("LDS", "STS", "LDSM", "STSM", "ATOMS")
 GENERIC_ACCESSES = ("LD", "ST", "ATOM")
@@ -57,8 +57,8 @@ def width_of(instruction: MachineInstruction) -> int:
 
 
 def describe(code: MachineCode, trace: Trace, constants: Constants) -> Array:
-    """Returns an `Operation` for each instruction. An access of global memory is given as one that hits L1."""
-    operations = np.zeros(len(code.instructions), Operation.dtype)
+    """Returns an `MachineOperation` for each instruction. An access of global memory is given as one that hits L1."""
+    operations = np.zeros(len(code.instructions), MachineOperation.dtype)
     for name in ("stall", "wait_mask", "write_scoreboard", "read_scoreboard"):
         operations[name] = [getattr(instruction, name) for instruction in code.instructions]
     operations["origin"] = np.arange(len(operations))
@@ -67,7 +67,7 @@ def describe(code: MachineCode, trace: Trace, constants: Constants) -> Array:
     for instruction, operation in zip(code.instructions, operations):
         name = instruction.name
         # Only instructions that a scoreboard counts need a latency: the stalls cover the others'.
-        operation["kind"], operation["latency"] = KINDS.get(name, Kind.PLAIN), constants.constant_latency
+        operation["kind"], operation["latency"] = KINDS.get(name, OperationKind.PLAIN), constants.constant_latency
         if pipe := PIPES.get(name):
             # A product of 64 bits goes through twice.
             passes: float = 2 if name == "IMAD" and re.search("WIDE|HI", instruction.opcode) else 1
@@ -79,10 +79,10 @@ def describe(code: MachineCode, trace: Trace, constants: Constants) -> Array:
         elif name in SHARED_ACCESSES or (name in GENERIC_ACCESSES and instruction.ptx_line in trace.shared_costs):
             _share(operation, instruction, trace, constants)
         elif name in GLOBAL_ACCESSES:
-            operation["unit_cycles"][Unit.L1] = max(width_of(instruction) // WORD_BYTES, 1)
+            operation["unit_cycles"][HardwareUnit.L1] = max(width_of(instruction) // WORD_BYTES, 1)
             operation["latency"] = constants.l1_latency
         elif name in LANE_EXCHANGES:
-            operation["unit_cycles"][Unit.L1] = constants.shuffle_cycles
+            operation["unit_cycles"][HardwareUnit.L1] = constants.shuffle_cycles
             operation["latency"] = constants.shuffle_latency
         elif "MMA" in name:
             _multiply(operation, instruction, trace.product_flops, constants)
@@ -108,7 +108,7 @@ def _share(operation: np.void, instruction: MachineInstruction, trace: Trace, co
         cycles *= constants.shared_atomic_cycles
     else:
         operation["latency"] += cost.conflicts  # A pass takes a cycle of the unit's time, but two of the warp's.
-    operation["unit_cycles"][Unit.L1] = cycles
+    operation["unit_cycles"][HardwareUnit.L1] = cycles
 
 
 def _multiply(
@@ -118,7 +118,7 @@ def _multiply(
     if not (match := PRODUCT.match(instruction.opcode)):
         # One thread starts a `tcgen05` product for the whole SM.
         kind, size = flops.get(instruction.ptx_line, ("f16", 0))
-        operation["unit_cycles"][Unit.TENSOR] = (
+        operation["unit_cycles"][HardwareUnit.TENSOR] = (
             size / 4 / constants.wgmma_flops / PRODUCT_SPEEDS.get(kind, NARROW_SPEED)
         )
         return
@@ -132,8 +132,8 @@ def _multiply(
         return
     # Each of the four warps does a quarter. The product is 32 bytes deep, and A may come from registers.
     rows = n + m * instruction.operands.split(", ")[1].startswith("gdesc")
-    operation["unit_cycles"][Unit.L1] = rows * 32 / LINE_BYTES / 4
-    operation["unit_cycles"][Unit.TENSOR] = 2 * m * n * k / 16 / (speed * constants.wgmma_flops)
+    operation["unit_cycles"][HardwareUnit.L1] = rows * 32 / LINE_BYTES / 4
+    operation["unit_cycles"][HardwareUnit.TENSOR] = 2 * m * n * k / 16 / (speed * constants.wgmma_flops)
     operation["pipe"] = Pipe.NONE
     if "gsb0" in instruction.operands:
         operation["write_scoreboard"] = PRODUCT_SCOREBOARD
@@ -142,16 +142,16 @@ def _multiply(
 def _synchronize(operation: np.void, instruction: MachineInstruction, constants: Constants) -> None:
     name, numbers = instruction.name, [int(word, 16) for word in re.findall(r"\b0x[0-9a-f]+\b", instruction.operands)]
     if name == "BAR":
-        operation["kind"] = Kind.ARRIVE if "ARV" in instruction.opcode else Kind.BARRIER
+        operation["kind"] = OperationKind.ARRIVE if "ARV" in instruction.opcode else OperationKind.BARRIER
         operation["latency"] = constants.barrier_latency
-        operation["unit_cycles"][Unit.BARRIER] = constants.barrier_cycles
+        operation["unit_cycles"][HardwareUnit.BARRIER] = constants.barrier_cycles
         operation["target"] = numbers[0] % BARRIERS if instruction.operands.startswith("0x") else BARRIERS - 1
         operation["amount"] = numbers[-1] // WARP_SIZE if ", 0x" in instruction.operands else 0
     elif match := re.match(r"(?:SB(\d)|gsb0), 0x(\w+)", instruction.operands):
-        operation["kind"], operation["target"] = Kind.WAIT_GROUP, int(match[1] or PRODUCT_SCOREBOARD)
+        operation["kind"], operation["target"] = OperationKind.WAIT_GROUP, int(match[1] or PRODUCT_SCOREBOARD)
         operation["amount"] = min(int(match[2], 16), REMEMBERED - 1)
     elif name == "UCGABAR_WAIT" or (name == "MEMBAR" and "CTA" not in instruction.opcode):
         operation["latency"] = constants.l2_latency
         operation["stall"] += constants.l2_latency * (name == "MEMBAR")
-    elif operation["kind"] == Kind.COMMIT:
+    elif operation["kind"] == OperationKind.COMMIT:
         operation["latency"] = 0

@@ -15,7 +15,7 @@ LEAST_L1_BYTES = 28 << 10
 CARVE_OUTS_KIB = (0, 8, 16, 32, 64, 100, 132, 164, 196, 228)  # The parts of L1 that can serve as shared memory.
 
 
-class Placement(NamedTuple):
+class GridPlacement(NamedTuple):
     blocks: int
     blocks_per_sm: int  # That the busiest SM runs in all.
     resident: int  # That it holds at once.
@@ -30,12 +30,12 @@ class Placement(NamedTuple):
         return self.order[np.searchsorted(ends, (0.5 + np.arange(count) * GOLDEN_RATIO) % 1).clip(max=len(ends) - 1)]
 
 
-def place(trace: Trace, info: Info, most_resident: int, shared_bytes: int) -> Placement:
+def place(trace: Trace, info: Info, most_resident: int, shared_bytes: int) -> GridPlacement:
     blocks = math.prod(trace.grid)
     blocks_per_sm = ceil_div(blocks, info.sm_count)
     needed = most_resident * (shared_bytes + info.reserved_shared_bytes)
     carved = next((kib << 10 for kib in CARVE_OUTS_KIB if kib << 10 >= needed), needed)
-    return Placement(
+    return GridPlacement(
         blocks=blocks,
         blocks_per_sm=blocks_per_sm,
         resident=min(most_resident, blocks_per_sm),

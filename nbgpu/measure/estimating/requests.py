@@ -8,9 +8,9 @@ from nbgpu.dtypes import Array
 from nbgpu.measure.estimating.constants import Constants
 from nbgpu.measure.estimating.dram import reach_dram
 from nbgpu.measure.estimating.machine_code import MachineCode
-from nbgpu.measure.estimating.multiprocessor import Unit
+from nbgpu.measure.estimating.multiprocessor import HardwareUnit
 from nbgpu.measure.estimating.operations import BULK_COPIES
-from nbgpu.measure.estimating.placement import Placement
+from nbgpu.measure.estimating.placement import GridPlacement
 from nbgpu.measure.estimating.replay import replay
 from nbgpu.measure.estimating.trace import LOCAL, READS, UPDATES, WRITES, Trace
 from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES
@@ -24,7 +24,7 @@ SLICE_LINES = 4  # So many neighbouring lines lie in one slice of L2.
 WMMA_PASSES = 2  # For each line: a `wmma` load takes half a sector at a time, and its rows share their banks.
 
 
-class Costs(NamedTuple):
+class RequestCosts(NamedTuple):
     """Each has an item for each request."""
 
     unit_cycles: Array
@@ -32,7 +32,7 @@ class Costs(NamedTuple):
     reaches_dram: Array
 
 
-def cost_requests(code: MachineCode, trace: Trace, placement: Placement, constants: Constants) -> Costs:
+def cost_requests(code: MachineCode, trace: Trace, placement: GridPlacement, constants: Constants) -> RequestCosts:
     requests, verbs, sms = trace.requests, trace.requests["verb"], placement.active_sms
 
     def becomes(*words: str) -> Array:
@@ -51,21 +51,23 @@ def cost_requests(code: MachineCode, trace: Trace, placement: Placement, constan
     passes = _l1_passes(trace)
     address_cycles = np.where(becomes(*FLOATING), constants.atomic_float_cycles, constants.atomic_integer_cycles)
 
-    cycles = np.zeros((len(requests), len(Unit)))
-    cycles[:, Unit.L1] = np.where(
+    cycles = np.zeros((len(requests), len(HardwareUnit)))
+    cycles[:, HardwareUnit.L1] = np.where(
         is_bulk, moved / LINE_BYTES, np.maximum(passes, requests["count"] * constants.l1_line_cycles)
     )
     port_bytes = np.where(is_bulk, constants.bulk_copy_bytes, constants.port_in_bytes)
-    cycles[:, Unit.PORT_IN] = is_read * np.maximum(moved / port_bytes, lines / constants.port_in_lines)
-    cycles[:, Unit.PORT_OUT] = ~is_read * np.maximum(moved / constants.port_out_bytes, lines / constants.port_out_lines)
+    cycles[:, HardwareUnit.PORT_IN] = is_read * np.maximum(moved / port_bytes, lines / constants.port_in_lines)
+    cycles[:, HardwareUnit.PORT_OUT] = ~is_read * np.maximum(
+        moved / constants.port_out_bytes, lines / constants.port_out_lines
+    )
     reading = np.maximum(
         moved / np.where(is_bulk, constants.l2_bulk_bytes, constants.l2_read_bytes), lines / constants.l2_read_lines
     )
     writing = np.maximum(moved / constants.l2_write_bytes, lines / constants.l2_write_lines)
     updating = sectors / constants.l2_atomic_sectors
-    cycles[:, Unit.L2] = sms * np.select([is_read, verbs == WRITES], [reading, writing], updating)
-    cycles[:, Unit.DRAM] = sms * dram_cycles
-    cycles[:, Unit.ATOMIC] = sms * _contend(trace, constants, sectors, crowds * address_cycles)
+    cycles[:, HardwareUnit.L2] = sms * np.select([is_read, verbs == WRITES], [reading, writing], updating)
+    cycles[:, HardwareUnit.DRAM] = sms * dram_cycles
+    cycles[:, HardwareUnit.ATOMIC] = sms * _contend(trace, constants, sectors, crowds * address_cycles)
 
     generator = np.random.default_rng(0)
     luck = generator.random(len(requests))
@@ -75,7 +77,7 @@ def cost_requests(code: MachineCode, trace: Trace, placement: Placement, constan
     slowest = generator.gumbel(np.log(np.maximum(lines, 1)) - np.euler_gamma)
     beyond = beyond * (1 + constants.latency_spread * slowest) + constants.atomic_latency * (verbs == UPDATES)
     latencies = np.where(luck < l2_chance, beyond, constants.l1_latency) + np.where(is_bulk, 0, passes - 1)
-    return Costs(cycles, latencies, reaches_dram)
+    return RequestCosts(cycles, latencies, reaches_dram)
 
 
 def _l1_passes(trace: Trace) -> Array:
@@ -89,7 +91,7 @@ def _l1_passes(trace: Trace) -> Array:
     )
 
 
-def _leave_l1(trace: Trace, placement: Placement, bypasses: Array) -> tuple[Array, Array, Array]:
+def _leave_l1(trace: Trace, placement: GridPlacement, bypasses: Array) -> tuple[Array, Array, Array]:
     """Returns the sectors and the lines that pass between the SM and L2, and the chance of waiting for some."""
     requests, weights = trace.requests, trace.request_weights
     touches, owners = trace.touches_of(np.ones(len(requests), bool))

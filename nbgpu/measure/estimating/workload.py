@@ -14,9 +14,9 @@ from nbgpu.measure.estimating import operations
 from nbgpu.measure.estimating.alignment import Aligner
 from nbgpu.measure.estimating.constants import Constants
 from nbgpu.measure.estimating.machine_code import NO_SCOREBOARD, MachineCode
-from nbgpu.measure.estimating.multiprocessor import MBARRIERS, Kind, Workload
-from nbgpu.measure.estimating.placement import Placement
-from nbgpu.measure.estimating.requests import Costs, cost_requests
+from nbgpu.measure.estimating.multiprocessor import MBARRIERS, OperationKind, Workload
+from nbgpu.measure.estimating.placement import GridPlacement
+from nbgpu.measure.estimating.requests import RequestCosts, cost_requests
 from nbgpu.measure.estimating.trace import Trace
 
 SIGNALLERS = ("SYNCS", "UTMALDG", "UBLKCP", "UTCBAR", "ARRIVES", "STAS", "REDAS")
@@ -38,7 +38,7 @@ def align(code: MachineCode, trace: Trace) -> Streams:
 
 
 def make_workload(
-    code: MachineCode, streams: Streams, trace: Trace, placement: Placement, constants: Constants
+    code: MachineCode, streams: Streams, trace: Trace, placement: GridPlacement, constants: Constants
 ) -> Workload:
     common = operations.describe(code, trace, constants)
     is_guarded = np.array([instruction.is_guarded for instruction in code.instructions])
@@ -141,7 +141,7 @@ def _match(runs: Runs, is_chosen: Array, events: Array) -> tuple[Array, Array]:
     return matches, all_shares
 
 
-def _add_requests(own: Array, matches: Array, shares: Array, costs: Costs, is_traced: Array) -> None:
+def _add_requests(own: Array, matches: Array, shares: Array, costs: RequestCosts, is_traced: Array) -> None:
     """`is_traced` tells the machine instructions that have requests. A spill has none, and is left as a hit in L1."""
     is_idle, is_active = (matches < 0) & is_traced[own["origin"]], matches >= 0
     own["unit_cycles"][is_idle], own["latency"][is_idle] = 0, 0
@@ -160,7 +160,7 @@ def _add_signals(own: Array, matches: Array, trace: Trace) -> None:
     earlier = np.cumsum(is_signal[order]) - is_signal[order]
     amounts[order] = earlier - earlier[np.searchsorted(keys[order], keys[order])]
     chosen = matches[is_active]
-    own["kind"][is_active] = np.where(signals["is_wait"][chosen], Kind.AWAIT, Kind.SIGNAL)
+    own["kind"][is_active] = np.where(signals["is_wait"][chosen], OperationKind.AWAIT, OperationKind.SIGNAL)
     own["target"][is_active], own["amount"][is_active] = numbers[chosen], amounts[chosen]
     # The thread that starts a copy does not wait for it.
-    own["write_scoreboard"][(own["kind"] == Kind.SIGNAL) & own["unit_cycles"].any(axis=1)] = NO_SCOREBOARD
+    own["write_scoreboard"][(own["kind"] == OperationKind.SIGNAL) & own["unit_cycles"].any(axis=1)] = NO_SCOREBOARD

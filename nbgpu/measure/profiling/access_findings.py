@@ -19,7 +19,7 @@ VERBS = {"reads": "reading", "writes": "writing", "updates": "updating"}
 WMMA_ALIGNMENT = 16  # Of a stride, in bytes.
 
 
-class Accesses(NamedTuple):
+class LineAccesses(NamedTuple):
     """What one line does to one array."""
 
     line: int | None
@@ -57,7 +57,7 @@ def find(traffic: Sequence[Traffic], names: Names, model: Model, least_cost: flo
             yield accesses.finding("local_memory", problem, cure, model, 0)
 
 
-def _group(traffic: Sequence[Traffic], names: Names) -> Iterator[Accesses]:
+def _group(traffic: Sequence[Traffic], names: Names) -> Iterator[LineAccesses]:
     by_array, by_line = collections.defaultdict(list), collections.defaultdict(list)
     for item in traffic:
         extent = item.place.extent
@@ -69,17 +69,17 @@ def _group(traffic: Sequence[Traffic], names: Names) -> Iterator[Accesses]:
         if counts.coalescing < 1 or counts.bank_conflicts or counts.atomic_collisions or counts.local_sectors:
             name = names.array(first.place, first.site) if array[0] != "local" else ArrayName("")
             action = f"{VERBS[first.verb].capitalize()} {f'`{name.name}`' if name.name else f'{array[0]} memory'}"
-            yield Accesses(line, action, name, own, by_array[array], counts)
+            yield LineAccesses(line, action, name, own, by_array[array], counts)
 
 
-def _uncoalesced(accesses: Accesses, cure: str, model: Model) -> Finding:
+def _uncoalesced(accesses: LineAccesses, cure: str, model: Model) -> Finding:
     counts = accesses.counts
     taken, needed = counts.global_sectors / counts.global_requests, counts.ideal_sectors / counts.global_requests
     problem = f"{accesses.action} takes {taken:.3g} sectors for each warp, where {needed:.3g} would do."
     return accesses.finding("uncoalesced", problem, cure, model, counts.coalescing)
 
 
-def _coalescing_cure(accesses: Accesses) -> str | None:
+def _coalescing_cure(accesses: LineAccesses) -> str | None:
     counts, own = accesses.counts, [item.patterns for item in accesses.own if item.patterns]
     taken, needed = counts.global_sectors / counts.global_requests, counts.ideal_sectors / counts.global_requests
     if own and all(map(_is_contiguous, own)):
@@ -119,7 +119,7 @@ def _skips_first_lanes(patterns: Patterns) -> bool:
     return bool(patterns.offsets[np.argmax(patterns.weights)][0] == ABSENT)
 
 
-def _conflicts(accesses: Accesses, model: Model, least_cost: float) -> Iterator[Finding]:
+def _conflicts(accesses: LineAccesses, model: Model, least_cost: float) -> Iterator[Finding]:
     """The assembler may have joined neighbouring accesses into wide ones, and it is those that conflict or not."""
     widths = {
         instruction.ptx_line: operations.width_of(instruction)
@@ -149,7 +149,7 @@ def _conflicts(accesses: Accesses, model: Model, least_cost: float) -> Iterator[
     yield accesses._replace(own=own).finding("bank_conflicts", problem, cure, model, 1 / ways)
 
 
-def _layout_cure(accesses: Accesses, versions: list[list[Patterns]]) -> str:
+def _layout_cure(accesses: LineAccesses, versions: list[list[Patterns]]) -> str:
     name, place = accesses.array, accesses.own[0].place
     families = {
         item.instruction.family for item in accesses.others if not item.patterns or item.instruction.family == "wmma"
@@ -159,7 +159,9 @@ def _layout_cure(accesses: Accesses, versions: list[list[Patterns]]) -> str:
     element_bytes = name.element_bytes or place.element_bytes
     size = max(place.extent.size_bytes // element_bytes, 1)
     for patterns in versions:
-        array = layouts.SharedArray(name, patterns, element_bytes, size, WMMA_ALIGNMENT * bool(families), not families)
+        array = layouts.ConflictingArray(
+            name, patterns, element_bytes, size, WMMA_ALIGNMENT * bool(families), not families
+        )
         if cure := layouts.find_cure(array):
             return cure
     if element_bytes > max(item.banking.width for item in versions[-1]):
@@ -167,7 +169,7 @@ def _layout_cure(accesses: Accesses, versions: list[list[Patterns]]) -> str:
     return "No padding or swizzle ends them. Change the index, so that neighbouring lanes touch neighbouring elements."
 
 
-def _contention(accesses: Accesses, space: str, model: Model) -> Finding:
+def _contention(accesses: LineAccesses, space: str, model: Model) -> Finding:
     counts = accesses.counts
     crowd = counts.atomics / (counts.atomics - counts.atomic_collisions)
     problem = (

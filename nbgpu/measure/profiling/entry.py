@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
-import numbers
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbgpu.errors import ArgumentError, entry_point
+from nbgpu.errors import ArgumentError, entry_point, require_count
 from nbgpu.measure.profiling.maps import MemoryMap
 from nbgpu.measure.profiling.report import Detail, Profile
 from nbgpu.measure.replay import KernelReplay
@@ -23,8 +22,8 @@ def profile(kernel: Kernel, /, *args: Any, max_blocks: int | None = None, **name
     It takes the arguments of a launch, and leaves them unchanged. Of a large grid it runs a sample: `max_blocks` sets
     the sample's size, and with the grid's own size every block runs. With a GPU it also measures the time.
     """
-    if max_blocks is not None and (not isinstance(max_blocks, numbers.Integral) or max_blocks < 1):
-        raise ArgumentError(f"max_blocks must be a whole number from 1 up, but got {max_blocks!r}")
+    if max_blocks is not None:
+        require_count("max_blocks", max_blocks, least=1)
     report = study(kernel, args, named, Detail.ALL, None if max_blocks is None else int(max_blocks))
     kernel, args, named = launch_given_to("profile", kernel, args, named)
     if not kernel.home().can_time:

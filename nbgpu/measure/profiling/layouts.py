@@ -21,12 +21,12 @@ LONGEST_ROW = 1 << 12  # That is tried for an array with none, in elements.
 WORTHWHILE = 0.5  # A layout that leaves more of the conflicts than this is no cure.
 
 
-class Layout(NamedTuple):
+class Rearrangement(NamedTuple):
     move: Callable[[Array], Array]  # From each element's old index to its new one.
     advice: str
 
 
-class SharedArray(NamedTuple):
+class ConflictingArray(NamedTuple):
     name: ArrayName
     accesses: Sequence[Patterns]
     element_bytes: int
@@ -54,7 +54,7 @@ class SharedArray(NamedTuple):
         return total
 
 
-def find_cure(array: SharedArray) -> str | None:
+def find_cure(array: ConflictingArray) -> str | None:
     """Returns the simplest layout that leaves no conflict; or else the best, if that is worth the trouble."""
     has_rows = len(array.name.shape or ()) > 1
     swizzles = _swizzles(array) if array.can_swizzle else iter(())
@@ -73,7 +73,7 @@ def find_cure(array: SharedArray) -> str | None:
     return best and f"{best.advice} That ends {1 - least / before:.0%} of the conflicts."
 
 
-def _paddings(array: SharedArray, width: int) -> range:
+def _paddings(array: ConflictingArray, width: int) -> range:
     return range(-width % array.unit or array.unit, ROW_BYTES // array.element_bytes + 1, array.unit)
 
 
@@ -81,16 +81,16 @@ def _pad(width: int, padding: int, index: Array) -> Array:
     return index + index // width * padding
 
 
-def _padded_rows(array: SharedArray) -> Iterator[Layout]:
+def _padded_rows(array: ConflictingArray) -> Iterator[Rearrangement]:
     *outer, width = array.name.shape or ()
     for padding in _paddings(array, width):
         declaration = array.name.name + "".join(f"[{side}]" for side in (*outer, width + padding))
         stride = ", and pass that as the stride" if array.alignment_bytes else ""
         advice = f"Pad each row to {width + padding} elements{stride}: declare it as `{declaration}`."
-        yield Layout(functools.partial(_pad, width, padding), advice)
+        yield Rearrangement(functools.partial(_pad, width, padding), advice)
 
 
-def _skews(array: SharedArray) -> Iterator[Layout]:
+def _skews(array: ConflictingArray) -> Iterator[Rearrangement]:
     """For an array with no rows. They are taken to be as long as the commonest step from lane to lane."""
     steps = np.concatenate(
         [np.diff(array.indices(access))[access.offsets[:, 1:] != ABSENT] for access in array.accesses]
@@ -101,10 +101,10 @@ def _skews(array: SharedArray) -> Iterator[Layout]:
             size = _pad(width, padding, np.array(array.size - 1)) + 1
             index = f"i + i / {width}" + f" * {padding}" * (padding > 1)
             advice = f"Pad it: make it {size:,} elements long, and write every index `i` as `{index}`."
-            yield Layout(functools.partial(_pad, width, padding), advice)
+            yield Rearrangement(functools.partial(_pad, width, padding), advice)
 
 
-def _skewed_rows(array: SharedArray) -> Iterator[Layout]:
+def _skewed_rows(array: ConflictingArray) -> Iterator[Rearrangement]:
     """For lanes that conflict within one long row."""
     *outer, width = array.name.shape or ()
     piece = max(ROW_BYTES // array.element_bytes, 1)
@@ -112,7 +112,7 @@ def _skewed_rows(array: SharedArray) -> Iterator[Layout]:
         declaration = array.name.name + "".join(f"[{side}]" for side in (*outer, width + width // piece * padding))
         column = f"column + column / {piece}" + f" * {padding}" * (padding > 1)
         advice = f"Pad within the rows: declare it as `{declaration}`, and write `[row][column]` as `[row][{column}]`."
-        yield Layout(functools.partial(_pad, piece, padding), advice)
+        yield Rearrangement(functools.partial(_pad, piece, padding), advice)
 
 
 def _swizzle(width: int, new_width: int, rows: int, count: int, step: int, index: Array) -> Array:
@@ -124,7 +124,7 @@ def _powers(least: int, most: int) -> list[int]:
     return [1 << power for power in range(most.bit_length()) if least <= 1 << power]
 
 
-def _swizzles(array: SharedArray) -> Iterator[Layout]:
+def _swizzles(array: ConflictingArray) -> Iterator[Rearrangement]:
     """XORs the column with some bits of the row. Rows that were padded lose their padding."""
     shape, bank_row = array.name.shape or (), max(ROW_BYTES // array.element_bytes, 1)
     if len(shape) > 1:
@@ -140,12 +140,12 @@ def _swizzles(array: SharedArray) -> Iterator[Layout]:
             whole = new_width if len(shape) > 1 else array.size
             for count in reversed(_powers(2, min(whole & -whole, bank_row) // step)):
                 move = functools.partial(_swizzle, width, new_width, rows, count, step)
-                yield Layout(
+                yield Rearrangement(
                     move, _swizzle_advice(array, width, new_width, rows, f" % {count}" + f" * {step}" * (step > 1))
                 )
 
 
-def _swizzle_advice(array: SharedArray, width: int, new_width: int, rows: int, rest: str) -> str:
+def _swizzle_advice(array: ConflictingArray, width: int, new_width: int, rows: int, rest: str) -> str:
     if len(array.name.shape or ()) < 2:
         return f"Swizzle it: write every index `i` as `i ^ (i / {width}{rest})`."
     narrower = f"make its rows {new_width} elements long, and " * (new_width != width)

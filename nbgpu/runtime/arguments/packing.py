@@ -138,6 +138,9 @@ class Packing(ValuePacker):
         else:
             self._write_integer(slot.offset, 8, address + slot.before_bytes)
 
+    def address_in(self, slot: Slot) -> int:
+        return slot.map.address if slot.map else int.from_bytes(self.bytes[slot.offset : slot.offset + 8], "little")
+
     def encode_maps(self, backend: Backend) -> None:
         """Writes the arguments whose bytes are a device's own: tensor maps and textures."""
         for offset, texture in self._textures.items():

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from nbgpu.compiler.build import Entry
 from nbgpu.compiler.cpp_types import CppType, FixedArray, Pointer, Scalar, View, shape_and_element
-from nbgpu.compiler.mangling import demangle, unqualified
+from nbgpu.compiler.mangling import variable_name
 from nbgpu.compiler.source import Source
 from nbgpu.compiler.statements import function_body
 from nbgpu.compiler.undefined import unoptimized_program
@@ -138,7 +138,7 @@ class LaunchNames:
         for parameter, described in zip(function.parameters, self._entry.parameters):
             if parameter.name == symbol:
                 return ArrayName(described.name)
-        name = unqualified(demangle(symbol.partition("@")[0]))
+        name = variable_name(symbol)
         build = self._entry.build
         variable = build.binary.program.variables.get(symbol)
         if variable and (kind := build.variable_type(variable)):
