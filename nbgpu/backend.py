@@ -235,6 +235,9 @@ class Backend(Protocol):
     def borrow(self, address: int, size_bytes: int, owner: object) -> Memory:
         """Wraps another library's memory."""
 
+    def memory_at(self, address: int, size_bytes: int) -> Memory | None:
+        """Finds an array again by the address that a kernel was given, unless it has been freed."""
+
     def lend(self, memory: Memory) -> int:
         """Returns the address by which another library can reach `memory`."""
 

@@ -5,9 +5,9 @@ make the error that the user sees, so both back ends report the same bug in the 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from nbgpu import errors
 from nbgpu.ptx.program import Program
@@ -112,6 +112,9 @@ class Names(Protocol):
 
     def error(self, fault: "Fault") -> errors.Error:
         """Returns the fault in the user's words, with the sources that they quote."""
+
+    def keep_launch(self, fault: errors.KernelFault, shape: Any, sizes: Mapping[int, int]) -> None:
+        """Lets the debugger find a launch whose call has returned. `shape` and `sizes` are those of its `Plan`."""
 
 
 class Fault(Exception):

@@ -62,6 +62,12 @@ class CudaBackend:
     def borrow(self, address: int, size_bytes: int, owner: object) -> Memory:
         return GpuMemory(address, size_bytes, owner)
 
+    def memory_at(self, address: int, size_bytes: int) -> Memory | None:
+        with self._gpu.current():
+            extent = self._monitor.lookups.extent_around(address)
+        is_held = extent.start <= address <= extent.start + extent.size_bytes - size_bytes
+        return GpuMemory(address, size_bytes) if is_held else None
+
     def lend(self, memory: Memory) -> int:
         self._allocator.note_lent(memory)
         return memory.address

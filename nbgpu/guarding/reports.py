@@ -107,11 +107,18 @@ class Reports:
         if first.number & 1 or not (has_waited and first.launch and first.launch[-2:] == (frame.f_code, frame.f_lasti)):
             lines += ["The fault is raised late, since its launch did not wait.", first.description]
             if isinstance(first.error, KernelFault):
-                first.error.origin = None
+                self._keep_launch(first.error, first.number)
         lines += [f"A later launch faulted too: {str(item.error).splitlines()[0]}" for item in later[:MOST_MENTIONED]]
         lines += [f"So did at least {len(later) - MOST_MENTIONED} more."] * (len(later) > MOST_MENTIONED)
         first.error.args = ("\n  ".join(lines),)
         raise first.error
+
+    def _keep_launch(self, fault: KernelFault, number: int) -> None:
+        """The call that raises it has other arguments than the launch had."""
+        fault.origin, log = None, self._logs.get((number >> 1) % MOST_COPIES)
+        if log and (launch := log.find(number)) and fault.thread:
+            shape, arguments, sizes = log.layout.read(launch.record)
+            log.names_for(arguments).keep_launch(fault, shape, sizes)
 
     def _find(self, number: int) -> tuple[LaunchLog, LoggedLaunch | None]:
         log = self._logs[(number >> 1) % MOST_COPIES]

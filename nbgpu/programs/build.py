@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import tempfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -52,7 +53,8 @@ class Executable:
         """
         step = _compilation(self.project, unit, self.arch, ["-ptx", "-G"], ["unit.ptx"], preamble)
         try:
-            return _nvcc(self.project, self.folder).make(step).outputs[0].decode(errors="replace")
+            with tempfile.TemporaryDirectory(prefix="nbgpu-") as scratch:  # The debugger asks after the run.
+                return _nvcc(self.project, Path(scratch)).make(step).outputs[0].decode(errors="replace")
         except StepFailed:
             return ""
 

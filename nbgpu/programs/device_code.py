@@ -1,19 +1,17 @@
 """The device code of one source of a program, in the user's names."""
 
-import dataclasses
 import functools
 import re
 
 from nbgpu.compiler.build import Build, DescribedBuild
 from nbgpu.compiler.cache import Output
-from nbgpu.compiler.cpp_types import CppType, Parameter
-from nbgpu.compiler.mangling import demangle
+from nbgpu.compiler.cpp_types import Parameter
+from nbgpu.compiler.mangling import with_unnamed_scopes_of
 from nbgpu.compiler.source import Source
 from nbgpu.errors import CompileError, Error
 from nbgpu.programs.build import Executable
 from nbgpu.programs.project import TranslationUnit
 from nbgpu.ptx.program import Function
-from nbgpu.ptx.syntax import Variable
 
 UNSHARED = "#undef __shared__\n#define __shared__\n"
 # What a report tells a caller in Python to do, and how host code in C++ does that.
@@ -32,25 +30,17 @@ class ProgramBuild(DescribedBuild):
         self._compile_for_debugging = functools.cache(functools.partial(executable.debug_ptx, unit))
 
     def debug_ptx(self, unshared: bool) -> str:
-        return self._compile_for_debugging(UNSHARED * unshared)
+        return with_unnamed_scopes_of(self.binary.program.text, self._compile_for_debugging(UNSHARED * unshared))
 
     def parameters(self, function: Function) -> list[Parameter]:
         """Only a report needs these, and it can do without their names."""
         try:
-            return super().parameters(dataclasses.replace(function, name=self._debug_symbol(function.name)))
+            return super().parameters(function)
         except CompileError:
             return Build.parameters(self, function)
-
-    def variable_type(self, variable: Variable) -> CppType | None:
-        return super().variable_type(dataclasses.replace(variable, name=self._debug_symbol(variable.name)))
 
     def source_of(self, file: str) -> Source | None:
         return self._executable.project.source_of(file)
 
     def reword(self, error: Error) -> str:
         return functools.reduce(lambda text, cure: re.sub(cure[0], cure[1], text), CURES.items(), str(error))
-
-    def _debug_symbol(self, symbol: str) -> str:
-        """The symbols in an unnamed namespace differ from one compilation to the next."""
-        others = set(re.findall(r"\b_ZN\w*_GLOBAL__N_\w+", self.debug_ptx(unshared=False)))
-        return next((other for other in others if demangle(other) == demangle(symbol)), symbol)

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from nbgpu.errors import HostFault, KernelWarning
 from nbgpu.programs.build import Executable
+from nbgpu.runtime.regions import LaunchCopy
 
 
 class Job(NamedTuple):
@@ -31,8 +32,15 @@ class FirstLaunch(NamedTuple):
     """The program has run a kernel."""
 
 
+class FaultedLaunch(NamedTuple):
+    """Comes before the fault, whose text starts with `report`."""
+
+    report: str
+    copy: LaunchCopy
+
+
 # An exception has ended the program.
-Message: TypeAlias = FailedCall | LastErrorRead | FirstLaunch | KernelWarning | Exception
+Message: TypeAlias = FailedCall | LastErrorRead | FirstLaunch | FaultedLaunch | KernelWarning | Exception
 MESSAGES_FILE, CRASH_FILE = "messages", "crash"
 
 

@@ -1,22 +1,26 @@
 """Builds a program, runs it in a child process, and raises what went wrong there."""
 
 import contextlib
+import functools
 import re
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from nbgpu.errors import CompileWarning, HostFault, KernelWarning, warn
+from nbgpu.errors import CompileWarning, HostFault, KernelFault, KernelWarning, warn
 from nbgpu.programs import messages
 from nbgpu.programs.api import FUNCTIONS
 from nbgpu.programs.build import Executable, build
 from nbgpu.programs.crashes import crash_fault
+from nbgpu.programs.device_code import ProgramBuild
 from nbgpu.programs.host_lines import HostLines
 from nbgpu.programs.process import ChildProcess
 from nbgpu.programs.project import Project
 from nbgpu.runtime.devices import DeviceName
+from nbgpu.runtime.launch.packed import reopen_copy
+from nbgpu.runtime.regions import LaunchCopy
 
 CLOCKS = re.compile(r"cudaEventElapsedTime|clock|clock_gettime|gettimeofday|omp_get_wtime|_ZNSt6chrono.*3nowEv")
 
@@ -36,6 +40,8 @@ def build_and_run(
         found, error = _findings(received)
         for warning in found:
             warn(warning)
+        if isinstance(error, KernelFault):
+            _keep_launch(error, executable, received)
         if error:
             raise error
         if status < 0:
@@ -73,6 +79,17 @@ def _findings(received: list[messages.Message]) -> tuple[list[KernelWarning], Ex
         error = unread[0]
         error.args = (f"{error} The program never reads it.",)
     return [item if isinstance(item, KernelWarning) else KernelWarning(str(item), item.line) for item in found], error
+
+
+def _keep_launch(fault: KernelFault, executable: Executable, received: list[messages.Message]) -> None:
+    def reopen(copy: LaunchCopy, fault: KernelFault) -> Any:
+        builds = (ProgramBuild(executable, *module) for module in executable.modules)
+        entry = next((own for build in builds if (own := build.entries.get(copy.layout.symbol))), None)
+        return entry and reopen_copy(entry, copy, fault)
+
+    for message in reversed(received):
+        if isinstance(message, messages.FaultedLaunch) and str(fault).startswith(message.report):
+            fault.reopen = functools.partial(reopen, message.copy)
 
 
 def _qualify_times(executable: Executable, device: DeviceName, check: str) -> None:

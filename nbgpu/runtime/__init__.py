@@ -13,5 +13,6 @@ it. A `DeviceContext` wraps a `Backend`, and a `DeviceBuffer` is a `DeviceArray`
    whose answers cannot have changed.
 
 Imports run down this list: module, kernel, overloads, code, variables, context, launch/, arguments/, tensor_map,
-texture, pointer, streams, buffer, copies, interop/, host_arrays, device_array, devices, sampler/, scalars, strides.
+texture, pointer, streams, buffer, copies, interop/, host_arrays, device_array, devices, sampler/, regions,
+scalars, strides.
 """

@@ -103,6 +103,10 @@ class Simulator:
     def register_host(self, address: int, size_bytes: int) -> Memory:
         return self.borrow(address, size_bytes, None)
 
+    def memory_at(self, address: int, size_bytes: int) -> Memory | None:
+        with self.lock:
+            return self.heap.find(address)
+
     def lend(self, memory: Memory) -> int:
         assert isinstance(memory, Allocation)
         buffer = memory.buffer

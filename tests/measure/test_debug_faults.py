@@ -9,6 +9,7 @@ import pytest
 
 import nbgpu
 from nbgpu.measure.debugging import entry
+from tests.guards.conftest import guarded_device, simulate_guards  # noqa: F401
 
 SOURCE = """
 __device__ float fetch(const float* row, int column) { return row[column]; }
@@ -88,6 +89,29 @@ def test_what_came_from_a_buffer_that_the_launch_has_changed_is_left_out(checkin
     x, y = checking_device.to_device(X), checking_device.to_device(np.ones(8, np.float32))
     fault = fault_of(compiled().overrun, x, y, 3, grid_dim=2, block_dim=4, check="always")
     assert fault.locals["column"] == 3 and "before" not in fault.locals
+
+
+def test_a_graphs_fault_has_its_variables_while_its_buffers_live(checking_device):
+    x, y = checking_device.to_device(X), checking_device.to_device(np.ones(8, np.float32))
+    with checking_device.capture() as graph:
+        compiled().overrun(x[3:], y, 3, grid_dim=2, block_dim=4)
+    fault = fault_of(lambda: (graph.replay(), checking_device.synchronize()))
+    assert (fault.thread, fault.locals["k"]) == ((2, 0, 0), 3) and "before" not in fault.locals
+    assert nbgpu.debug(fault).value("item", "float item = fetch").tolist() == [15, 18, 21, None]
+
+
+def test_a_late_fault_has_its_variables_until_its_buffers_are_freed(guarded_device):  # noqa: F811
+    source = "__global__ void k(const int* at, int* y) {\n int place = at[threadIdx.x];\n y[place] = 7; }"
+    kernel, y = nbgpu.compile(source).k, guarded_device.to_device(np.zeros(32, np.int32))
+    good, bad = (guarded_device.to_device(np.arange(32, dtype=np.int32) * step) for step in (1, 3))
+    for _ in range(40):  # The first launches wait.
+        kernel(good, y, grid_dim=1, block_dim=32)
+    fault = fault_of(lambda at: (kernel(at, y, grid_dim=1, block_dim=32), guarded_device.synchronize()), bad)
+    assert "raised late" in str(fault) and fault.locals["place"] == 33
+    del bad
+    gc.collect()
+    with pytest.raises(nbgpu.ArgumentError, match="no longer at hand"):
+        nbgpu.debug(fault)
 
 
 def test_a_failed_assert_has_its_variables(checking_device):

@@ -68,6 +68,13 @@ def test_a_kernels_bug_is_named_in_its_own_words(checking_device, bug):
     assert caught.value.line == line_of(bug)
 
 
+def test_a_kernels_fault_has_its_variables_after_the_program_has_ended(checking_device):
+    with pytest.raises(nbgpu.OutOfBounds) as caught:
+        nbgpu.run(BUGS, args=["overrun"])
+    assert caught.value.locals["count"] == 128
+    assert [write.thread for write in nbgpu.debug(caught.value).writes("x", 7)] == [(7, 0, 0)]
+
+
 def test_a_gpu_warns_of_a_race_in_a_first_launch(gpu):
     with pytest.warns(nbgpu.KernelWarning, match=r"(?s)reverse has a race.*launched from bugs.cu") as caught:
         nbgpu.run(BUGS, args=["race"])

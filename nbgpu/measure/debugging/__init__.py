@@ -7,6 +7,7 @@
     timeline          a block's steps, with a bounded window of them and of their moments
     moments, values   the variables after one step, as bytes; and those bytes as arrays in their own types
     arrays            the launch's arrays by name: arguments, module variables and shared memory
+    copied            a launch whose call is over, from a copy of its memory
     replay, memory    one launch, run again from a snapshot of its memory
     instrumentation   the `-G` build, with a mark at the end of each line, and the plugin that follows it
 

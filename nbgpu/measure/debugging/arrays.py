@@ -17,12 +17,16 @@ from nbgpu.compiler.scopes import Scope
 from nbgpu.compiler.views import POINTER_BYTES
 from nbgpu.dtypes import Array, DType
 from nbgpu.errors import ArgumentError
+from nbgpu.measure.debugging.copied import CopiedTarget
 from nbgpu.measure.debugging.instrumentation.pinning import TYPE_OF_SHARED
 from nbgpu.measure.debugging.instrumentation.program import TracedProgram
 from nbgpu.measure.debugging.instrumentation.readable import readable
 from nbgpu.measure.debugging.instrumentation.tracer import Watch
 from nbgpu.measure.debugging.values import Held, arrangement
 from nbgpu.measure.profiling.target import ProfileTarget
+from nbgpu.runtime.arguments.elements import parts_of
+from nbgpu.runtime.arguments.write_set import write_set
+from nbgpu.runtime.regions import ADDRESS
 from nbgpu.runtime.strides import Sizes, c_strides
 from nbgpu.runtime.variables import variable_layout
 from nbgpu.simulator import addresses
@@ -66,7 +70,7 @@ class Arrays:
             _plain_name(symbol): symbol for symbol in kernel.variables if is_users(symbol) and symbol in own
         }
         self.in_global_memory = {name: self._global(symbol) for name, symbol in self.variables.items()}
-        self.in_global_memory |= _arguments(target)
+        self.in_global_memory |= _copied_arguments(target) if isinstance(target, CopiedTarget) else _arguments(target)
         users = {
             "",
             *(stop.function.partition("<")[0].rpartition("::")[2] for stop in traced.stops),
@@ -183,6 +187,20 @@ def _arguments(target: ProfileTarget) -> Iterator[tuple[str, GlobalArray]]:
             yield name, GlobalArray(start, address, shape, strides, dtype_of(slot.view.pointer.target), is_written)
         elif address:
             yield name, GlobalArray(start, start, shape, c_strides(shape), dtype, is_written)
+
+
+def _copied_arguments(target: CopiedTarget) -> Iterator[tuple[str, GlobalArray]]:
+    """Only a tensor still has its shape."""
+    entry, written = target.entry, write_set(target.entry).possibly_written
+    for parameter, first in zip(entry.parameters, entry.function.parameter_offsets):
+        for offset, name, kind in parts_of(parameter.type, first, parameter.name):
+            address, pointer = ADDRESS.unpack_from(target.arguments, offset)[0], getattr(kind, "pointer", kind)
+            if isinstance(pointer, Pointer) and (memory := target.image.device.heap.find(address)):
+                dtype = dtype_of(pointer.target) if pointer.target else np.dtype(np.uint8)
+                axes: tuple[Sizes, Sizes] = ((memory.address + memory.size_bytes - address) // dtype.itemsize,), (1,)
+                axes = _axes(kind, target.arguments[offset + POINTER_BYTES :]) if isinstance(kind, View) else axes
+                is_written = offset in written and not pointer.is_const
+                yield name, GlobalArray(memory.address, address, *axes, dtype, is_written)
 
 
 def _axes(view: View, content: bytes) -> tuple[Sizes, Sizes]:

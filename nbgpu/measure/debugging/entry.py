@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nbgpu.compiler.build import Entry
 from nbgpu.errors import ArgumentError, Error, KernelFault, entry_point
 from nbgpu.measure.arguments import Snapshot, array_of, map_leaves
 from nbgpu.runtime.devices import simulator_like
 from nbgpu.runtime.kernel import FAULT_HOOKS, Kernel
+from nbgpu.runtime.launch.packed import MOST_COPIED_BYTES, TRACERS
+from nbgpu.runtime.regions import LaunchCopy
 
 if TYPE_CHECKING:
     from nbgpu.measure.debugging.trace import Trace
 
-MOST_COPIED_BYTES = 64 << 20
 USAGE = "Call it as debug(kernel, ..., grid_dim=blocks, block_dim=threads_per_block)."
 
 
@@ -79,4 +81,13 @@ def _reopen(kernel: Kernel, arguments: Snapshot, fault: KernelFault) -> "Trace |
     return _trace(kernel, args, named, fault.block, fault).at(fault)
 
 
+def _trace_copy(entry: Entry, copy: LaunchCopy, fault: KernelFault) -> "Trace":
+    from nbgpu.measure.debugging.copied import CopiedTarget
+    from nbgpu.measure.debugging.replay import Replay
+    from nbgpu.measure.debugging.trace import Trace
+
+    return Trace(Replay(CopiedTarget(entry, copy), fault), fault.block or (0, 0, 0)).at(fault)
+
+
 FAULT_HOOKS.append(_keep_launch)
+TRACERS.append(_trace_copy)

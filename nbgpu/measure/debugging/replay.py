@@ -11,9 +11,10 @@ import numpy as np
 from nbgpu.compiler.assembler import Binary
 from nbgpu.compiler.build import Entry
 from nbgpu.dtypes import Array
-from nbgpu.errors import Deadlock, Error, KernelFault, trim_traceback
+from nbgpu.errors import Deadlock, Error, KernelFault, UninitializedRead, trim_traceback
 from nbgpu.faults import Dim, unflatten
 from nbgpu.measure.debugging.arrays import Arrays, is_users
+from nbgpu.measure.debugging.copied import CopiedTarget
 from nbgpu.measure.debugging.instrumentation.program import instrument
 from nbgpu.measure.debugging.instrumentation.stops import Stop
 from nbgpu.measure.debugging.instrumentation.tracer import Enough, Observer, Tracer
@@ -60,9 +61,7 @@ class Replay:
         self.target, self.traced = target, instrument(target.entry)
         self._watchdogs: dict[int | None, _Watchdog] = {}  # By the cluster that runs alone.
         self.main_source = target.entry.build.source
-        original, launch, symbol = target.image, target.launch, target.entry.symbol
-        self._arguments = bytes(launch.packing.bytes)
-        self._kinds = STRICT_CHECKERS if launch.check == "strict" else CHECKERS
+        original, symbol, self._arguments = target.image, target.entry.symbol, target.arguments
         self._runs_alone = not (target.shape.cooperative or _hears_other_blocks(target.entry))
         program, heap = original.program, original.device.heap
         with original.device.lock:
@@ -81,6 +80,8 @@ class Replay:
             roots |= buffers_named_in(np.array(texels, np.uint64).view(np.uint8), heap)
             self.arrays = Arrays(target, self._image, self.kernel, self.traced)
             written = [item.address for item in self.arrays.in_global_memory.values() if item.may_have_changed]
+            if isinstance(fault, UninitializedRead) and isinstance(target, CopiedTarget):  # It has only the bytes.
+                written = [item.address for item in self.arrays.in_global_memory.values()]
             spoiled = {cast(Allocation, heap.find(address)).buffer for address in written if fault}
             self._snapshot = Snapshot(heap, roots, target.contents, spoiled)
 
@@ -124,8 +125,9 @@ class Replay:
         return unflatten(number, self.target.shape.block_dim)
 
     def _check(self, clusters: Array | None) -> KernelFault | None:
+        kinds = STRICT_CHECKERS if self.target.launch.check == "strict" else CHECKERS
         with contextlib.redirect_stdout(io.StringIO()) if "vprintf" in self.kernel.names else contextlib.nullcontext():
-            return self._run(self.target.image, [kind() for kind in self._kinds], clusters)
+            return self._run(self.target.image, [kind() for kind in kinds], clusters)
 
     def _deadlocks(self, clusters: Array | None, steps: int) -> bool | None:
         """Returns None if so many warp instructions do not tell. A narrow block needs more, and they are cheaper."""

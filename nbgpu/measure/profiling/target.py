@@ -9,10 +9,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from nbgpu.backend import Memory
+from nbgpu.backend import LaunchShape, Memory
+from nbgpu.compiler.build import Entry
 from nbgpu.dtypes import Array
 from nbgpu.errors import ArgumentError
 from nbgpu.faults import Dim
+from nbgpu.info import Info
 from nbgpu.runtime.arguments.packing import Slot
 from nbgpu.runtime.devices import simulator_like
 from nbgpu.runtime.interop.stream_order import refuse_in_capture
@@ -35,21 +37,24 @@ class ProfileTarget:
         self.launch = launch = kernel.prepare(
             simulator_like(home.info), args, named, "always", home=home, upload=self._upload_later
         )
-        self.info, self.entry, self.shape = home.info, launch.entry, launch.shape
-        self.image = cast(SimulatedImage, launch.kernel.image)
-        self._packing = packing = launch.packing
-        self.cluster_dim = self.shape.cluster_dim or (1, 1, 1)
-        self.cluster_size = math.prod(self.cluster_dim)
-        x, y, z = (grid // size for grid, size in zip(self.shape.grid_dim, self.cluster_dim))
-        self.clusters = x, y, z
-        self.threads_per_block = math.prod(self.shape.block_dim)
+        self._packing = launch.packing
+        image = cast(SimulatedImage, launch.kernel.image)
+        self._describe(home.info, launch.entry, image, launch.shape, bytes(launch.packing.bytes))
         for device in {copy.home for copy in launch.copies}:
             device.synchronize()
         for copy in launch.copies:
             self.contents.append(
                 Content(cast(Allocation, copy.copy), functools.partial(copy.read, among=launch.copies))
             )
-        self.names = LaunchNames(self.entry, bytes(packing.bytes))
+
+    def _describe(self, info: Info, entry: Entry, image: SimulatedImage, shape: LaunchShape, arguments: bytes) -> None:
+        self.info, self.entry, self.image, self.shape, self.arguments = info, entry, image, shape, arguments
+        self.cluster_dim = shape.cluster_dim or (1, 1, 1)
+        self.cluster_size = math.prod(self.cluster_dim)
+        x, y, z = (grid // size for grid, size in zip(shape.grid_dim, self.cluster_dim))
+        self.clusters = x, y, z
+        self.threads_per_block = math.prod(shape.block_dim)
+        self.names = LaunchNames(entry, arguments)
 
     def shape_at(self, address: int) -> tuple[int, ...]:
         """Returns the shape of the argument that starts there, or else (). An image's rows hold its channels."""

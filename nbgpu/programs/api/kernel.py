@@ -16,6 +16,7 @@ from nbgpu.programs.loader import Parameter
 from nbgpu.programs.messages import FirstLaunch
 from nbgpu.ptx.tensor_maps import MAP_BYTES
 from nbgpu.runtime.launch import first_launch
+from nbgpu.runtime.launch.packed import PackedLaunch
 from nbgpu.runtime.launch.shape import launch_shape
 
 DEFAULT_SHARED_BYTES = 48 << 10  # What a block has until the program asks for more.
@@ -39,7 +40,7 @@ class ProgramKernel:
         self._plans: dict[object, Plan] = {}
         self._latest_plan: Plan | None = None
         self._needs_sample = first_launch.is_sampled(runtime.backend, runtime.check)
-        self._launched_at: dict[bytes, Calls] = {}  # By the packed arguments, since a GPU may report a fault late.
+        self._launched_at: dict[bytes, tuple[Calls, LaunchShape]] = {}  # By the arguments: a fault may come late.
 
     @property
     def most_threads(self) -> int:
@@ -104,7 +105,9 @@ class ProgramKernel:
         return self._image.launcher(self.entry.symbol, self._names)
 
     def _names(self, arguments: bytes) -> ProgramNames:
-        return ProgramNames(self.entry, arguments, self._runtime, self._launched_at.get(arguments, ()))
+        calls, shape = self._launched_at.get(arguments, ((), None))
+        launch = functools.partial(self._packed, shape, arguments) if shape else None
+        return ProgramNames(self.entry, arguments, self._runtime, calls, launch)
 
     def _launch(self, shape: LaunchShape, arguments: bytes, calls: Calls, stream: Stream) -> None:
         runtime = self._runtime
@@ -114,13 +117,14 @@ class ProgramKernel:
         runtime.loader.flush_output()  # What the host has printed comes before what the kernel prints.
         if len(self._launched_at) >= MOST_REMEMBERED:
             del self._launched_at[next(iter(self._launched_at))]
-        self._launched_at[arguments] = calls
+        self._launched_at[arguments] = calls, shape
         if not self._needs_sample:
             self._run(shape, arguments, stream)
             return
         self._needs_sample = False
         with first_launch.Sample() as sample:
-            sample.start(self._described(shape, arguments, calls), stream)
+            names_for = functools.partial(ProgramNames, self.entry, runtime=runtime, calls=calls)
+            sample.start(self._packed(shape, arguments), names_for, stream)
             self._run(shape, arguments, stream)
 
     def _run(self, shape: LaunchShape, arguments: bytes, stream: Stream) -> None:
@@ -134,12 +138,11 @@ class ProgramKernel:
         for refresh in self._runtime.surfaces.values():
             refresh(stream)
 
-    def _described(self, shape: LaunchShape, arguments: bytes, calls: Calls) -> first_launch.FirstLaunch:
+    def _packed(self, shape: LaunchShape, arguments: bytes) -> PackedLaunch:
         runtime = self._runtime
         targets = ((offset, runtime.addresses.around(word)) for offset, word in words_of(arguments))
         arrays = [(offset, item.memory) for offset, item in targets if item and item.memory and item.kind in ON_DEVICE]
-        names_for = functools.partial(ProgramNames, self.entry, runtime=runtime, calls=calls)
-        return first_launch.FirstLaunch(runtime.backend, self._image, self.entry, shape, arguments, arrays, names_for)
+        return PackedLaunch(runtime.backend, self._image, self.entry, shape, arguments, arrays)
 
     def _bounds(self, arguments: bytes) -> dict[int, int]:
         """The types are not at hand, so any word that points into an allocation gets its bounds."""

@@ -1,16 +1,18 @@
 """The host's part in the report of a kernel's fault."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from nbgpu.compiler.build import Entry
-from nbgpu.errors import Deadlock, Error, LocatedError, Quote
+from nbgpu.errors import Deadlock, Error, KernelFault, LocatedError, Quote
 from nbgpu.faults import BadAccess, Extent, Fault, Place, Site
 from nbgpu.programs.api.addresses import Allocation, words_of
 from nbgpu.programs.api.state import Runtime
 from nbgpu.programs.host_lines import Calls
+from nbgpu.programs.messages import FaultedLaunch
 from nbgpu.runtime.launch.names import LaunchNames
+from nbgpu.runtime.launch.packed import MOST_COPIED_BYTES, PackedLaunch
 
 LIBRARY_SCOPES = re.compile(r"(?:(?<=^cub)|(?<=^thrust))::.*::")  # Such as `_V_300500_SM_900::detail`.
 WAITS_FOR_HOST = "If it waits for the host, it needs a GPU: on the simulator, host code goes on only after a launch."
@@ -19,9 +21,16 @@ WAITS_FOR_HOST = "If it waits for the host, it needs a GPU: on the simulator, ho
 class ProgramNames(LaunchNames):
     """Adds the host's line to a kernel's report, and blames that line for a pointer that the kernel cannot use."""
 
-    def __init__(self, entry: Entry, arguments: bytes, runtime: Runtime, calls: Calls) -> None:
+    def __init__(
+        self,
+        entry: Entry,
+        arguments: bytes,
+        runtime: Runtime,
+        calls: Calls,
+        launch: Callable[[], PackedLaunch] | None = None,
+    ) -> None:
         super().__init__(entry, arguments)
-        self._packed, self._runtime, self._calls = arguments, runtime, calls
+        self._packed, self._runtime, self._calls, self._launch = arguments, runtime, calls, launch
         self.kernel = LIBRARY_SCOPES.sub("::", entry.name)
 
     def error(self, fault: Fault) -> Error:
@@ -33,6 +42,8 @@ class ProgramNames(LaunchNames):
         error.args = ("\n  ".join([str(error), *caveat, *(quote.text for quote in quotes)]),)
         if isinstance(error, LocatedError):
             error.quotes += tuple(quotes)
+        if isinstance(error, KernelFault) and error.thread and self._launch:
+            self._send_copy(error, self._launch())
         return error
 
     def line(self, site: Site) -> int | None:
@@ -42,6 +53,11 @@ class ProgramNames(LaunchNames):
     def quote(self, site: Site) -> list[str]:
         in_library = [f"{Path(file).name}, line {line}" for file, line in site.trace[:1]]
         return super().quote(site) if self._is_users(site) else in_library
+
+    def _send_copy(self, fault: KernelFault, launch: PackedLaunch) -> None:
+        """The fault's variables are worked out when they are asked for, and by then this process has ended."""
+        if sum(region.size_bytes for region in launch.lay_out()[0].regions) <= MOST_COPIED_BYTES:
+            self._runtime.send(FaultedLaunch(str(fault), launch.copy()))
 
     def _has_host_memory(self) -> bool:
         allocations = (self._runtime.addresses.around(word) for _, word in words_of(self._packed))

@@ -9,18 +9,16 @@ import contextvars
 import functools
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable
+from typing import Self
 
-from nbgpu.backend import DEFAULT_STREAM, Backend, Image, LaunchShape, Memory, NamesFor, Stream
-from nbgpu.compiler.build import Entry
+from nbgpu.backend import DEFAULT_STREAM, Backend, NamesFor, Stream
 from nbgpu.errors import DeviceError, KernelWarning, warner
-from nbgpu.runtime.arguments.device_copies import Span, overlapping
 from nbgpu.runtime.launch.names import LaunchNames
+from nbgpu.runtime.launch.packed import PackedLaunch
 from nbgpu.runtime.launch.prepare import PreparedLaunch
-from nbgpu.runtime.sampler.messages import ArrayPlace, Job, Region
+from nbgpu.runtime.sampler.messages import Job
 from nbgpu.runtime.sampler.process import SAMPLER
-from nbgpu.runtime.variables import module_variables
 
 SECONDS = 0.08  # For the snapshot and the wait together. The rest of a tenth of a second is for waking up.
 MOST_UNDER_WAY = 16
@@ -28,18 +26,6 @@ SNAPSHOTS_SHARE = 64  # The snapshots together take at most this fraction of the
 EXPLANATION = "The simulator found this in a sample of the kernel's first launch. The result is the GPU's own."
 
 _UNDER_WAY: dict[threading.Thread, int] = {}  # Each sample's thread, and the size of its snapshot.
-
-
-class FirstLaunch(NamedTuple):
-    """A launch that a GPU is about to make."""
-
-    backend: Backend
-    image: Image
-    entry: Entry
-    shape: LaunchShape
-    arguments: bytes
-    arrays: Sequence[tuple[int, Memory]]  # The offset of each pointer among the arguments, and what it points into.
-    names_for: NamesFor
 
 
 def is_sampled(backend: Backend, check: str) -> bool:
@@ -55,11 +41,9 @@ def run_with_sample(launch: PreparedLaunch) -> None:
     slots = [(slot, buffer.memory) for slot, buffer in packing.buffers]
     slots += [(argument.slot, memory) for argument, memory in launch.staging.memories] if launch.staging else []
     arrays = [(slot.offset, memory) for slot, memory in slots if not slot.map]
-    names_for = functools.partial(LaunchNames, launch.entry)
-    arguments = bytes(packing.bytes)
-    first = FirstLaunch(launch.backend, kernel.image, launch.entry, launch.shape, arguments, arrays, names_for)
+    packed = PackedLaunch(launch.backend, kernel.image, launch.entry, launch.shape, bytes(packing.bytes), arrays)
     with Sample() as sample:
-        launch.run(before=functools.partial(sample.start, first))
+        launch.run(before=functools.partial(sample.start, packed, functools.partial(LaunchNames, launch.entry)))
         kernel.was_sampled = True
 
 
@@ -81,7 +65,7 @@ class Sample:
     def __enter__(self) -> Self:
         return self
 
-    def start(self, launch: FirstLaunch, stream: Stream) -> None:
+    def start(self, launch: PackedLaunch, names_for: NamesFor, stream: Stream) -> None:
         """Comes just before the launch is queued."""
         backend, binary = launch.backend, launch.entry.build.binary
         if len(_UNDER_WAY) >= MOST_UNDER_WAY:
@@ -91,10 +75,9 @@ class Sample:
         room_bytes = backend.total_bytes // SNAPSHOTS_SHARE - sum(list(_UNDER_WAY.values()))
         with contextlib.suppress(DeviceError):  # The GPU's memory is full.
             snapshot = Snapshot(launch, stream, room_bytes // 2)  # The other half is for the next kernels.
-            text, symbol = binary.program.text, launch.entry.symbol
-            job = Job(backend.info, text, binary.resources, symbol, launch.shape, launch.arguments, snapshot.regions)
+            job = Job(binary.program.text, binary.resources, snapshot.layout)
             # A notebook tells by the context which cell a late warning belongs to.
-            run = functools.partial(contextvars.copy_context().run, self._run, job, snapshot, launch.names_for)
+            run = functools.partial(contextvars.copy_context().run, self._run, job, snapshot, names_for)
             thread = threading.Thread(target=run, name="nbgpu sample", daemon=False)
             _UNDER_WAY[thread] = snapshot.size_bytes
             thread.start()
@@ -125,16 +108,16 @@ class Sample:
 class Snapshot:
     """Owns a copy, on the device, of a launch's arrays and variables. Of those that do not fit it has the starts."""
 
-    def __init__(self, launch: FirstLaunch, stream: Stream, room_bytes: int) -> None:
+    def __init__(self, launch: PackedLaunch, stream: Stream, room_bytes: int) -> None:
         self._backend = backend = launch.backend
-        sources = _regions_of(launch)
-        self.regions = [region for region, _ in sources]
-        most_bytes = _fair_share([region.size_bytes for region in self.regions], room_bytes)
-        self._copies = [backend.allocate(min(region.size_bytes, most_bytes)) for region in self.regions]
+        self.layout, sources = launch.lay_out()
+        sizes = [region.size_bytes for region in self.layout.regions]
+        most_bytes = _fair_share(sizes, room_bytes)
+        self._copies = [backend.allocate(min(size_bytes, most_bytes)) for size_bytes in sizes]
         self.size_bytes = sum(copy.size_bytes for copy in self._copies)
         if stream != DEFAULT_STREAM:  # Memory is allocated in the default stream's order.
             backend.order(stream, DEFAULT_STREAM)
-        for copy, (_, parts) in zip(self._copies, sources):
+        for copy, parts in zip(self._copies, sources):
             for start, memory in parts:
                 if (size_bytes := min(memory.size_bytes, copy.size_bytes - start)) > 0:
                     backend.copy(copy.view(start, size_bytes), memory.view(0, size_bytes), stream)
@@ -146,17 +129,6 @@ class Snapshot:
         return self._backend.read_aside(copy.view(offset, size_bytes)) if is_kept else None
 
 
-def _regions_of(launch: FirstLaunch) -> list[tuple[Region, list[tuple[int, Memory]]]]:
-    """Each comes with the memories that it is made of, and their starts in it."""
-    program, found = launch.entry.build.binary.program, []
-    for members, first, end in overlapping(launch.arrays, _span):
-        arrays = [ArrayPlace(offset, item.address, item.position - first, item.size_bytes) for offset, item in members]
-        found.append((Region(end - first, arrays), [(item.position - first, item) for _, item in members]))
-    for name in module_variables(program).keys() & program.reachable(launch.entry.symbol):
-        found.append((Region(program.variables[name].size_bytes, [], name), [(0, launch.image.variable(name))]))
-    return found
-
-
 def _fair_share(sizes: list[int], room: int) -> int:
     """Returns the largest limit under which the sizes fit in the room together."""
     for count, size in zip(range(len(sizes), 0, -1), sorted(sizes)):
@@ -164,7 +136,3 @@ def _fair_share(sizes: list[int], room: int) -> int:
             return room // count
         room -= size
     return max(sizes, default=0)
-
-
-def _span(array: tuple[int, Memory]) -> Span:
-    return "", array[1].position, array[1].position + array[1].size_bytes

@@ -2,7 +2,8 @@
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from nbgpu.compiler.build import Entry
 from nbgpu.compiler.cpp_types import CppType, FixedArray, Pointer, Scalar, View, shape_and_element
@@ -47,6 +48,9 @@ class LaunchNames:
             rival = (other[0].thread, self.line(other[1])) if other and other[0].block == error.block else None
             error.origin = FaultOrigin(self._entry.symbol, isinstance(fault, ThreadFault), touched, rival)
         return error
+
+    def keep_launch(self, fault: KernelFault, shape: Any, sizes: Mapping[int, int]) -> None:
+        """These names know of no device."""
 
     def array(self, place: Place, site: Site) -> ArrayName:
         extent = place.extent

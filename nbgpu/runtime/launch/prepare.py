@@ -9,14 +9,14 @@ from typing import Any
 from nbgpu.backend import SHAPE_FORMAT, Backend, Image, LaunchShape, Plan, Step, Stream
 from nbgpu.compiler.build import Entry
 from nbgpu.compiler.undefined import restricted_shared_pointer
-from nbgpu.errors import ArgumentError, KernelWarning, LaunchError, warn
+from nbgpu.errors import ArgumentError, KernelFault, KernelWarning, LaunchError, warn
 from nbgpu.runtime.arguments.aliasing import is_written, overlap_warning, restrictions, shared_memory_warning
 from nbgpu.runtime.arguments.arena import Upload, uninterrupted
 from nbgpu.runtime.arguments.device_copies import DeviceCopy, copy_buffers
 from nbgpu.runtime.arguments.packing import Packing, split_keywords
 from nbgpu.runtime.arguments.staging import Staging
 from nbgpu.runtime.interop.stream_order import MemoryUses, Route, merge_mappings
-from nbgpu.runtime.launch.names import LaunchNames
+from nbgpu.runtime.launch.packed import LoadedNames
 from nbgpu.runtime.launch.shape import launch_shape
 
 MODES = ("auto", "always", "never", "strict")
@@ -47,7 +47,8 @@ class LoadedKernel:
         self.was_sampled = False
         self.warned_of_overlap: list[tuple[int, int]] = []
         self.has_checked_shared_pointers = False
-        self._launcher = image.launcher(entry.symbol, functools.partial(LaunchNames, entry))
+        self.names_for = functools.partial(LoadedNames, backend, image, entry)
+        self._launcher = image.launcher(entry.symbol, self.names_for)
         self._thread = threading.local()
 
     def plan(self, sizes: Mapping[int, int], shape: LaunchShape, check: str) -> Plan:
@@ -122,7 +123,12 @@ class PreparedLaunch:
         self.fill_copies(stream)
         if before:
             before(stream)
-        self.enqueue(stream)
+        try:
+            self.enqueue(stream)
+        except KernelFault as fault:
+            if self.route.is_captured and fault.origin and fault.origin.symbol == self.entry.symbol:
+                self.kernel.names_for(bytes(self.packing.bytes)).keep_launch(fault, self.shape, self.packing.sizes)
+            raise
 
     def _deliver(self, deliver_arrays: Callable[[], None] | None) -> None:
         if deliver_arrays:

@@ -3,7 +3,6 @@
 import functools
 import os
 import pickle
-import struct
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +13,6 @@ from nbgpu.faults import Fault, Names
 from nbgpu.ptx.program import parse
 from nbgpu.runtime.sampler.messages import BytesWanted, Explained, Finding, Job, NameWanted, send
 from nbgpu.simulator import sampling
-
-ADDRESS = struct.Struct("<Q")
 
 Ask = Callable[[BytesWanted | NameWanted], Any]
 
@@ -42,19 +39,14 @@ def run(job: Job, ask: Ask) -> Finding:
     def read(region: int, offset: int, size_bytes: int) -> bytes | None:
         return ask(BytesWanted(region, offset, size_bytes))
 
-    program, sample = parse(job.ptx), sampling.Sample(job.info)
-    arguments, variables = bytearray(job.arguments), {}
-    for number, (size_bytes, arrays, name) in enumerate(job.regions):
+    program, layout = parse(job.ptx), job.layout
+    sample, copies = sampling.Sample(layout.info), []
+    for number, (size_bytes, _, name) in enumerate(layout.regions):
         space = program.variables[name].space if name else "global"
-        memory = sample.allocate(size_bytes, functools.partial(read, number), space, name)
-        if name:
-            variables[name] = memory
-        for array in arrays:
-            within = ADDRESS.unpack_from(arguments, array.pointer_offset)[0] - array.address
-            own = memory.view(array.start, array.size_bytes)
-            ADDRESS.pack_into(arguments, array.pointer_offset, own.address + within)
+        copies.append(sample.allocate(size_bytes, functools.partial(read, number), space, name))
+    variables = {region.variable: copy for region, copy in zip(layout.regions, copies) if region.variable}
     binary, names_for = Binary(program, b"", job.resources), functools.partial(ParentsNames, ask)
-    report = sample.run(binary, job.symbol, job.shape, bytes(arguments), variables, names_for)
+    report = sample.run(binary, layout.symbol, layout.shape, layout.arguments_for(copies), variables, names_for)
     return Finding(str(report), report.line) if report else Finding("", None)
 
 

@@ -3,38 +3,16 @@
 import pickle
 from typing import IO, Any, NamedTuple
 
-from nbgpu.backend import LaunchShape
 from nbgpu.compiler.assembler import Resources
 from nbgpu.errors import Error
 from nbgpu.faults import Fault, Names
-from nbgpu.info import Info
-
-
-class ArrayPlace(NamedTuple):
-    """Where an argument's array lies in its region."""
-
-    pointer_offset: int  # Among the packed arguments.
-    address: int  # On the GPU.
-    start: int
-    size_bytes: int
-
-
-class Region(NamedTuple):
-    """A module variable, or the memory that holds some overlapping arrays."""
-
-    size_bytes: int
-    arrays: list[ArrayPlace]
-    variable: str = ""
+from nbgpu.runtime.regions import LaunchLayout
 
 
 class Job(NamedTuple):
-    info: Info
     ptx: str
     resources: dict[str, Resources]
-    symbol: str
-    shape: LaunchShape
-    arguments: bytes
-    regions: list[Region]
+    layout: LaunchLayout
 
 
 class BytesWanted(NamedTuple):

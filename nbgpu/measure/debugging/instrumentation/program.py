@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-from nbgpu.compiler.build import Build, CppBuild, Entry
+from nbgpu.compiler.build import Build, CppBuild, DescribedBuild, Entry
 from nbgpu.compiler.dwarf import DebugInfo
 from nbgpu.compiler.mangling import function_name
 from nbgpu.measure.debugging.instrumentation import floats, pinning
@@ -28,6 +28,8 @@ def instrument(entry: Entry) -> TracedProgram:
         info = pinning.pinned_build(
             build, lambda program: [item for item in _functions(program, entry.symbol) if _has_users_lines(item, build)]
         )
+    elif isinstance(build, DescribedBuild) and entry.symbol in build.debug_program.functions:  # A whole program's.
+        info = build.debug_info
     original = info.program if info else build.binary.program
     traced = TracedProgram(dataclasses.replace(original, functions=dict(original.functions)), [], {}, info)
     traced.program.functions.pop(pinning.PIN, None)
