@@ -344,6 +344,25 @@ def test_a_fragment_is_its_matrix_and_a_product_can_make_a_nan():
     assert launch(grid_dim=1, block_dim=32).first_nan is None
 
 
+def test_tensor_memory_has_a_row_for_each_lane():
+    nbgpu.set_device("sim:B200")
+    source = """#include <nbgpu/tcgen05.cuh>
+    __global__ void park(const float* x) {
+      __shared__ gpu::tcgen05::Allocation<32> memory;
+      if (gpu::warp_id() == 0) gpu::tcgen05::allocate(memory);
+      gpu::tcgen05::barrier();
+      gpu::tcgen05::store(memory.address.for_warp() + 4, gpu::load<2>(x + 2 * threadIdx.x));
+      gpu::tcgen05::wait_store();
+      gpu::tcgen05::barrier();
+      if (gpu::warp_id() == 0) gpu::tcgen05::free(memory);
+    }"""
+    x = np.arange(256, dtype=np.float32).reshape(128, 2)
+    trace = nbgpu.debug(nbgpu.compile(source).park, x, grid_dim=1, block_dim=128)
+    cells = trace.value("tensor_memory", 8)
+    assert cells.shape == (128, 32) and cells.count() == x.size and (cells[:, 4:6] == x).all()
+    assert "a row for each lane" in nbgpu.views.debugger(trace.at(8), show="tensor_memory")._repr_html_()
+
+
 @pytest.mark.parametrize(
     ("ask", "message"),
     [

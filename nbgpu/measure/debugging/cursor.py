@@ -75,6 +75,9 @@ class Cursor:
 
     def go_to_write(self, label: str, held: Held, thread: int | None, offset: int, size_bytes: int) -> None:
         """Goes back to the last write of some bytes of a variable. A shared one has no `thread`."""
+        if self.moment and held is self.moment.tensor_memory:
+            self.remark = "Writes to tensor memory are not followed: run back to the wait for a product, or to a store."
+            return
         if held.start is None:
             self.remark = f"{label} is a constant, or is in global memory: for that, ask who wrote it."
             return

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbgpu.compiler.cpp_types import CppType, FixedArray, Pointer, Scalar, Struct
+from nbgpu.compiler.cpp_types import KNOWN, CppType, FixedArray, Pointer, Scalar, Struct
 from nbgpu.dtypes import Array
 from nbgpu.measure.debugging.arrays import SHARED_OFFSETS, Arrays
 from nbgpu.measure.debugging.instrumentation.readable import readable
@@ -21,12 +21,14 @@ from nbgpu.simulator import addresses
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.engine.calls import Link
 from nbgpu.simulator.engine.machine import Machine
+from nbgpu.simulator.instructions.tensor.tcgen05.tensor_memory import TensorMemory
 from nbgpu.simulator.memory.heap import bytes_at
 from nbgpu.simulator.state.access import DEFINED
 
 MOST_REFERRED_BYTES = 4 << 20  # Through one reference, for all threads together.
 MOST_VARIABLE_BYTES = 1 << 20  # Of a module's variable.
 POINTED = "[]"  # After the name of a pointer: the shared memory that it leads to.
+TENSOR_MEMORY = "tensor_memory"  # The name that stands for it.
 Planes = tuple[Array, Array]  # Bytes, and whether each is known.
 
 
@@ -43,6 +45,7 @@ class Moment:
     _shared: Planes
     _module_variables: dict[str, Array]
     _arrays: Arrays
+    tensor_memory: Held | None  # While the block holds some.
 
     @property
     def shared_names(self) -> list[str]:
@@ -56,6 +59,7 @@ class Moment:
                     *(name for frame in self.frames for name in frame.variables),
                     *self.shared_names,
                     *self._module_variables,
+                    *([TENSOR_MEMORY] if self.tensor_memory else []),
                 ]
             )
         )
@@ -70,7 +74,8 @@ class Moment:
                 return frame.variables[name]
         if shared:
             return self._read_shared(self._arrays.type_of(shared), shared.offset)
-        return self._arrays.outside_functions(name, self._module_variables)
+        held = self._arrays.outside_functions(name, self._module_variables)
+        return held or (self.tensor_memory if name == TENSOR_MEMORY else None)
 
     @functools.cached_property
     def _pointed(self) -> dict[str, Held]:
@@ -110,7 +115,18 @@ def capture(replay: Replay, machine: Machine, slot: int, stop: Stop | None, is_a
         if item and item.size_bytes <= MOST_VARIABLE_BYTES
     }
     size_bytes = memory.size_bytes + sum(map(len, contents.values()))
-    return Moment(is_active, frames, size_bytes, memory.shared, contents, replay.arrays)
+    cells = _tensor_memory(machine, slot)
+    size_bytes += 2 * cells.data.nbytes if cells else 0
+    return Moment(is_active, frames, size_bytes, memory.shared, contents, replay.arrays, cells)
+
+
+def _tensor_memory(machine: Machine, slot: int) -> Held | None:
+    """Its cells have no type. They mostly hold sums, which are mostly floats."""
+    if TensorMemory not in machine.services:
+        return None
+    cells, is_known = machine.service(TensorMemory).contents(slot)
+    kind = FixedArray("", KNOWN["float"], cells.shape)
+    return Held(kind, cells.ravel().view(np.uint8), is_known.repeat(cells.itemsize)) if cells.size else None
 
 
 def stop_at(replay: Replay, routine: Routine, offset: int) -> Stop | None:

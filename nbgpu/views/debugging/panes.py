@@ -9,6 +9,7 @@ import numpy as np
 from nbgpu.compiler.source import Source
 from nbgpu.dtypes import Array
 from nbgpu.measure.debugging.cursor import Cursor
+from nbgpu.measure.debugging.moments import TENSOR_MEMORY
 from nbgpu.sizes import WARP_SIZE
 from nbgpu.views import listing, markup
 from nbgpu.views.debugging import heat_map
@@ -94,14 +95,11 @@ def variables_pane(cursor: Cursor) -> Html:
     titles = tag("th"), tag("th", "thread", style="padding:0 4px"), *lanes
     head = tag("tr", *titles, style=f"background:none;border-bottom:{markup.RULE}")
     style = f"{markup.TABLE};margin:4px 0;color:inherit;{heat_map.NUMBERS}"
-    shared = [
-        tag("span", name, data_command=f"show|{name}", style="cursor:pointer;margin-left:8px")
-        for name in moment.shared_names
-    ]
     return tag(
         "div",
         tag("div", tag("table", head, *rows, style=style), style="overflow-x:auto"),
-        markup.paragraph(markup.colored("In shared memory:", markup.GREY), markup.code(*shared)) if shared else None,
+        _links("In shared memory:", moment.shared_names),
+        _links("The block also holds:", [TENSOR_MEMORY] if moment.tensor_memory else []),
         class_="variables",
     )
 
@@ -115,6 +113,8 @@ def grid_of(cursor: Cursor, part: Part) -> tuple[Grid, str]:
             if places.ndim > 1
             else heat_map.wrapped(places.ravel(), min(places.size, WARP_SIZE) or 1)
         )
+        if cursor.moment and part.held is cursor.moment.tensor_memory:
+            return grid, "with a row for each lane"
         return grid, "in global memory" if part.held.start is None else "in shared memory"
     if (team := part.cells.team) > 1:
         number = min(warp * WARP_SIZE // team, len(places) - 1)
@@ -132,6 +132,11 @@ def grid_of(cursor: Cursor, part: Part) -> tuple[Grid, str]:
 def heat_map_pane(part: Part, grid: Grid, description: str, marked: int) -> Html:
     title = markup.paragraph(markup.code(part.name), f", {part.values.dtype}, {description}")
     return tag("div", title, heat_map.table(part.values, grid, f"write|{part.name}", marked), class_="heat-map")
+
+
+def _links(title: str, names: list[str]) -> Html | None:
+    links = [tag("span", name, data_command=f"show|{name}", style="cursor:pointer;margin-left:8px") for name in names]
+    return markup.paragraph(markup.colored(title, markup.GREY), markup.code(*links)) if links else None
 
 
 def _rows(cursor: Cursor, part: Part, threads: Array, is_active: Array, is_named: bool) -> Iterator[Html]:

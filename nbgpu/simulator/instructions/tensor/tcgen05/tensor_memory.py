@@ -81,6 +81,13 @@ class TensorMemory(Service):
             self.poison[block * QUARTERS : (block + 1) * QUARTERS, start : start + count] = UNWRITTEN
         return np.array(starts, np.uint32)
 
+    def contents(self, block: int) -> tuple[Array, Array]:
+        """Returns a block's 128 lanes up to its last allocated column, and whether each cell has a value."""
+        is_held = np.trim_zeros(self._starts[block] >= 0, "b")
+        own = np.s_[block * QUARTERS : (block + 1) * QUARTERS, : len(is_held)]
+        cells, poison = (np.concatenate(plane[own].swapaxes(1, 2)) for plane in (self.cells, self.poison))
+        return cells, (poison == 0) & is_held
+
     def stop_allocating(self, issuers: Issuers) -> None:
         self._stopped[issuers.blocks] = True
 
