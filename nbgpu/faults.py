@@ -31,7 +31,7 @@ class Statement(NamedTuple):
     keyword: str  # Such as "if" or "for"; "{" for a block; or empty for a plain statement.
     first: int  # A line.
     last: int
-    parts: tuple["Statement", ...]
+    parts: tuple["Statement", ...]  # Those of a plain statement are the bodies of its lambdas.
 
 
 class Thread(NamedTuple):

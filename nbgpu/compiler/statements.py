@@ -8,6 +8,7 @@ from nbgpu.compiler.source import TOKEN
 from nbgpu.faults import Statement
 
 CONTROLS = ("if", "for", "while", "switch")
+BEFORE_LAMBDA = ("", "=", "(", ",", "return")  # After any other word, a `[` starts an index.
 PREFIXES = {"_Pragma": ")", "case": ":", "default": ":"}  # Each with the token that ends it.
 
 
@@ -34,9 +35,9 @@ class _StatementParser:
             self._skip_past(PREFIXES[self._peek()])
         keyword, first = self._words[-1]
         keyword = "for" if self._is_at_loop_macro() else keyword
-        parts = []
+        parts: list[Statement] = []
         if depth > MOST_NESTING or keyword not in (*CONTROLS, "do", "{"):
-            self._skip_past("}" if keyword == "{" else ";")
+            parts = self._skip_past("}" if keyword == "{" else ";", depth)
             keyword = ""
         elif keyword == "{":
             self._take()
@@ -72,9 +73,15 @@ class _StatementParser:
         word, self._line = self._words.pop()
         return word
 
-    def _skip_past(self, end: str) -> None:
-        """An `end` inside brackets does not count."""
-        word, depth = "", 0
-        while word != end or depth:
+    def _skip_past(self, end: str, depth: int = MOST_NESTING) -> list[Statement]:
+        """Returns the bodies of the lambdas on the way. An `end` inside brackets does not count."""
+        word, brackets, bodies, may_be_lambda = "", 0, [], False
+        while word != end or brackets:
+            if may_be_lambda and self._peek() == "{" and depth < MOST_NESTING:
+                bodies.append(self.statement(depth + 1))
+                word, may_be_lambda = "", False
+                continue
+            may_be_lambda |= self._peek() == "[" and word in BEFORE_LAMBDA
             word = self._take()
-            depth += NESTING.get(word, 0)
+            brackets += NESTING.get(word, 0)
+        return bodies

@@ -73,6 +73,8 @@ LOOK_ALIKES = {
         int* __restrict__ out = y + offset; out[t] = 1;""",
     "peek_at_maximum": "if (y[0] < t) atomicMax(y, t);",
     "peek_at_bit": "if (!(y[t / 32] & 1 << t % 8)) atomicOr(y + t / 32, 1 << t % 8);",
+    "peek_through_a_pointer": "int* p = &y[y[99] + t / 8]; if (*p > -t) atomicMin(y + (t / 8 + y[99]), -t);",
+    "peek_in_a_loop": "for (int i = 0; i < y[99] + 3; i++) if (y[i] < t) atomicMax(&y[i], t);",
 }
 
 
@@ -83,6 +85,14 @@ def test_look_alikes_of_bugs_are_clean(options):
     module = nbgpu.compile(source, options=["-w", *options])
     for name in names:
         module[name](np.zeros(256, np.int32), grid_dim=1, block_dim=64)
+
+
+@pytest.mark.parametrize("options", [[], ["-G"]], ids=["optimized", "-G"])
+@pytest.mark.parametrize("atomic", ["atomicMax", "atomicOr"])
+def test_a_load_of_another_element_than_the_atomics_is_no_peek(options, atomic):
+    source = f"__global__ void k(int* y) {{ int t = threadIdx.x; if (y[63 - t] < 9) {atomic}(&y[t], 1); }}"
+    with pytest.raises(nbgpu.DataRace):
+        nbgpu.compile(source, options=options).k(np.zeros(64, np.int32), grid_dim=1, block_dim=64)
 
 
 def test_lockstep_covers_plain_accesses_to_a_volatile_array():
@@ -126,6 +136,19 @@ UNSYNCHRONIZED = {
         "#define ONCE(i) if (int i = 1)\nONCE(i) {\nswitch (i) { case 1: {\ns[t] = y[t];\n} }\n}\ny[t] = s[127 - t];",
         "__syncthreads",
         X[::-1],
+    ),
+    "a lambda": (
+        128,
+        "auto flip = [&](int (&own)[256]) -> int {\nown[t] = y[t];\nreturn own[127 - t];\n};\ny[t] = flip(s);",
+        "__syncthreads",
+        X[::-1],
+    ),
+    "a loop in a lambda that is an argument": (
+        128,
+        "int sum = 0, own = y[t];\n[](auto work) { work(); }([&] {\nfor (int i = 0; i < blockDim.x / 32; i++) {\n"
+        "s[t] = own + i;\n__syncthreads();\nsum += s[127 - t];\n}\n});\ny[t] = sum;",
+        "__syncthreads",
+        4 * X[::-1] + 6,
     ),
     "helpers": (
         128,
@@ -182,6 +205,26 @@ def test_the_advised_barrier_cures_the_race(name):
     lines.insert(int(line) - 3, f"{barrier}();")
     compiled("\n".join(lines))(y := X.copy(), grid_dim=1, block_dim=threads)
     np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["the write first", "the read first"])
+def test_a_race_between_the_arms_of_an_if_is_cured_by_splitting_it(order):
+    arms = dict(zip((5, 7), [("t < 64", "s[t] = y[t];"), ("t >= 64", "y[t] = s[t - 64];")][::order]))
+    with pytest.raises(nbgpu.DataRace) as caught:
+        compiled(f"if ({arms[5][0]}) {{\n{arms[5][1]}\n}} else {{\n{arms[7][1]}\n}}")(
+            X.copy(), grid_dim=1, block_dim=128
+        )
+    first, barrier, second = re.search(r"one for line (\d), then `(.*)`, .* line (\d)", str(caught.value)).groups()
+    cured = "if ({}) {} {}; if ({}) {}".format(*arms[int(first)], barrier, *arms[int(second)])
+    compiled(cured)(y := X.copy(), grid_dim=1, block_dim=128)
+    np.testing.assert_array_equal(y, X % 64)
+
+
+def test_a_race_with_a_condition_is_told_to_work_it_out_first():
+    with pytest.raises(nbgpu.DataRace, match="condition of line 5 in a variable"):
+        compiled("s[t] = y[t]; __syncthreads();\nif (s[127 - t] > 0) {\ns[t] = 0;\n}\n__syncthreads(); y[t] = s[t];")(
+            X.copy(), grid_dim=1, block_dim=128
+        )
 
 
 def test_a_scan_in_place_is_told_to_read_first():

@@ -4,10 +4,11 @@ import collections
 import dataclasses
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from nbgpu.faults import Site
 from nbgpu.ptx.analysis.control_flow import BasicBlock
-from nbgpu.ptx.analysis.provenance import Provenance, Root
+from nbgpu.ptx.analysis.provenance import Provenance
 from nbgpu.ptx.syntax import Address, Instruction, Operand, Register, Symbol
 from nbgpu.simulator.analysis.routine import Call
 
@@ -15,9 +16,16 @@ GROUP_SCRATCH = re.compile(r"[/\\]cooperative_groups(\.h|[/\\]details[/\\](reduc
 LIBCUXX = re.compile(r"cuda[/\\]std")
 DECIDERS = ("bra", "brx", "vote", "barrier")
 SELF_CORRECTING = frozenset(("cas", "min", "max"))
-# The atomics that excuse a peek anywhere in their array, and those that excuse one that only decides: by modifier, and
-# by the name of the function that a `-G` build calls. Such a build also works out each address anew.
-ATOMICS_BY_ARRAY = (("cas", "CAS|Min|Max"), ("", "Exch|And|Or|Xor|Inc|Dec"))
+# A `-G` build calls a function for each atomic, and works out each address anew.
+CALLED_ATOMIC = re.compile(r"\datomic(CAS|Min|Max|Exch|And|Or|Xor|Inc|Dec)")
+MOST_TERM_DEPTH = 32
+
+
+class Ahead(NamedTuple):
+    """An atomic that may follow a load."""
+
+    target: object  # For a compare-and-swap, its array; otherwise the `Uses.term` of its address.
+    is_self_correcting: bool
 
 
 def is_group_scratch(site: Site) -> bool:
@@ -30,6 +38,7 @@ class Uses:
     def __init__(self, blocks: list[BasicBlock]) -> None:
         self.readers = collections.defaultdict[str, list[Instruction]](list)
         self._writers = collections.defaultdict[str, list[Instruction]](list)
+        self._terms: dict[object, object] = {}
         for instruction in (item for block in blocks for item in block.instructions):
             for name in instruction.reads:
                 self.readers[name].append(instruction)
@@ -46,6 +55,21 @@ class Uses:
     def word(self, address: Address) -> tuple[Operand | None, int]:
         """Returns a key that is the same for two accesses through one pointer."""
         return self.source(address.base), address.offset
+
+    def term(self, operand: Operand | None, depth: int = 0) -> object:
+        """Returns a key that is the same for two values that are worked out alike."""
+        if isinstance(operand, Address):
+            base = self.term(operand.base, depth)
+            return (base, operand.offset) if operand.offset else base
+        writers = self._writers.get(operand.name, []) if isinstance(operand, Register) else []
+        if len(writers) != 1 or len(writers[0].writes) != 1 or depth > MOST_TERM_DEPTH:
+            return operand
+        if operand not in self._terms:
+            opcode, sources = writers[0].decoded, [self.term(item, depth + 1) for item in writers[0].operands[1:]]
+            is_copy = opcode.name in ("mov", "cvta") and len(sources) == 1
+            parts = frozenset(sources) if opcode.name in ("add", "mul", "and", "or", "xor") else tuple(sources)
+            self._terms[operand] = sources[0] if is_copy else hash((writers[0].opcode, parts))
+        return self._terms[operand]
 
     def comes_from_memory(self, operand: Operand) -> bool:
         """Says whether it is worked out from an array's element, other than by a comparison."""
@@ -74,7 +98,7 @@ class Uses:
 def mark_loads(blocks: list[BasicBlock], provenance: Provenance, uses: Uses, *, exempts_peeks: bool) -> None:
     """Marks peeks before an atomic (`Exemption.PEEK`), updates of bit fields, and speculated loads."""
     atomics: dict[object, Instruction] = {}  # By address.
-    correcting, others = (_atomics_ahead(blocks, provenance, *kinds) for kinds in ATOMICS_BY_ARRAY)
+    ahead = _atomics_ahead(blocks, provenance, uses)
     for block in reversed(blocks):
         stored = {item.address for item in block.instructions if item.decoded.name == "st"}
         for index in reversed(range(len(block.instructions))):
@@ -87,9 +111,7 @@ def mark_loads(blocks: list[BasicBlock], provenance: Provenance, uses: Uses, *, 
             elif not _is_plain_load(instruction):
                 continue
             elif exempts_peeks and (
-                correcting[block] & provenance.of(address)
-                or (others[block] & provenance.of(address) and uses.only_decide(instruction))
-                or _is_peek(instruction, atomic, uses)
+                _is_peek(instruction, atomic, uses) or _is_far_peek(instruction, ahead[block], provenance, uses)
             ):
                 block.instructions[index] = with_modifier(instruction, "relaxed")
             elif address in stored and _sets_bit_field(block, index):
@@ -119,36 +141,42 @@ def _is_peek(load: Instruction, atomic: Instruction | None, uses: Uses) -> bool:
     return atomic is not None and (not SELF_CORRECTING.isdisjoint(atomic.decoded.modifiers) or uses.only_decide(load))
 
 
+def _is_far_peek(load: Instruction, ahead: set[Ahead], provenance: Provenance, uses: Uses) -> bool:
+    """The same, for an atomic whose address is in another register."""
+    targets = {uses.term(load.address), *provenance.of(load.address)} if ahead else ()
+    return any(item.target in targets and (item.is_self_correcting or uses.only_decide(load)) for item in ahead)
+
+
 def _is_plain_load(instruction: Instruction) -> bool:
     opcode = instruction.decoded
     has_hints = len(opcode.modifiers) > 1 + bool(opcode.space) + (opcode.vector > 1)
     return opcode.name == "ld" and opcode.space in ("", "global", "shared") and not has_hints
 
 
-def _atomics_ahead(
-    blocks: list[BasicBlock], provenance: Provenance, modifier: str, names: str
-) -> dict[BasicBlock, set[Root]]:
-    """Returns the arrays on which such an atomic may follow each block, with no barrier between.
+def _atomics_ahead(blocks: list[BasicBlock], provenance: Provenance, uses: Uses) -> dict[BasicBlock, set[Ahead]]:
+    """Returns the compare-and-swaps and the called atomics that may follow each block, with no barrier between.
 
     In a loop that probes a hash table, the compiler works out the address once for the peek and again for the swap.
     """
 
-    def arrays(block: BasicBlock) -> Iterator[Root]:
+    def atomics(block: BasicBlock) -> Iterator[Ahead]:
         for index, item in enumerate(block.instructions):
-            if modifier in item.decoded.modifiers:
-                yield from provenance.of(item.address)
-            elif item.decoded.name == "call" and re.search(rf"\datomic({names})", (call := Call.of(item)).name):
+            if "cas" in item.decoded.modifiers:
+                yield from (Ahead(root, True) for root in provenance.of(item.address))
+            elif item.decoded.name == "call" and (match := CALLED_ATOMIC.search((call := Call.of(item)).name)):
                 passes = (own for own in reversed(block.instructions[:index]) if own.decoded.name == "st")
-                pointer = next((own for own in passes if own.address and own.address.base in call.arguments[:1]), None)
-                yield from provenance.of(pointer.operands[1] if pointer else None)
+                store = next((own for own in passes if own.address and own.address.base in call.arguments[:1]), None)
+                pointer = store.operands[1] if store else None
+                targets = provenance.of(pointer) if match[1] == "CAS" else [uses.term(pointer)]
+                yield from (Ahead(target, match[1].lower() in SELF_CORRECTING) for target in targets)
 
-    entering = {block: set(arrays(block)) for block in blocks}
-    leaving: dict[BasicBlock, set[Root]] = {block: set() for block in blocks}
+    entering = {block: set(atomics(block)) for block in blocks}
+    leaving: dict[BasicBlock, set[Ahead]] = {block: set() for block in blocks}
     has_changed = any(entering.values())
     while has_changed:
         has_changed = False
         for block in reversed(blocks):
-            found = set[Root]().union(*(entering[successor] for successor in block.successors))
+            found = set[Ahead]().union(*(entering[successor] for successor in block.successors))
             has_changed |= found != leaving[block]
             leaving[block] = found
             if not any(item.decoded.name.startswith("barrier") for item in block.instructions):

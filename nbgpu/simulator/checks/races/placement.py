@@ -22,7 +22,16 @@ class Placement(NamedTuple):
     within: Statement | None  # An `if` that some threads may skip, or a loop that has no braces.
 
 
-def place_barrier(names: Names, earlier: Access, later: Access, barriers: set[SourceLine]) -> Placement | None:
+class Split(NamedTuple):
+    """An `if` that holds both accesses, in its two arms or in its condition and an arm."""
+
+    branch: Statement
+    first: int  # The line that must come before the barrier.
+    second: int
+    is_condition: bool  # Whether the first is the condition's.
+
+
+def place_barrier(names: Names, earlier: Access, later: Access, barriers: set[SourceLine]) -> Placement | Split | None:
     """Tries the function in which the two accesses part ways, and then each of its callers."""
     frames = []
     for pair in zip(reversed(earlier.site.trace), reversed(later.site.trace)):
@@ -46,7 +55,7 @@ def _place_in(
     lower: Access,
     is_backward: bool,
     barriers: set[SourceLine],
-) -> Placement | None:
+) -> Placement | Split | None:
     """The barriers that are there already say more about which access came first than the order of the PTX does."""
 
     def has(sought: set[SourceLine], first: int, last: int) -> bool:
@@ -66,6 +75,10 @@ def _place_in(
             (inner,) = loop.parts
             has_braces = inner.keyword == "{" and inner.parts
             return Placement((inner.parts[-1] if has_braces else inner).last, upper, None, None if has_braces else loop)
+    if common[-1] is branch and top is not bottom:
+        is_write_second = top is not branch and upper.verb == "reads"
+        first, second = reversed(lines) if is_write_second else lines
+        return Split(branch, first, second, top is branch)
     if not is_open:
         return None
     after = top.last
@@ -81,5 +94,12 @@ def _path(statement: Statement, line: int) -> Iterator[Statement]:
     """Yields the statements that hold a line, from the outermost in."""
     if statement.first <= line <= statement.last:
         yield statement
-        if part := next((item for item in statement.parts if item.first <= line <= item.last), None):
+        if part := next((item for item in statement.parts if _holds(item, line)), None):
             yield from _path(part, line)
+
+
+def _holds(statement: Statement, line: int) -> bool:
+    """A block's brace may be on the line of a condition, which is not in the block."""
+    if statement.keyword == "{":
+        return any(_holds(item, line) for item in statement.parts)
+    return statement.first <= line <= statement.last

@@ -9,7 +9,7 @@ from nbgpu.faults import Names, Place, Site, Thread, element
 from nbgpu.ptx.syntax import Instruction, SourceLine
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.checks.races.patterns import Pattern
-from nbgpu.simulator.checks.races.placement import Access, Placement, place_barrier
+from nbgpu.simulator.checks.races.placement import Access, Placement, Split, place_barrier
 from nbgpu.simulator.instructions.async_copy.tracking import Activity
 from nbgpu.simulator.reports import Conflict
 
@@ -127,7 +127,7 @@ class Race(Conflict):
             return cure + EACH_STEP
         return cure + ONLY_IN_WARPS * self.is_only_in_warps + OTHER_BLOCKS * self.has_other_blocks
 
-    def _placement(self, names: Names) -> Placement | None:
+    def _placement(self, names: Names) -> Placement | Split | None:
         def access(side: Side) -> Access:
             return Access(side.site, side.verb, _lines(item for item in nearby if item.decoded.verb == side.verb))
 
@@ -150,9 +150,17 @@ def _lines(instructions: Iterable[Instruction]) -> set[SourceLine]:
     return {line for item in instructions for line in item.trace}
 
 
-def _advice(barrier: str, placement: Placement | None) -> str:
+def _advice(barrier: str, placement: Placement | Split | None) -> str:
     if not placement:
         return f"Put {barrier} between the two, where every thread reaches it."
+    if isinstance(placement, Split):
+        branch, first, second, is_condition = placement
+        if is_condition:
+            return f"Work out the condition of line {first} in a variable, and put {barrier} between that and the `if`."
+        return (
+            f"The arms of the `if` of line {branch.first} run side by side. Make two `if`s of it: first one for "
+            f"line {first}, then {barrier}, and then one for line {second}."
+        )
     after, access, before, within = placement
     if before is None:
         noun = "read" if access.verb == "reads" else "write"
