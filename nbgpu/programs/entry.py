@@ -48,7 +48,7 @@ def run(
     sources: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     if not sources:
         raise ArgumentError("run needs at least one source, but got an empty list")
-    find_nvcc()  # It also refuses a system on which the import would fail.
+    find_nvcc()  # First, since it refuses the systems on which `runner` cannot be imported.
     from nbgpu.programs.runner import build_and_run
 
     project = make_project(sources, HEADER_CELLS, defines, include_dirs, options)

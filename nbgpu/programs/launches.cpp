@@ -11,7 +11,7 @@
 struct Dim { unsigned x, y, z; };
 struct Configuration { Dim grid, block; size_t shared_bytes; void* stream; };
 // `loader.py` has the same layout. It says where a parameter lies among the packed arguments.
-struct Parameter { size_t offset, size_bytes; };
+struct ParameterSpan { size_t offset, size_bytes; };
 using Launch = int (*)(const void* stub, Dim grid, Dim block, void** arguments, size_t shared_bytes, void* stream);
 using DriverCall = int (*)(void*, void*, void*, void*);
 
@@ -28,7 +28,7 @@ struct Repeat {
 };
 
 struct Kernel {
-  std::vector<Parameter> parameters;
+  std::vector<ParameterSpan> parameters;
   std::string mask;                                 // The bits of the packed arguments that a repeat must share.
   std::unordered_map<std::string, Repeat> repeats;  // By those bits and the configuration.
 };
@@ -107,8 +107,9 @@ Launch nbgpu_with_repeats(Launch in_python, const volatile uint64_t* attention_w
 }
 
 // Allows repeats of the launch that this thread has just sent to Python.
-void nbgpu_allow_repeats(const Parameter* parameters, size_t count, const char* mask, size_t mask_bytes, char* record,
-                         size_t record_bytes, DriverCall call, void* first, void* second, void* third, void* fourth) {
+void nbgpu_allow_repeats(const ParameterSpan* parameters, size_t count, const char* mask, size_t mask_bytes,
+                         char* record, size_t record_bytes, DriverCall call, void* first, void* second, void* third,
+                         void* fourth) {
   Kernel& kernel = own.kernels[own.stub];
   if (std::string bits(mask, mask_bytes); bits != kernel.mask || kernel.repeats.size() >= most_repeats) {
     kernel = {{parameters, parameters + count}, bits, {}};

@@ -1,5 +1,5 @@
-// The native half of a program's process, with launches.cpp. It stands in for libcudart, starts `main`, and reports a crash.
-// The build defines API as a list of FORWARD(name): the runtime calls that Python implements.
+// The native half of a program's process, with launches.cpp. It stands in for libcudart, starts `main`, and reports a
+// crash. The build defines API as a list of FORWARD(name): the runtime calls that Python implements.
 
 #include <dlfcn.h>
 #include <link.h>
@@ -19,8 +19,8 @@
 #include <mutex>
 
 // `loader.py` has the same layouts.
-struct Frame { uintptr_t offset, top; };  // The call's place in the program, and the frame's highest address.
-struct Stack { uintptr_t depth; Frame frames[32]; };
+struct HostFrame { uintptr_t offset, top; };  // The call's place in the program, and the frame's highest address.
+struct Stack { uintptr_t depth; HostFrame frames[32]; };
 struct Crash { uintptr_t signal, address, is_device_memory, stack_used_bytes; Stack stack; };
 
 namespace {

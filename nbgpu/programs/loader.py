@@ -18,12 +18,12 @@ class Range(ctypes.Structure):
     _fields_ = (("start", Word), ("size_bytes", Word))
 
 
-class Frame(ctypes.Structure):
+class HostFrame(ctypes.Structure):
     _fields_ = (("offset", Word), ("top", Word))
 
 
 class Stack(ctypes.Structure):
-    _fields_ = (("depth", Word), ("frames", Frame * MOST_FRAMES))
+    _fields_ = (("depth", Word), ("frames", HostFrame * MOST_FRAMES))
 
     @property
     def calls(self) -> list[int]:
@@ -37,7 +37,7 @@ class Crash(ctypes.Structure):
     )
 
 
-class Parameter(ctypes.Structure):
+class ParameterSpan(ctypes.Structure):
     _fields_ = (("offset", Word), ("size_bytes", Word))
 
 
@@ -63,7 +63,7 @@ class Loader:
         return self._library.nbgpu_with_repeats(launch, Word(words.ctypes.data))
 
     def allow_repeats(
-        self, parameters: ctypes.Array[Parameter], mask: bytes, record: bytearray, call: BoundCall
+        self, parameters: ctypes.Array[ParameterSpan], mask: bytes, record: bytearray, call: BoundCall
     ) -> None:
         """Lets `call` make this thread's later launches that match its latest in the `mask` bits of their arguments."""
         content = (ctypes.c_char * len(record)).from_buffer(record)

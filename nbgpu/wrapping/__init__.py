@@ -7,7 +7,7 @@ launch to its language's front end, which returns an ordinary kernel and the arg
     fast_path        remembers the translations of launches
     front_end        what a language must do: compile, and translate a launch
     from_triton      Triton's front end
-    redundant_loads  keeps one habit of Triton's from being reported as a race
+    redundant_loads  keeps Triton's redundant loads from being reported as races
     from_numba       Numba's front end
     numba_linking    links the code that such a kernel calls into its PTX
     variant          one compilation as an ordinary kernel, which reports in Python's lines and names

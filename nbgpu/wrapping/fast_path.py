@@ -13,19 +13,19 @@ ALIGNMENT_BYTES = 16  # The most that a front end tells its compiler of.
 MOST_REMEMBERED = 1024
 
 
-class Repeat(NamedTuple):
+class CachedTranslation(NamedTuple):
     kernel: Kernel
     launch: LaunchFunction  # It lacks only `grid_dim`.
     pick: Callable[[Sequence[Any]], Sequence[Any]]  # Takes a call's values and then `fixed`.
     fixed: Sequence[Any]
 
 
-class FastPath:
+class TranslationCache:
     """Owns the translations of one function on one device."""
 
     def __init__(self, front_end: FrontEnd) -> None:
         self._front_end = front_end
-        self.repeats: dict[object, Repeat] = {}
+        self.repeats: dict[object, CachedTranslation] = {}
         self._exact = functools.cache(self._which_are_exact)
 
     def key(self, args: Sequence[Any], named: dict[str, Any]) -> object:
@@ -66,7 +66,9 @@ class FastPath:
         options = {name: value for name, value in translation.named.items() if name != "grid_dim"}
         if len(self.repeats) >= MOST_REMEMBERED:
             self.repeats.clear()
-        repeat = Repeat(translation.kernel, functools.partial(launch, **options), operator.itemgetter(*places), fixed)
+        repeat = CachedTranslation(
+            translation.kernel, functools.partial(launch, **options), operator.itemgetter(*places), fixed
+        )
         self.repeats[key] = repeat
 
     def _which_are_exact(self, count: int, *keywords: str) -> list[bool]:

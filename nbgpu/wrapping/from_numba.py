@@ -32,7 +32,7 @@ from nbgpu.runtime.strides import c_strides
 from nbgpu.wrapping.arrays import ArrayArgument, as_array
 from nbgpu.wrapping.front_end import FrontEnd, Translation
 from nbgpu.wrapping.numba_linking import GRID_SYNC, linked_ptx
-from nbgpu.wrapping.variant import Description, kernel_from, source_of_function
+from nbgpu.wrapping.variant import VariantDescription, kernel_from, source_of_function
 
 BRACKETS = ("grid_dim", "block_dim", "stream", "shared_mem_bytes")
 COMPILER_OPTIONS = ("fastmath", "opt", "debug", "launch_bounds")
@@ -56,19 +56,19 @@ WORDING = {
 }
 
 
-class Number(NamedTuple):
+class NumberArgument(NamedTuple):
     value: Any  # A NumPy scalar.
     kind: Any  # Numba's type for it, which may be an enum's.
 
 
-class Group(NamedTuple):
+class TupleArgument(NamedTuple):
     """A tuple's arguments."""
 
     items: list[Any]
     kind: Any
 
 
-class Variant(NamedTuple):
+class NumbaVariant(NamedTuple):
     kernel: Kernel
     options: dict[str, Any]  # Those of the launch that the code decides.
 
@@ -84,7 +84,7 @@ class NumbaFunction(FrontEnd):
         super().__init__(jit.py_func)
         self._jit = jit
         self._declared = [] if jit._can_compile else jit.signatures  # Otherwise they are those of earlier launches.
-        self._variants: dict[object, Variant] = {}
+        self._variants: dict[object, NumbaVariant] = {}
 
     def launch_options(self, subscript: Any) -> dict[str, Any]:
         """Reads the brackets of `kernel[blocks, threads, stream, shared_bytes](...)`."""
@@ -114,20 +114,20 @@ class NumbaFunction(FrontEnd):
         return np.dtype(str(kind)).type(value) if isinstance(kind, numba.types.Number) else value
 
     def _examine(self, name: str, value: Any) -> Any:
-        """Returns an `ArrayArgument`, a `Number` or a `Group`."""
+        """Returns an `ArrayArgument`, a `NumberArgument` or a `TupleArgument`."""
         if isinstance(value, tuple):
             items = [self._examine(name, item) for item in value]
-            return Group(items, numba.types.BaseTuple.from_types(list(map(_numba_type, items)), type(value)))
+            return TupleArgument(items, numba.types.BaseTuple.from_types(list(map(_numba_type, items)), type(value)))
         if isinstance(value, enum.Enum):
             return self._examine(name, value.value)._replace(kind=numba.typeof(value))
         if isinstance(value, NUMBERS):
-            return Number(number := np.asarray(value)[()], numba.from_dtype(number.dtype))
+            return NumberArgument(number := np.asarray(value)[()], numba.from_dtype(number.dtype))
         if not (array := as_array(self.name, name, value)):
             raise ArgumentError(f"{self.name}: `{name}` needs an array or a number, but got {describe(value)}")
         # A launch copies a host array to the device in C order.
         return array._replace(strides=c_strides(array.shape)) if array.is_on_host else array
 
-    def _compile(self, backend: Backend, arguments: list[Any]) -> Variant:
+    def _compile(self, backend: Backend, arguments: list[Any]) -> NumbaVariant:
         options = {name: value for name, value in self._jit.targetoptions.items() if name in COMPILER_OPTIONS}
         signature, compute = tuple(map(_numba_type, arguments)), backend.info.compute
         options |= {"opt": False} if options.get("debug") else {"lineinfo": True}
@@ -149,8 +149,8 @@ class NumbaFunction(FrontEnd):
         leaves = [leaf for item in zip(self.names, arguments) for leaf in _leaves(*item)]
         ranks = {offset: rank for (_, rank), offset in zip(leaves, kernel.parameter_offsets) if rank}
         parameters = [parameter for parameter, _ in leaves]
-        description = Description(ptx, name, self.function, parameters, WORDING, ranks, variables)
-        return Variant(kernel_from(description), {"cooperative": True} if GRID_SYNC in calls else {})
+        description = VariantDescription(ptx, name, self.function, parameters, WORDING, ranks, variables)
+        return NumbaVariant(kernel_from(description), {"cooperative": True} if GRID_SYNC in calls else {})
 
 
 @contextlib.contextmanager
@@ -190,7 +190,7 @@ def _leaves(name: str, item: Any) -> Iterator[tuple[Parameter, int]]:
 
     The pointer to a contiguous array comes with its rank.
     """
-    if isinstance(item, Group):
+    if isinstance(item, TupleArgument):
         for index, part in enumerate(item.items):
             yield from _leaves(f"{name}[{index}]", part)
     elif isinstance(item, ArrayArgument):
@@ -209,7 +209,7 @@ def _passed(item: Any) -> Sequence[Any]:
     if isinstance(item, ArrayArgument):
         size, itemsize = math.prod(item.shape), item.dtype.itemsize
         return (0, 0, size, itemsize, item.memory(), *item.shape, *(step * itemsize for step in item.strides))
-    if isinstance(item, Group):
+    if isinstance(item, TupleArgument):
         return [value for part in item.items for value in _passed(part)]
     value = item.value
     if value.dtype.kind == "c":

@@ -31,10 +31,11 @@ from nbgpu.runtime.kernel import Kernel
 from nbgpu.runtime.launch.shape import dimensions
 from nbgpu.runtime.scalars import describe
 from nbgpu.runtime.tensor_map import TensorMap
+from nbgpu.sizes import WARP_SIZE
 from nbgpu.wrapping.arrays import ArrayArgument, as_array
 from nbgpu.wrapping.front_end import FrontEnd, Translation
 from nbgpu.wrapping.redundant_loads import with_barriers
-from nbgpu.wrapping.variant import Description, is_same_file, kernel_from, source_of_function
+from nbgpu.wrapping.variant import VariantDescription, is_same_file, kernel_from, source_of_function
 
 DIVISOR = 16  # Triton compiles anew for integers and addresses that this divides.
 FLOATS = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32, "fp64": np.float64}
@@ -52,7 +53,7 @@ WORDING = {
 _attempts = itertools.count()
 
 
-class Variant(NamedTuple):
+class TritonVariant(NamedTuple):
     kernel: Kernel
     types: Sequence[Any]  # Triton's name for the type of each parameter.
     metadata: Any
@@ -72,7 +73,7 @@ class TritonFunction(FrontEnd):
         super().__init__(function.fn)
         self._jit = function
         self.constants = {parameter.name for parameter in function.params if parameter.is_constexpr}
-        self._variants: dict[object, Variant] = {}
+        self._variants: dict[object, TritonVariant] = {}
 
     def launch_options(self, subscript: Any) -> dict[str, Any]:
         return {"grid_dim": subscript}
@@ -116,7 +117,9 @@ class TritonFunction(FrontEnd):
         can_repeat = metadata.num_ctas == 1 and not size_bytes and len(origins) == len(passed) + len(scratch)
         return Translation(variant.kernel, (*passed, *scratch), launch, origins if can_repeat else None)
 
-    def _compile(self, backend: Backend, stand_ins: list[Any], options: dict[str, Any], has_aliases: bool) -> Variant:
+    def _compile(
+        self, backend: Backend, stand_ins: list[Any], options: dict[str, Any], has_aliases: bool
+    ) -> TritonVariant:
         compiled = self._run_compiler(backend, stand_ins, options)
         # Triton's cache goes by the text, so it may hold the same kernel from another file, or from an earlier session.
         files = re.findall(r'\.file\s+\d+\s+"(.*)"', compiled.asm["ptx"])
@@ -136,12 +139,12 @@ class TritonFunction(FrontEnd):
             for (name, kind), item in zip(leaves, declared)
         ]
         scratch = [Parameter("scratch", Pointer("void*", None))] * (len(declared) - len(leaves))
-        launch = {"block_dim": 32 * metadata.num_warps, "shared_mem_bytes": metadata.shared}
+        launch = {"block_dim": WARP_SIZE * metadata.num_warps, "shared_mem_bytes": metadata.shared}
         flags = {"cooperative": metadata.launch_cooperative_grid, "dependent": metadata.launch_pdl}
         launch |= {name: True for name, is_set in flags.items() if is_set}
         launch |= {"cluster_dim": metadata.num_ctas} if metadata.num_ctas > 1 else {}
-        description = Description(ptx, metadata.name, self.function, [*parameters, *scratch], WORDING)
-        return Variant(kernel_from(description), list(kinds.values()), metadata, len(scratch), launch)
+        description = VariantDescription(ptx, metadata.name, self.function, [*parameters, *scratch], WORDING)
+        return TritonVariant(kernel_from(description), list(kinds.values()), metadata, len(scratch), launch)
 
     def _run_compiler(self, backend: Backend, stand_ins: list[Any], options: dict[str, Any]) -> Any:
         """Triton compiles for the device that its driver names, and keeps the result under that name."""
@@ -150,7 +153,7 @@ class TritonFunction(FrontEnd):
         driver = types.SimpleNamespace(
             get_current_device=lambda: device,
             get_current_stream=lambda _: 0,
-            get_current_target=lambda: GPUTarget("cuda", 10 * major + minor, 32),
+            get_current_target=lambda: GPUTarget("cuda", 10 * major + minor, WARP_SIZE),
         )
         try:
             with mock.patch.object(triton.runtime.jit, "driver", types.SimpleNamespace(active=driver)):

@@ -9,6 +9,7 @@ from nbgpu.backend import Backend
 from nbgpu.errors import ArgumentError
 from nbgpu.runtime.arguments.packing import in_order
 from nbgpu.runtime.kernel import Kernel
+from nbgpu.wording import counted
 
 
 class Translation(NamedTuple):
@@ -52,6 +53,6 @@ class FrontEnd(abc.ABC):
     def bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         """Returns a value for each parameter."""
         if len(args) > len(self.names):
-            raise ArgumentError(f"{self.name} takes {len(self.names)} arguments, but got {len(args)}")
+            raise ArgumentError(f"{self.name} takes {counted(len(self.names), 'argument')}, but got {len(args)}")
         defaults = {name: self.defaults[name] for name in self.names[len(args) :] if name in self.defaults}
         return in_order(self.name, self.names, args, defaults | dict(named))

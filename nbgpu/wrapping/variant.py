@@ -28,7 +28,7 @@ QUOTED_CODE = re.compile(r"line \d+:   .*")
 PYTHON_WORDING = {r"`// (\w+): ok`": r"`# \1: ok`", r" `__syncwarp\(\)` will do[^.]*\.": ""}
 
 
-class Description(NamedTuple):
+class VariantDescription(NamedTuple):
     """What a front end knows of the PTX that it made."""
 
     ptx: str
@@ -40,7 +40,7 @@ class Description(NamedTuple):
     variables: Mapping[str, CppType] = {}
 
 
-def kernel_from(description: Description) -> Kernel:
+def kernel_from(description: VariantDescription) -> Kernel:
     return Module(_Code(description))[description.name]
 
 
@@ -51,7 +51,7 @@ def source_of_function(function: Callable[..., Any]) -> Source:
 
 
 class _Code(Code):
-    def __init__(self, description: Description) -> None:
+    def __init__(self, description: VariantDescription) -> None:
         super().__init__(description.ptx)
         self._build_for = functools.cache(functools.partial(_Build, description))
 
@@ -60,7 +60,7 @@ class _Code(Code):
 
 
 class _Build(Build):
-    def __init__(self, description: Description, arch: str) -> None:
+    def __init__(self, description: VariantDescription, arch: str) -> None:
         super().__init__(assemble(description.ptx, arch))
         self._description = description
         self.source = source_of_function(description.function)

@@ -14,7 +14,7 @@ from nbgpu.runtime.context import context
 from nbgpu.runtime.kernel import Kernel, KernelModule, LaunchFunction
 from nbgpu.runtime.scalars import describe
 from nbgpu.sizes import ceil_div
-from nbgpu.wrapping.fast_path import FastPath
+from nbgpu.wrapping.fast_path import TranslationCache
 from nbgpu.wrapping.front_end import FrontEnd
 
 FORALL_THREADS = 256
@@ -88,7 +88,7 @@ class WrappedKernel(Kernel):
         return self._latest, tuple(passed), options
 
     def bind(self, backend: Backend, check: str, home: Backend | None = None) -> LaunchFunction:
-        front_end, fast_path = self._front_end, FastPath(self._front_end)
+        front_end, fast_path = self._front_end, TranslationCache(self._front_end)
 
         @entry_point
         def launch(*args: Any, **named: Any) -> None:

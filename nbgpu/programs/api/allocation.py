@@ -10,6 +10,7 @@ from nbgpu.errors import DeviceError
 from nbgpu.programs.api.addresses import Allocation, Kind
 from nbgpu.programs.api.state import Runtime
 from nbgpu.programs.api.table import Address, CallFailed, Size, Status, api, put
+from nbgpu.sizes import round_up
 
 Allocated = TypeVar("Allocated")
 PITCH_ALIGNMENT_BYTES = 512
@@ -23,7 +24,7 @@ RELEASED_BY = {
 }
 
 
-class Extent(ctypes.Structure):
+class CudaExtent(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_size_t) for name in ("width", "height", "depth"))
 
 
@@ -51,13 +52,13 @@ def allocate(runtime: Runtime, result: Address, size_bytes: Size) -> None:
 
 @api("cudaMallocPitch")
 def allocate_rows(runtime: Runtime, result: Address, pitch_result: Address, width_bytes: Size, height: Size) -> None:
-    pitch = width_bytes + -width_bytes % PITCH_ALIGNMENT_BYTES
+    pitch = round_up(width_bytes, PITCH_ALIGNMENT_BYTES)
     put(pitch_result, pitch)
     allocate(runtime, result, pitch * height)
 
 
 @api("cudaMalloc3D")
-def allocate_slices(runtime: Runtime, result: Address, extent: Extent) -> None:
+def allocate_slices(runtime: Runtime, result: Address, extent: CudaExtent) -> None:
     allocate_rows(runtime, result, result + PitchedPointer.pitch.offset, extent.width, extent.height * extent.depth)
     pointer = PitchedPointer.from_address(result)
     pointer.width, pointer.height = extent.width, extent.height
@@ -146,7 +147,7 @@ def _allocate_on_both(
     put(result, 0)
     if size_bytes:
         spacious = _unless_exhausted(allocate_bytes, size_bytes + 2 * mmap.PAGESIZE)
-        start = spacious.ctypes.data + -spacious.ctypes.data % mmap.PAGESIZE
+        start = round_up(spacious.ctypes.data, mmap.PAGESIZE)
         memory = runtime.backend.borrow(start, size_bytes, spacious)
         runtime.addresses.add(Allocation(kind, start, size_bytes, memory, runtime.calls()))
         put(result, start)

@@ -1,7 +1,7 @@
 """Copies to and from CUDA arrays, of one or two dimensions. Their offsets and widths count bytes."""
 
 from nbgpu.backend import DEFAULT_STREAM, Step
-from nbgpu.programs.api.arrays import CudaArray, Region
+from nbgpu.programs.api.arrays import ArrayRegion, CudaArray
 from nbgpu.programs.api.copies import DIRECTIONS, copy_step
 from nbgpu.programs.api.state import Runtime
 from nbgpu.programs.api.table import Address, CallFailed, Handle, Int, Size, Status, api
@@ -121,7 +121,9 @@ def _run(runtime: Runtime, step: Step, stream: int) -> None:
         runtime.stream(stream).submit(step)
 
 
-def _rows(runtime: Runtime, handle: int, x: int, y: int, width: int, height: int, direction: int, way: str) -> Region:
+def _rows(
+    runtime: Runtime, handle: int, x: int, y: int, width: int, height: int, direction: int, way: str
+) -> ArrayRegion:
     """`way` is "To" or "From" the array."""
     array, told = runtime.find(handle, CudaArray), DIRECTIONS[direction] if 0 <= direction < len(DIRECTIONS) else ""
     if told.endswith("Host") if way == "To" else told.startswith("Host"):
@@ -129,7 +131,7 @@ def _rows(runtime: Runtime, handle: int, x: int, y: int, width: int, height: int
     return array.region((x, y, 0), width, height)
 
 
-def _run_of(runtime: Runtime, handle: int, x: int, y: int, size_bytes: int, direction: int, way: str) -> Region:
+def _run_of(runtime: Runtime, handle: int, x: int, y: int, size_bytes: int, direction: int, way: str) -> ArrayRegion:
     """Returns the whole rows that a run of bytes lies in."""
     row_bytes = runtime.find(handle, CudaArray).layout.row_bytes
     return _rows(runtime, handle, 0, y, row_bytes, ceil_div(x + size_bytes, row_bytes), direction, way)

@@ -2,17 +2,18 @@
 
 import ctypes
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from nbgpu.backend import Step, Stream, TextureObject
 from nbgpu.dtypes import DType
 from nbgpu.programs.api import allocation
-from nbgpu.programs.api.allocation import Extent
+from nbgpu.programs.api.allocation import CudaExtent
 from nbgpu.programs.api.state import Runtime, in_turn
 from nbgpu.programs.api.table import Address, CallFailed, Handle, Int, Size, Status, api, put
 from nbgpu.ptx.textures import CHANNEL_TYPES, FACES, Box, TexelLayout, most_size
+from nbgpu.sizes import ceil_div
 
 KINDS = ("int", "uint", "float")  # By `cudaChannelFormatKind`.
 LAYERED, SURFACE_LOAD_STORE, CUBE_MAP = 1, 2, 4  # Among the flags. The others only allow more uses.
@@ -24,6 +25,7 @@ class ChannelFormat(ctypes.Structure):
 
 @dataclass(eq=False)
 class CudaArray:
+    noun: ClassVar[str] = "a CUDA array"
     layout: TexelLayout
     address: int  # The program never learns it.
     format: bytes
@@ -31,19 +33,19 @@ class CudaArray:
     flags: int
     textures: list[TextureObject] = field(default_factory=list)
 
-    def region(self, corner: tuple[int, int, int], width_bytes: int, height: int, depth: int = 1) -> "Region":
+    def region(self, corner: tuple[int, int, int], width_bytes: int, height: int, depth: int = 1) -> "ArrayRegion":
         """Checks the part that a copy touches. `corner` has its x in bytes."""
         (x, y, z), layout = corner, self.layout
-        texels = range(x // layout.texel_bytes, -(-(x + width_bytes) // layout.texel_bytes))
+        texels = range(x // layout.texel_bytes, ceil_div(x + width_bytes, layout.texel_bytes))
         box = texels, range(y, y + height), range(z, z + depth)
         if any(axis.stop > size for axis, size in zip(box, layout.extent)):
             wanted, own = (" by ".join(map(str, sizes)) for sizes in ([axis.stop for axis in box], layout.extent))
             cure = "cudaMemcpy3D counts an array's width in texels; the other copies count it in bytes."
             raise CallFailed(Status.InvalidValue, f"reaches {wanted} texels into an array that has {own}", cure)
-        return Region(self, box, self.address + (z * layout.extent[1] + y) * layout.row_bytes + x)
+        return ArrayRegion(self, box, self.address + (z * layout.extent[1] + y) * layout.row_bytes + x)
 
 
-class Region(NamedTuple):
+class ArrayRegion(NamedTuple):
     array: CudaArray
     box: Box
     address: int  # Of its first texel.
@@ -59,11 +61,11 @@ class Region(NamedTuple):
 
 @api("cudaMallocArray")
 def allocate_array(runtime: Runtime, result: Address, format: Address, width: Size, height: Size, flags: Int) -> None:
-    allocate_box(runtime, result, format, Extent(width, height, 0), flags)
+    allocate_box(runtime, result, format, CudaExtent(width, height, 0), flags)
 
 
 @api("cudaMalloc3DArray")
-def allocate_box(runtime: Runtime, result: Address, format: Address, extent: Extent, flags: Int) -> None:
+def allocate_box(runtime: Runtime, result: Address, format: Address, extent: CudaExtent, flags: Int) -> None:
     put(result, 0)
     dtype, channels = texel_of(runtime, format)
     is_layered, sizes = bool(flags & LAYERED), (extent.width, extent.height, extent.depth)

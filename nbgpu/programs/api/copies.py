@@ -8,7 +8,7 @@ import numpy as np
 from nbgpu.backend import DEFAULT_STREAM, Backend, Memory, Step, Stream
 from nbgpu.dtypes import Array
 from nbgpu.programs.api.addresses import Allocation, Kind
-from nbgpu.programs.api.allocation import Extent, PitchedPointer
+from nbgpu.programs.api.allocation import CudaExtent, PitchedPointer
 from nbgpu.programs.api.arrays import CudaArray
 from nbgpu.programs.api.state import Runtime, in_turn
 from nbgpu.programs.api.table import Address, CallCorrupts, CallFailed, Handle, Int, Size, Status, api, put
@@ -29,10 +29,10 @@ class Corner(ctypes.Structure):
 class BoxCopy(ctypes.Structure):
     """`cudaMemcpy3DParms`."""
 
-    _fields_ = (("source", Corner), ("destination", Corner), ("extent", Extent), ("direction", ctypes.c_int))
+    _fields_ = (("source", Corner), ("destination", Corner), ("extent", CudaExtent), ("direction", ctypes.c_int))
 
 
-class Side(NamedTuple):
+class CopySide(NamedTuple):
     """The source or the destination of a copy."""
 
     address: int
@@ -181,13 +181,13 @@ def fill_rows_async(
 
 
 @api("cudaMemset3D")
-def fill_box(runtime: Runtime, pointer: PitchedPointer, value: Int, extent: Extent) -> None:
+def fill_box(runtime: Runtime, pointer: PitchedPointer, value: Int, extent: CudaExtent) -> None:
     for start in _slices(pointer, extent):
         fill_rows(runtime, start, pointer.pitch, value, extent.width, extent.height)
 
 
 @api("cudaMemset3DAsync")
-def fill_box_async(runtime: Runtime, pointer: PitchedPointer, value: Int, extent: Extent, stream: Handle) -> None:
+def fill_box_async(runtime: Runtime, pointer: PitchedPointer, value: Int, extent: CudaExtent, stream: Handle) -> None:
     for start in _slices(pointer, extent):
         fill_rows_async(runtime, start, pointer.pitch, value, extent.width, extent.height, stream)
 
@@ -288,12 +288,19 @@ def find_variable(runtime: Runtime, symbol: int) -> Allocation:
     return variable
 
 
-def _slices(pointer: PitchedPointer, extent: Extent) -> list[int]:
+def _slices(pointer: PitchedPointer, extent: CudaExtent) -> list[int]:
     return [pointer.address + z * pointer.height * pointer.pitch for z in range(extent.depth)]
 
 
 def _transfer(
-    backend: Backend, to: Side, to_offset: int, source: Side, offset: int, size_bytes: int, stream: Stream, waits: bool
+    backend: Backend,
+    to: CopySide,
+    to_offset: int,
+    source: CopySide,
+    offset: int,
+    size_bytes: int,
+    stream: Stream,
+    waits: bool,
 ) -> None:
     if to.is_on_device and source.is_on_device:
         backend.copy(to.memory(to_offset, size_bytes), source.memory(offset, size_bytes), stream)
@@ -306,16 +313,16 @@ def _transfer(
         ctypes.memmove(to.address + to_offset, source.address + offset, size_bytes)
 
 
-def _side(runtime: Runtime, address: int, role: str) -> Side:
+def _side(runtime: Runtime, address: int, role: str) -> CopySide:
     if not address:
         raise CallFailed(Status.InvalidValue, f"has a null pointer for its {role}")
     allocation = runtime.addresses.around(address)
     if not allocation and runtime.addresses.was_freed(address) and (freed := runtime.addresses.freed_around(address)):
         raise CallFailed(Status.InvalidValue, f"has freed memory for its {role}", *runtime.history(freed))
-    return Side(address, allocation)
+    return CopySide(address, allocation)
 
 
-def _check_direction(runtime: Runtime, to: Side, source: Side, direction: int) -> None:
+def _check_direction(runtime: Runtime, to: CopySide, source: CopySide, direction: int) -> None:
     name = DIRECTIONS[direction]
     places = ["Device" if side.is_on_device else "Host" for side in (source, to)]
     cure = f"The destination comes first. For these pointers, the direction is cudaMemcpy{'To'.join(places)}."
@@ -339,7 +346,7 @@ def _span_bytes(pitch: int, width: int, height: int) -> int:
     return pitch * (height - 1) + width
 
 
-def _check_bounds(runtime: Runtime, side: Side, verb: str, role: str, size_bytes: int) -> None:
+def _check_bounds(runtime: Runtime, side: CopySide, verb: str, role: str, size_bytes: int) -> None:
     array = side.allocation or runtime.host_arrays.around(side.address)
     if not array or (offset := side.address - array.start) + size_bytes <= array.size_bytes:
         return

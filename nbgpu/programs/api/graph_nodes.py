@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from nbgpu.backend import LaunchShape, Step
 from nbgpu.programs.api import copies, graphs, launches, pools, streams
-from nbgpu.programs.api.graphs import Node
+from nbgpu.programs.api.graphs import GraphNode
 from nbgpu.programs.api.state import Graph, Runtime, in_turn
 from nbgpu.programs.api.table import Address, Dim3, Handle, Int, Size, c_types_of, enter, put
 
@@ -39,11 +39,11 @@ def node(adder: str, setter: str = "") -> Callable[[MakeStep], MakeStep]:
             put(result, graphs.node_handle(runtime, graph, graph.add(make(runtime, *given), dependencies)))
 
         def change(runtime: Runtime, handle: int, *given: int) -> None:
-            own = runtime.find(handle, Node)
+            own = runtime.find(handle, GraphNode)
             own.graph.steps[own.index] = make(runtime, *given)
 
         def change_in_copy(runtime: Runtime, graph: int, handle: int, *given: int) -> None:
-            runtime.find(graph, Graph).steps[runtime.find(handle, Node).index] = make(runtime, *given)
+            runtime.find(graph, Graph).steps[runtime.find(handle, GraphNode).index] = make(runtime, *given)
 
         word, types = ctypes.c_uint64, c_types_of(make)
         enter(f"cudaGraphAdd{adder}", add, [word] * 4 + types)

@@ -5,6 +5,7 @@ import functools
 import graphlib
 import itertools
 from dataclasses import dataclass
+from typing import ClassVar
 
 from nbgpu.backend import Backend, Event, Queue, Step, Stream
 from nbgpu.programs.api.state import Graph, ProgramStream, Runtime, in_turn
@@ -12,9 +13,10 @@ from nbgpu.programs.api.table import Address, CallFailed, Handle, Size, Status, 
 
 
 @dataclass
-class Node:
+class GraphNode:
     """A place among a graph's steps, which is the same in its copies."""
 
+    noun: ClassVar[str] = "a graph's node"
     graph: Graph
     index: int
 
@@ -99,14 +101,16 @@ def add_dependencies(
 
 def node_handle(runtime: Runtime, graph: Graph, index: int) -> int:
     if index not in graph.handles:
-        graph.handles[index] = runtime.new_handle(Node(graph, index))
+        graph.handles[index] = runtime.new_handle(GraphNode(graph, index))
     return graph.handles[index]
 
 
 def nodes_at(runtime: Runtime, handles: int, count: int) -> list[int]:
     """Reads an array of nodes."""
     return (
-        [runtime.find(item, Node).index for item in (ctypes.c_uint64 * count).from_address(handles)] if handles else []
+        [runtime.find(item, GraphNode).index for item in (ctypes.c_uint64 * count).from_address(handles)]
+        if handles
+        else []
     )
 
 

@@ -12,7 +12,7 @@ from nbgpu.programs.api.names import ProgramNames
 from nbgpu.programs.api.state import Runtime
 from nbgpu.programs.api.table import CallFailed, Status
 from nbgpu.programs.host_lines import Calls
-from nbgpu.programs.loader import Parameter
+from nbgpu.programs.loader import ParameterSpan
 from nbgpu.programs.messages import FirstLaunch
 from nbgpu.ptx.tensor_maps import MAP_BYTES
 from nbgpu.runtime.launch import first_launch
@@ -88,9 +88,10 @@ class ProgramKernel:
         for span in [range(size_bytes)] if may_have_maps else [*pointers, *plan.key_arguments]:
             mask[span.start : span.stop] = b"\xff" * len(span)
         places = [
-            Parameter(offset, item.size_bytes) for offset, item in zip(function.parameter_offsets, function.parameters)
+            ParameterSpan(offset, item.size_bytes)
+            for offset, item in zip(function.parameter_offsets, function.parameters)
         ]
-        runtime.loader.allow_repeats((Parameter * len(places))(*places), bytes(mask), plan.record, call)
+        runtime.loader.allow_repeats((ParameterSpan * len(places))(*places), bytes(mask), plan.record, call)
 
     @functools.cached_property
     def _layout(self) -> tuple[type[ctypes.Array[ctypes.c_uint64]], list[tuple[int, int]]]:

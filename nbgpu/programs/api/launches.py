@@ -2,7 +2,6 @@
 
 import bisect
 import ctypes
-import math
 from typing import NamedTuple
 
 from nbgpu.backend import Image, LaunchShape
@@ -152,7 +151,7 @@ def get_attributes(runtime: Runtime, result: Address, stub: Address) -> None:
         shared_bytes=resources.shared_bytes,
         constant_bytes=sum(item.size_bytes for item in variables if item.space == "const"),
         local_bytes=resources.local_bytes,
-        most_threads=min(kernel.most_threads, math.prod(kernel.entry.function.directives.get("maxntid", [1 << 31]))),
+        most_threads=min(kernel.most_threads, kernel.entry.function.most_threads or kernel.most_threads),
         registers=resources.registers,
         ptx_version=10 * major + minor,
         binary_version=10 * major + minor,

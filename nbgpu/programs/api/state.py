@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, Protocol, TypeVar
 
 from nbgpu.backend import DEFAULT_STREAM, Backend, Event, Memory, Queue, Step, Stream
 from nbgpu.errors import Error, KernelWarning, Quote, Unsupported
@@ -19,10 +19,17 @@ from nbgpu.programs.host_lines import Calls, HostCaller, HostLines
 from nbgpu.programs.loader import Loader
 from nbgpu.ptx.tensor_maps import Tiling
 
-Item = TypeVar("Item")
+
+class Handled(Protocol):
+    """What a program knows only by its handle."""
+
+    noun: ClassVar[str]  # For reports.
+
+
+Item = TypeVar("Item", bound=Handled)
 LAST_DEFAULT_STREAM = 2  # Null, cudaStreamLegacy and cudaStreamPerThread all stand for the back end's default stream.
 ERROR_READERS = {"cudaGetLastError", "cudaPeekAtLastError"}
-EARLY_ACCESS = "an access"  # It stands for a call's name.
+EARLY_ACCESS = "an access"  # In place of a call's name, when host code touches a protected page.
 CHEVRON_LAUNCH = "__cudaLaunchKernel"
 
 
@@ -30,6 +37,7 @@ CHEVRON_LAUNCH = "__cudaLaunchKernel"
 class Graph:
     """A node is an index into its lists, and is the same in its copies."""
 
+    noun: ClassVar[str] = "a graph"
     steps: list[Step] = field(default_factory=list)
     dependencies: list[frozenset[int]] = field(default_factory=list)  # The nodes that each waits for.
     is_open: bool = False  # Whether streams are being captured into it.
@@ -47,6 +55,7 @@ class Graph:
 
 @dataclass(eq=False)
 class ProgramStream:
+    noun: ClassVar[str] = "a stream"
     queue: Queue | None = None  # None for the default stream.
     flags: int = 0
     priority: int = 0
@@ -70,10 +79,6 @@ def in_turn(steps: list[Step]) -> Step:
             step(stream)
 
     return run
-
-
-NOUNS = {"ProgramStream": "a stream", "ProgramEvent": "an event", "Graph": "a graph", "Node": "a graph's node"}
-NOUNS |= {"CudaArray": "a CUDA array"}
 
 
 class LastError(threading.local):
@@ -164,11 +169,11 @@ class Runtime:
     def find(self, handle: int, kind: type[Item]) -> Item:
         item = self.handles.get(handle)
         if not isinstance(item, kind):
-            problem = f"is given {NOUNS[kind.__name__]} that was never created, or has been destroyed"
+            problem = f"is given {kind.noun} that was never created, or has been destroyed"
             raise CallFailed(Status.InvalidResourceHandle, problem)
         return item
 
-    def destroy(self, handle: int, kind: type) -> None:
+    def destroy(self, handle: int, kind: type[Handled]) -> None:
         self.find(handle, kind)
         del self.handles[handle]
 

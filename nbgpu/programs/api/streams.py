@@ -3,6 +3,7 @@
 import ctypes
 import time
 from dataclasses import dataclass
+from typing import ClassVar
 
 from nbgpu.backend import Event, Step, Stream
 from nbgpu.programs.api.state import Graph, ProgramStream, Runtime
@@ -16,6 +17,7 @@ StreamCallback = ctypes.CFUNCTYPE(None, ctypes.c_uint64, ctypes.c_int, ctypes.c_
 
 @dataclass(eq=False)
 class ProgramEvent:
+    noun: ClassVar[str] = "an event"
     event: Event
     can_time: bool
     host_seconds: float | None = None  # When it was last recorded.

@@ -61,12 +61,12 @@ class CallCorrupts(CallFailed):
         super().__init__(Status.InvalidValue, problem, *details)
 
 
-class Function(NamedTuple):
+class ApiFunction(NamedTuple):
     implementation: Callable[..., int | None]
     prototype: Any  # A `ctypes.CFUNCTYPE`.
 
 
-FUNCTIONS: dict[str, Function] = {}
+FUNCTIONS: dict[str, ApiFunction] = {}
 
 
 def api(*names: str) -> Callable[[Implementation], Implementation]:
@@ -82,7 +82,7 @@ def api(*names: str) -> Callable[[Implementation], Implementation]:
 
 def enter(name: str, implementation: Callable[..., int | None], c_types: list[Any]) -> None:
     # Every result is an integer or a pointer, which both come back in one register.
-    function = Function(implementation, ctypes.CFUNCTYPE(ctypes.c_uint64, *c_types))
+    function = ApiFunction(implementation, ctypes.CFUNCTYPE(ctypes.c_uint64, *c_types))
     # `--default-stream per-thread` renames the calls.
     FUNCTIONS.update({name + suffix: function for suffix in ("", "_ptds", "_ptsz")})
 

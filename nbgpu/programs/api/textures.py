@@ -23,7 +23,7 @@ class Resource(ctypes.Structure):
     )
 
 
-class Description(ctypes.Structure):
+class TextureDescription(ctypes.Structure):
     """`cudaTextureDesc`."""
 
     _fields_ = (
@@ -49,7 +49,7 @@ def create(runtime: Runtime, result: Address, resource_at: Address, description_
     put(result, 0)
     if not resource_at or not description_at:
         raise CallFailed(Status.InvalidValue, "has a null pointer for a description")
-    resource, description = Resource.from_address(resource_at), Description.from_address(description_at)
+    resource, description = Resource.from_address(resource_at), TextureDescription.from_address(description_at)
     if view or description.is_srgb or resource.type == MIPMAPS:
         raise runtime.unsupported("a texture with mipmaps, sRGB or a resource view")
     array = runtime.find(resource.start, CudaArray) if resource.type == ARRAY else None
@@ -83,7 +83,7 @@ def get_resource(runtime: Runtime, result: Address, handle: Handle) -> None:
 
 @api("cudaGetTextureObjectTextureDesc")
 def get_description(runtime: Runtime, result: Address, handle: Handle) -> None:
-    ctypes.memmove(result, _find(runtime, handle).description, ctypes.sizeof(Description))
+    ctypes.memmove(result, _find(runtime, handle).description, ctypes.sizeof(TextureDescription))
 
 
 def _find(runtime: Runtime, handle: int) -> ProgramTexture:
@@ -128,7 +128,7 @@ def _memory(runtime: Runtime, start: int, layout: TexelLayout) -> tuple[Memory, 
     return allocation.memory.view(start - allocation.start, max(layout.span_bytes, 0)), layout
 
 
-def _sampler(description: Description, layout: TexelLayout) -> Sampler:
+def _sampler(description: TextureDescription, layout: TexelLayout) -> Sampler:
     is_integer = layout.dtype.kind != "f"
     if max(description.address_modes) >= len(ADDRESS_MODES):
         raise CallFailed(Status.InvalidValue, "is given a bad address mode", "Set the cudaTextureDesc to zero first.")

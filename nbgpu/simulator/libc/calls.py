@@ -20,6 +20,7 @@ from nbgpu.simulator.libc.output import Output
 from nbgpu.simulator.memory.bulk import describe_address
 from nbgpu.simulator.reports import LaneFault, PlainFault
 from nbgpu.simulator.state.access import POISONED, Mode, Storage
+from nbgpu.sizes import round_up
 
 SMALLEST_BLOCK_BYTES = 16
 LONGEST_STRING = 1 << 16
@@ -65,7 +66,7 @@ def print_formatted(caller: Caller, template: int, arguments: int) -> int:
 
     def take(size_bytes: int) -> bytes:
         nonlocal arguments, count
-        start = arguments + -arguments % size_bytes
+        start = round_up(arguments, size_bytes)
         arguments, count = start + size_bytes, count + 1
         return caller.read(start, size_bytes)
 
