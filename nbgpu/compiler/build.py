@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -41,8 +41,9 @@ class Build:
     unit: Unit | None = None
     warnings: tuple[str, ...] = ()
     skipped = ""  # A line that names the host code that was left out, if any was.
-    declarations: tuple[Declaration, ...] = ()
     may_hide_templates = False  # A macro may have declared one, whose name we could not read.
+    _may_have_templates = False
+    _kernel_lines: Sequence[tuple[str, set[int]]] = ()  # Each file's text, and the lines where it declares kernels.
 
     def __init__(self, output: Output) -> None:
         self.binary = Binary.of(output)
@@ -71,8 +72,14 @@ class Build:
         return _by_name(self.entries.values())
 
     @functools.cached_property
+    def declarations(self) -> tuple[Declaration, ...]:
+        """It reads the whole source, which most compilations can do without."""
+        return tuple(item for text, lines in self._kernel_lines for item in declarations(text, lines))
+
+    @functools.cached_property
     def templates(self) -> dict[str, list[Declaration]]:
-        return _by_name(item for item in self.declarations if item.is_template and item.name)
+        found = self.declarations if self._may_have_templates else ()
+        return _by_name(item for item in found if item.is_template and item.name)
 
     def parameter_types(self, function: Function) -> list[Parameter] | None:
         """Returns the parameters without their names, if that is quicker than `parameters`."""
@@ -160,19 +167,17 @@ class CppBuild(DescribedBuild):
         marks = [mark for mark in diagnostics.marks(log, MARK_KERNEL) if unit.name_of(mark.file)]
         for mark in marks:
             lines.setdefault(unit.name_of(mark.file) or "", set()).add(mark.line)
-        self.declarations = tuple(
-            item for name in lines for item in declarations(self._compiled.texts[name], lines[name])
-        )
+        self._kernel_lines = [(self._compiled.texts[name], lines[name]) for name in lines]
+        texts = [*self._compiled.texts.values(), unit.options.defines, *unit.options.flags]
+        self._may_have_templates = any("template" in text or "auto" in text for text in texts)
         super().__init__(self._assembled(output, arch))
         if "-G" not in unit.options.flags and unchecked.is_worth_trying(self.binary.program):
             output = nvrtc.run(self._compiled, self._request, [*self._flags, unchecked.FLAG])
             if unchecked.can_stand_in(plain := Binary.of(self._assembled(output, arch)), self.binary):
                 self.binary = Binary(self.binary.program, plain.cubin, plain.resources, plain)
-        known = len(self.entries) + sum(item.is_template for item in self.declarations)
-        has_macros = not all(item.name for item in self.declarations)
-        self.may_hide_templates = (
-            has_macros and len(marks) + sum("<" in demangle(name) for name in self.entries) > known
-        )
+        if self._may_have_templates and not all(item.name for item in self.declarations):
+            known = len(self.entries) + sum(item.is_template for item in self.declarations)
+            self.may_hide_templates = len(marks) + sum("<" in demangle(name) for name in self.entries) > known
 
     def source_of(self, file: str) -> Source | None:
         return self.unit.source_of(file)

@@ -17,6 +17,8 @@ DEFINES_FILE = "/nbgpu/defines.h"
 # The front end's verdict on the code itself. Any other failure may be the machine's, and pass.
 CODE_IS_WRONG = re.compile(r"^\d+ errors? detected in the compilation", re.MULTILINE)
 USES_PRIMITIVES = re.compile(r"gpu\b(?!/\w+\.(h|cu)\b)")  # Not in our names for files.
+# What `--minimal` leaves out: textures, surfaces and the runtime API. Macros may hide a use, or the name of a header.
+BEYOND_MINIMAL = re.compile(r"cuda[A-Z]|CUDART|\bCU(DA_|[a-z])|\b(tex|surf)([123A-Z]|ture|ace)|<<<|##|-include|NBGPU_")
 PCH_TROUBLE = re.compile(r"(?i)(catastrophic|internal) error: (?!cannot open source file|#error)|invalid PCH")
 
 
@@ -45,6 +47,7 @@ def attempt(unit: Unit, request: Instantiation, target_flags: list[str], precomp
     # Our headers go before the user's macros, which would otherwise rewrite their `T` and `N`.
     first = [*sorted(unit.wanted & standard.public_headers()), *request.headers]
     flags = [*target_flags, *_flags(code, unit), *(f"--pre-include={name}" for name in [*first, DEFINES_FILE])]
+    flags += ["--minimal"] * _can_be_minimal(code, unit, request)
     appendix = f'\n#line 1 "{APPENDIX_FILE}"\n{request.appendix}\n' if request.appendix else ""
     headers = {DEFINES_FILE: unit.options.defines + "\n"} | {
         name: libraries.adapt(text) for name, text in unit.texts.items()
@@ -86,6 +89,13 @@ def _flags(code: str, unit: Unit) -> list[str]:
     if toolkit().version >= (12, 9):
         flags.append("--no-cache")  # A hit in the driver's cache would lose the log.
     return [*flags, *(f"-I{folder}" for folder in standard.include_dirs()), *unit.options.flags]
+
+
+def _can_be_minimal(code: str, unit: Unit, request: Request) -> bool:
+    """Says whether NVRTC can leave out the rarer built-ins, which take a tenth of a plain kernel's time."""
+    text = f"{code} {request.expression} {request.appendix}"
+    has_headers = request.headers or unit.wanted - standard.EMPTY_HEADERS or USES_PRIMITIVES.search(text)
+    return toolkit().version >= (12, 4) and not (has_headers or BEYOND_MINIMAL.search(text))
 
 
 def _compile(text: str, headers: dict[str, str], flags: list[str], expression: str, head_key: str) -> Output:
