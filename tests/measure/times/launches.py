@@ -26,11 +26,12 @@ class Launch(NamedTuple):
         return f"{self.kernel}{list(self.parameters)}"
 
     def bound(self):
-        """Returns a `functools.partial` of the kernel. A fourth item from `make` is the template's argument."""
+        """Returns a `functools.partial` of the kernel. `make` may add a template's argument, and shared bytes."""
         args, grid, block, *more = self.make(*self.parameters)
         kernel = module(self.family)[self.kernel]
         shared = {"shared_mem_bytes": more[1]} if len(more) > 1 else {}
-        return functools.partial(kernel[more[0]] if more else kernel, *args, grid_dim=grid, block_dim=block, **shared)
+        kernel = kernel[more[0]] if kernel.is_template else kernel
+        return functools.partial(kernel, *args, grid_dim=grid, block_dim=block, **shared)
 
 
 LAUNCHES: list[Launch] = []
@@ -68,7 +69,21 @@ def zeros(count, dtype=np.float32):
 
 
 def cover(n, block):
-    return tuple(n // side for side in block)
+    return tuple(blocks(n, side) for side in block)
+
+
+def blocks(n, block):
+    return -(-n // block)
+
+
+def graph(nodes, degree):
+    """Returns where each node's edges start, and their targets. A few nodes have many times the mean."""
+    starts = np.append(0, np.random.default_rng(2).geometric(1 / degree, nodes).cumsum()).astype(np.int32)
+    return starts, integers(starts[-1], nodes)
+
+
+def small_bytes(count, limit):
+    return (floats(count) * limit).astype(np.uint8)
 
 
 def product(n, depth, make=halves):
@@ -232,6 +247,90 @@ hopper("wgmma_scores", lambda grid, steps, groups: (
            (*(nbgpu.TensorMap(halves(4096 * n).reshape(-1, 64), (64, 64), swizzle=128) for n in (grid * groups, steps)),
             zeros(grid * groups * 128), steps), grid, 128 * groups, groups),
        (64, 64, 1), (132, 64, 3), (1024, 32, 1), (1024, 32, 2))
+
+application = functools.partial(launches, "applications")
+application("bias_gelu", lambda rows, width, block: (
+                (halves(rows * width), halves(width), halves(rows * width), rows * width // 2, width // 2),
+                blocks(rows * width // 2, block), block),
+            (512, 3072, 256), (8192, 3072, 128), (4096, 11008, 512))
+application("rms_norm", lambda rows, width, block: (
+                (floats(rows * width), floats(width), zeros(rows * width), width // 4), rows, block),
+            (32, 4096, 1024), (4096, 4096, 256), (20000, 768, 64))
+application("embed", lambda tokens, words, width, block: (
+                (zeros(words * width), integers(tokens, words), zeros(tokens * width), width), tokens, block),
+            (1024, 50257, 768, 256), (16384, 32000, 1024, 128), (100000, 1000, 64, 64))
+application("adam", lambda n, grid, block: ((*(floats(n) for _ in range(4)), n, 10), grid, block),
+            (1000000, 3907, 256), (12000000, 1024, 256), (4000000, 132, 128))
+application("rotary", lambda length, heads, depth: (
+                (floats(length * heads * depth), heads, depth), (length, heads), depth // 2),
+            (512, 12, 64), (4096, 32, 128), (2048, 8, 256))
+application("cross_entropy", lambda rows, classes, block: (
+                (floats(rows * classes), integers(rows, classes), zeros(rows), classes), rows, block),
+            (64, 50257, 256), (512, 50257, 1024), (16384, 1000, 128))
+application("attention", lambda heads, length, depth, block: (
+                (*(floats(heads * length * depth) for _ in range(4)), length), (length // block, heads), block, depth),
+            (12, 512, 32, 64), (64, 1024, 32, 128), (96, 256, 64, 128))
+application("conv_layer", lambda channels, filters, side, *block: (
+                (floats(channels * side**2), floats(filters * channels * 9), zeros(filters * side**2), channels, side),
+                (*cover(side, block), filters), block),
+            (3, 64, 224, 16, 16), (64, 64, 56, 8, 8), (128, 256, 28, 32, 4))
+application("max_pool", lambda planes, side, window: (
+                (floats(planes * side**2), zeros(planes * (side // window)**2), planes, side, window),
+                blocks(planes * (side // window)**2, 256), 256),
+            (64, 112, 2), (2048, 112, 2), (1024, 112, 7))
+application("sobel", lambda width, height, *block: (
+                (small_bytes(width * height, 256), zeros(width * height, np.uint8), width, height),
+                (blocks(width, block[0]), blocks(height, block[1])), block),
+            (1920, 1080, 16, 16), (3840, 2160, 32, 32), (3840, 2160, 8, 8))
+application("rotate_image", lambda side, angle, *block: ((*square(side), angle), cover(side, block), block),
+            (1000, 0.5, 16, 16), (4000, 0.1, 32, 8), (4000, 1.5, 128, 1))
+application("life", lambda side, *block: (
+                (small_bytes(side**2, 2), zeros(side**2, np.uint8), side), cover(side, block), block),
+            (1000, 16, 16), (4096, 32, 8), (3000, 4, 32))
+application("lattice_boltzmann", lambda side, *block: (
+                (floats(9 * side**2), zeros(9 * side**2), side, side), cover(side, block), block),
+            (400, 16, 16), (1500, 128, 1), (1500, 8, 8))
+application("csr_by_warp", lambda rows, degree, block: (
+                (*(edges := graph(rows, degree)), floats(len(edges[1])), floats(rows), zeros(rows), rows),
+                blocks(32 * rows, block), block),
+            (10000, 200, 128), (500000, 8, 256), (100000, 60, 512))
+application("push_ranks", lambda nodes, degree, block: (
+                (*graph(nodes, degree), floats(nodes), zeros(nodes), nodes), blocks(nodes, block), block),
+            (20000, 30, 128), (1000000, 4, 256), (300000, 16, 512))
+application("monte_carlo_pi", lambda grid, block, samples: ((zeros(1, np.uint64), samples), grid, block),
+            (64, 64, 10000), (1024, 256, 1000), (4096, 256, 10))
+application("trace_spheres", lambda side, count, *block: (
+                (floats(4 * count), zeros(side**2), side, count), cover(side, block), block),
+            (1024, 20, 16, 16), (2000, 100, 32, 8), (500, 1000, 8, 8))
+application("fft", lambda signals, n: ((floats(2 * signals * n),), signals, n // 2),
+            (64, 2048), (4096, 1024), (32768, 128))
+application("shorten_paths", lambda n, *block: ((integers(n * n, 1000), n, n // 3), cover(n, block), block),
+            (1000, 16, 16), (4000, 32, 8), (3000, 1, 128))
+application("edit_distance", lambda pairs, n: (
+                (small_bytes(pairs * n, 4), small_bytes(pairs * n, 3), zeros(pairs, np.int32)), pairs, n),
+            (1, 1000), (1000, 256), (10000, 64))
+application("dot_double", lambda n, grid, block: (
+                (floats(n, np.float64), floats(n, np.float64), zeros(1, np.float64), n), grid, block),
+            (100000, 32, 256), (10000000, 1024, 256), (4000000, 3907, 1024))
+application("matmul_bytes", lambda n, depth, tile: (
+                (integers(n * depth // 4, M), integers(n * depth // 4, M), zeros(n * n, np.int32), n, depth // 4),
+                (n // tile, n // tile), (tile, tile), tile),
+            (512, 4096, 16), (2048, 2048, 32), (1024, 1024, 8))
+application("matvec_nibbles", lambda rows, width, warps: (
+                (zeros(rows * width // 8, np.uint32), halves(rows * width // 128), halves(width), zeros(rows), width),
+                rows // warps, (32, warps)),
+            (4096, 4096, 4), (11008, 4096, 8), (1024, 14336, 1))
+application("hash_insert", lambda n, slots: (
+                (integers(n, 1 << 30), zeros(slots, np.int32), n, slots - 1), blocks(n, 256), 256),
+            (100000, M), (2000000, 4 * M), (2000000, 32 * M))
+application("fir_filter", lambda n, count, block: (
+                (floats(n), zeros(n), n, count), blocks(n, block), block, None, 4 * (block + count)),
+            (480000, 127, 256), (10000000, 15, 512), (4000000, 63, 64))
+application("wmma_batched", lambda batch, n: (tuple(halves(batch * n * n) for _ in range(3)), batch, 2 * n, n),
+            (10000, 32), (2048, 64), (100, 128))
+application("lennard_jones", lambda n, each, reach, block: (
+                (floats(4 * n), integers(n * each, reach), zeros(4 * n), n, each), blocks(n, block), block),
+            (12288, 128, 12000, 128), (200000, 32, 200, 256), (500000, 16, 400000, 128))
 # fmt: on
 
 
