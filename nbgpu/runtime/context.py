@@ -38,7 +38,7 @@ class DeviceContext:
     """
 
     @entry_point
-    def __init__(self, spec: str | None = None) -> None:
+    def __init__(self, spec: str | Info | None = None) -> None:
         self.backend: Backend
         self.backend, self._why_simulated = open_backend(spec)
         self._check = "auto"

@@ -25,7 +25,7 @@ class DeviceName(NamedTuple):
     target: str
 
 
-def open_backend(spec: str | None) -> tuple[Backend, str]:
+def open_backend(spec: str | Info | None) -> tuple[Backend, str]:
     """Returns the device's one back end and, if the simulator was taken for want of a GPU, the reason."""
     with LOCK:
         chosen, reason = _choose(spec)
@@ -67,8 +67,10 @@ def simulator_like(info: Info) -> Backend:
     return _simulator(info, tuple(vars(info).values()))
 
 
-def _choose(spec: str | None) -> tuple[Info | int, str]:
+def _choose(spec: str | Info | None) -> tuple[Info | int, str]:
     """Returns a model to simulate, or a GPU's ordinal; and the reason, if there is no GPU to take by default."""
+    if isinstance(spec, Info):
+        return spec, ""
     if spec is None:
         spec = os.environ.get("NBGPU_DEVICE", "").strip() or None
     match = SPEC.fullmatch("cuda" if spec is None else str(spec).strip().strip("\"'"))

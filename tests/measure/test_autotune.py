@@ -297,7 +297,7 @@ def test_a_budget_finds_the_best_of_a_space_too_large_to_estimate():
         misses = np.log2([settings.a / 8, settings.b / best_b, settings.c / 64])
         return (1 + 0.05 * misses @ misses) * (1.3 if settings.d == "x" else 1)
 
-    assert list(chooser.estimate(lambda batch: [time(grid[index], 4) for index in batch]))[-1] == 320
+    assert list(chooser.estimate(lambda batch: [time(item.settings, 4) for item in batch]))[-1] == 320
     for index in chooser:
         tried.append(time(grid[index], 16))
         chooser.learn(index, tried[-1])

@@ -4,7 +4,8 @@
 candidate, runs it once with checks under a `deadline`, has `comparing.py` judge its outputs, and then times it. Three
 tile sizes and two block sizes make six trials and three compilations, and a `Tuning` that ranks those that passed.
 
-With a budget, `choosing.py` picks the candidates to try. `remembering.py` keeps a finished search on disk.
+With a budget, `estimating.py` predicts the candidates' times, and `choosing.py` picks the ones to try.
+`remembering.py` keeps estimates and finished searches on disk.
 """
 
 from nbgpu.measure.autotune.search import autotune

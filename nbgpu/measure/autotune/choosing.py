@@ -16,7 +16,7 @@ import numpy as np
 from nbgpu.dtypes import Array
 from nbgpu.measure.candidates import Candidate
 
-ESTIMATES_PER_TRIAL, MOST_ESTIMATES, BATCH = 16, 1024, 16
+ESTIMATES_PER_TRIAL, MOST_ESTIMATES, BATCH = 16, 1024, 32
 LENGTH_SCALE = 1.5  # In settings that each run from 0 to 1.
 NOISE = 0.05  # What the settings cannot explain, as a part of the variance.
 DARING = 1.5  # How many standard deviations quicker than expected a candidate may plausibly be.
@@ -59,24 +59,22 @@ class Chooser:
         self.estimate_count = (
             0 if self.takes_all else min(ESTIMATES_PER_TRIAL * budget, MOST_ESTIMATES, len(candidates))
         )
-        self._budget, self._count = budget, len(candidates)
+        self._candidates, self._budget, self._count = candidates, budget, len(candidates)
         self._points = np.zeros((0, 0)) if self.takes_all else _points(candidates)
         self._estimates: dict[int, float] = {}  # These two are logarithms.
         self._errors: dict[int, float] = {}
         self._failed: list[int] = []
 
-    def estimate(self, estimator: Callable[[Sequence[int]], Iterable[float | None]]) -> Iterator[int]:
-        """Estimates some candidates, a batch at a time, and yields how many are done."""
-        for done in range(0, self.estimate_count, BATCH):
-            batch = list(range(done, min(done + BATCH, self.estimate_count)))
-            if self.estimate_count < self._count:
-                batch = self._worth_estimating(len(batch))
-            for number, (index, milliseconds) in enumerate(zip(batch, estimator(batch)), 1):
-                if milliseconds:
+    def estimate(self, estimator: Callable[[Sequence[Candidate]], Iterable[float]]) -> Iterator[int]:
+        """Estimates some candidates, a batch at a time, and yields how many are done. Infinity is a failure."""
+        while left := self.estimate_count - len(self._estimates) - len(self._failed):
+            batch = range(left) if left == self._count else self._worth_estimating(min(left, BATCH))
+            for index, milliseconds in zip(batch, estimator([self._candidates[index] for index in batch])):
+                if milliseconds < math.inf:
                     self._estimates[index] = math.log(milliseconds)
                 else:
                     self._failed.append(index)
-                yield done + number
+                yield len(self._estimates) + len(self._failed)
 
     def learn(self, index: int, milliseconds: float | None) -> None:
         if milliseconds and not self.takes_all:

@@ -34,9 +34,8 @@ def estimate_key(job: Job, candidate: Candidate, args: Sequence[Any], info: Info
     return cache.key_of("estimate", _launches(job, [candidate], args, info))
 
 
-def store_estimate(key: str, milliseconds: float | None) -> None:
-    if milliseconds:
-        cache.store_parts(key, [repr(milliseconds).encode()])
+def store_estimate(key: str, milliseconds: float) -> None:
+    cache.store_parts(key, [repr(milliseconds).encode()])
 
 
 def recall_estimate(key: str) -> float | None:

@@ -4,8 +4,6 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
-import functools
-import itertools
 import numbers
 import os
 import pickle
@@ -14,12 +12,12 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from nbgpu.errors import ArgumentError, entry_point
-from nbgpu.measure import counts, variants
-from nbgpu.measure.arguments import Snapshot
+from nbgpu.measure import counts
 from nbgpu.measure.autotune import remembering
 from nbgpu.measure.autotune.choosing import Chooser
 from nbgpu.measure.autotune.comparing import Expected, Tolerance, expected_from
-from nbgpu.measure.autotune.trials import Job, Outcome, try_candidate, try_pickled
+from nbgpu.measure.autotune.estimating import Estimator
+from nbgpu.measure.autotune.trials import Arguments, Job, Outcome, try_candidate, try_pickled
 from nbgpu.measure.candidates import SHAPE_KEYWORDS, Candidate, Settings, declaration_of, list_candidates
 from nbgpu.measure.stopwatch import check_runs
 from nbgpu.measure.tuning import CURE, Trial, Tuning
@@ -85,19 +83,20 @@ def autotune(
     names = _parameter_names(kernel)
     if len(args) > len(names):
         raise ArgumentError(f"{kernel.name} takes {len(names)} arguments, but got {len(args)}")
-    search = _Search(candidates, in_order(kernel.name, names, args, named), executor)
+    arguments = Arguments(in_order(kernel.name, names, args, named))
+    search = _Search(candidates, arguments, executor)
 
     backend = context().backend
     expected: Expected | None = {} if reference is False else None
     if reference is not None and reference is not False:
-        expected = expected_from(reference, search.arguments(candidates[0]), names)
+        expected = expected_from(reference, arguments.of(candidates[0]), names)
     variables = kernel.code.values()
     if executor:
         options.pop("stream", None)  # It means nothing in another process.
     tolerance, simulated = Tolerance(rtol, atol), None if backend.can_time else backend.spec
     job = Job(kernel, names, variables, options, expected, tolerance, cold, runs, timeout, rank_by, simulated)
 
-    key = remembering.key_of(job, candidates, search.arguments(candidates[0]), backend.info, budget)
+    key = remembering.key_of(job, candidates, arguments.of(candidates[0]), backend.info, budget)
     remember = remember and executor is None  # An executor's devices may be any.
     if remember and (recalled := remembering.recall(key, candidates)):
         tuning = Tuning(kernel, recalled[0], rank_by, recalled[1], False, variables, is_remembered=True)
@@ -128,12 +127,8 @@ def _judge(outcomes: list[Outcome], reference: Any) -> tuple[tuple[Trial, ...], 
 
 
 class _Search:
-    def __init__(self, candidates: list[Candidate], args: Sequence[Any], executor: Any) -> None:
-        self._candidates, self._args, self._executor = candidates, args, executor
-        self._snapshot: bytes | None = None
-
-    def arguments(self, candidate: Candidate) -> list[Any]:
-        return [value(candidate.settings) if callable(value) else value for value in self._args]
+    def __init__(self, candidates: list[Candidate], arguments: Arguments, executor: Any) -> None:
+        self._candidates, self._arguments, self._executor = candidates, arguments, executor
 
     def run(self, job: Job, budget: int | None, progress: bool | Progress) -> tuple[list[Outcome], bool]:
         """Returns an outcome for each candidate, and whether an interrupt ended the search."""
@@ -144,8 +139,9 @@ class _Search:
         try:
             with _reporting(progress, total) as report:
                 report(0, total)
-                for done in chooser.estimate(functools.partial(self._estimate, job)):
-                    report(done, total)
+                with Estimator(job, self._arguments, context().info, chooser.estimate_count) as estimator:
+                    for done in chooser.estimate(estimator.estimates):
+                        report(done, total)
                 results = self._through_executor(job, list(chooser)) if self._executor else self._here(job, chooser)
                 with contextlib.closing(results):
                     for done, (index, outcome) in enumerate(results, chooser.estimate_count + 1):
@@ -158,30 +154,12 @@ class _Search:
 
     def still_passes(self, job: Job, candidate: Candidate) -> bool:
         """The data or the reference may have changed since it won."""
-        kernel, args = self._variant(job, candidate), self.arguments(candidate)
+        kernel, args = job.kernel_for(candidate), self._arguments.of(candidate)
         return try_candidate(context(), job._replace(runs=1), kernel, args, candidate).trial.status == "ok"
-
-    def _variant(self, job: Job, candidate: Candidate) -> Kernel:
-        return variants.variant(job.kernel, job.variables, candidate.defines, candidate.given)
-
-    def _estimate(self, job: Job, indices: Sequence[int]) -> Iterator[float | None]:
-        """None stands for a candidate that does not compile, launch or run on the simulator."""
-        backend, candidates = context().backend, [self._candidates[index] for index in indices]
-        with _compilers() as compilers:
-            kernels = [self._variant(job, candidate) for candidate in candidates]
-            keys = [remembering.estimate_key(job, item, self.arguments(item), backend.info) for item in candidates]
-            known = list(map(remembering.recall_estimate, keys))
-            for kernel in itertools.compress(kernels, (milliseconds is None for milliseconds in known)):
-                compilers.submit(counts.prepare_estimate, kernel, backend)
-            for candidate, kernel, key, milliseconds in zip(candidates, kernels, keys, known):
-                if milliseconds is None:
-                    milliseconds = counts.rough_estimate(kernel, self.arguments(candidate), candidate.shape)
-                    remembering.store_estimate(key, milliseconds)
-                yield milliseconds
 
     def _here(self, job: Job, chooser: Chooser) -> Outcomes:
         device = context()
-        kernels = {item.code_key: self._variant(job, item) for item in self._candidates}
+        kernels = {item.code_key: job.kernel_for(item) for item in self._candidates}
         uses = collections.Counter(item.code_key for item in self._candidates)
         with _compilers() as compilers:
             # A trial meets any error again, and reports it.
@@ -190,7 +168,7 @@ class _Search:
             for index in chooser:
                 candidate = self._candidates[index]
                 kernel = kernels[key := candidate.code_key]
-                outcome = try_candidate(device, job, kernel, self.arguments(candidate), candidate)
+                outcome = try_candidate(device, job, kernel, self._arguments.of(candidate), candidate)
                 job = job if outcome.outputs is None else job._replace(expected=outcome.outputs)
                 uses[key] -= 1
                 if not uses[key]:
@@ -218,10 +196,8 @@ class _Search:
     def _submit(self, job: bytes, index: int) -> "concurrent.futures.Future[Outcome]":
         """Everything goes as bytes, made once, which no executor can take apart."""
         candidate = self._candidates[index]
-        if self._snapshot is None or any(map(callable, self._args)):
-            self._snapshot = pickle.dumps(Snapshot(self.arguments(candidate)))
         try:
-            return self._executor.submit(try_pickled, job, self._snapshot, pickle.dumps(candidate))
+            return self._executor.submit(try_pickled, job, self._arguments.pickled(candidate), pickle.dumps(candidate))
         except concurrent.futures.BrokenExecutor as error:
             future: concurrent.futures.Future[Outcome] = concurrent.futures.Future()
             future.set_exception(error)

@@ -41,6 +41,25 @@ class Job(NamedTuple):
     rank_by: str
     simulated: str | None  # The device of the session that asks, if that has no GPU.
 
+    def kernel_for(self, candidate: Candidate) -> Kernel:
+        return variants.variant(self.kernel, self.variables, candidate.defines, candidate.given)
+
+
+class Arguments:
+    """The arguments of a search, of which any may be a function of the candidate."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._values, self._pickled = values, b""
+
+    def of(self, candidate: Candidate) -> list[Any]:
+        return [value(candidate.settings) if callable(value) else value for value in self._values]
+
+    def pickled(self, candidate: Candidate) -> bytes:
+        """Returns a `Snapshot` for another process. If all candidates have the same arguments, it is made once."""
+        if not self._pickled or any(map(callable, self._values)):
+            self._pickled = pickle.dumps(Snapshot(self.of(candidate)))
+        return self._pickled
+
 
 class Outcome(NamedTuple):
     trial: Trial
@@ -56,7 +75,7 @@ def try_pickled(job: bytes, args: bytes, candidate: bytes) -> Outcome:
     device = context()
     if own_job.simulated and not device.backend.can_time:
         device = DeviceContext(own_job.simulated)
-    kernel = variants.variant(own_job.kernel, own_job.variables, own_candidate.defines, own_candidate.given)
+    kernel = own_job.kernel_for(own_candidate)
     with ONE_AT_A_TIME:
         own_args = snapshot.copies(device.backend)
     return try_candidate(device, own_job, kernel, own_args, own_candidate)

@@ -1,65 +1,130 @@
-"""Searches a space of 264 matmuls with `budget=20`, and compares the winner with the best of them all.
+"""Searches spaces of matmuls with `budget=20`, and compares each winner with the best of its space.
 
-On a GPU it runs both searches. Without one it makes the same estimates and choices, and looks each chosen candidate's
-time up in those recorded on an H100.
+On a GPU it runs the search, and then times every candidate. `--record` keeps those times. Without a GPU it makes the
+same estimates and choices, and looks each chosen candidate's time up in the record.
 """
 
 import json
 import sys
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import nbgpu
-from nbgpu.measure import counts, variants
+from nbgpu.measure import variants
 from nbgpu.measure.autotune.choosing import Chooser
+from nbgpu.measure.autotune.estimating import Estimator
+from nbgpu.measure.autotune.trials import Arguments, Job
 from nbgpu.measure.candidates import list_candidates
-from tests.measure.times.launches import HERE, matrices, module
+from tests.measure.times.launches import HERE, floats, module, zeros
 
-SIZE, BUDGET = 2048, 20
-SIDES = [32, 64, 128]
-DEFINES = {"ROWS": SIDES, "COLUMNS": SIDES, "DEPTH": [8, 16, 32], "TALL": [2, 4, 8], "WIDE": [1, 2, 4, 8]}
+BUDGET, WITHIN = 20, 1.05
 
 
-def threads(candidate):
-    return candidate.ROWS // candidate.TALL * (candidate.COLUMNS // candidate.WIDE)
+class Space(NamedTuple):
+    name: str  # Of its source and its record.
+    arguments: Callable
+    defines: dict
+    where: Callable
+    block_dim: Callable
+    grid_dim: Callable
+
+    @property
+    def kernel(self):
+        return module(self.name).matmul
+
+    @property
+    def shape(self):
+        return {"block_dim": self.block_dim, "grid_dim": self.grid_dim}
+
+    def candidates(self):
+        return list_candidates(self.kernel, self.defines, None, self.shape, self.where)
 
 
-def search(size=SIZE):
-    """Returns the arguments and the keywords of `autotune`."""
-    return (module("space").matmul, *matrices(size)), {
-        "defines": DEFINES,
-        "where": lambda candidate: 64 <= threads(candidate) <= 1024,
-        "block_dim": threads,
-        "grid_dim": lambda candidate: (size // candidate.COLUMNS, size // candidate.ROWS),
-    }
+def register_tiles(n=2048):
+    def threads(c):
+        return c.ROWS // c.TALL * (c.COLUMNS // c.WIDE)
+
+    sides = [32, 64, 128]
+    return Space(
+        "register_tiles",
+        lambda: (floats(n * n), floats(n * n), zeros(n * n), n),
+        {"ROWS": sides, "COLUMNS": sides, "DEPTH": [8, 16, 32], "TALL": [2, 4, 8], "WIDE": [1, 2, 4, 8]},
+        lambda c: 64 <= threads(c) <= 1024,
+        threads,
+        lambda c: (n // c.COLUMNS, n // c.ROWS),
+    )
 
 
-def tune(**options):
-    (args, keywords), start = search(), time.perf_counter()
-    result = nbgpu.autotune(*args, **keywords, **options, remember=False, progress=False)
-    best, seconds = result.ranking[0], time.perf_counter() - start
-    print(f"{len(result.ranking)} tried in {seconds:.0f} s: {best.candidate.label}, {best.score:.4f} ms")
-    return best.score
+def warp_tiles(m=3072, n=2304, depth=1536):
+    def threads(c):
+        return c.BM // c.TM * (c.BN // c.TN)
+
+    def fits(c):
+        has_whole_warps = c.BM % (32 // c.LANES_N * c.TM) == c.BN % (c.LANES_N * c.TN) == 0
+        return has_whole_warps and 128 <= threads(c) <= 512 and 4 * c.BUFFERS * c.BK * (c.BM + c.BN) <= 48 << 10
+
+    sides, each = [64, 128, 256], [4, 8]
+    return Space(
+        "warp_tiles",
+        lambda: (floats(m * depth), floats(depth * n), zeros(m * n), n, depth),
+        {"BM": sides, "BN": sides, "BK": [8, 16], "TM": each, "TN": each, "LANES_N": [4, 8, 16], "BUFFERS": [1, 2]},
+        fits,
+        threads,
+        lambda c: (n // c.BN, m // c.BM),
+    )
 
 
-def replay():
-    (kernel, *args), keywords = search()
-    times = json.loads((HERE / "space.json").read_text())["microseconds"]
-    shape = {name: keywords[name] for name in ("block_dim", "grid_dim")}
-    candidates = list_candidates(kernel, DEFINES, None, shape, keywords["where"])
+SPACES = {make.__name__: make() for make in (register_tiles, warp_tiles)}
 
-    def estimate(index):
-        variant = variants.variant(kernel, {}, candidates[index].defines, ())
-        return counts.rough_estimate(variant, args, candidates[index].shape)
 
-    chooser, tried = Chooser(candidates, BUDGET), []
-    list(chooser.estimate(lambda batch: map(estimate, batch)))
+def search(space):
+    """Returns the label of the winner."""
+    start, options = time.perf_counter(), {"budget": BUDGET, "remember": False, "progress": False}
+    result = nbgpu.autotune(
+        space.kernel, *space.arguments(), defines=space.defines, where=space.where, **space.shape, **options
+    )
+    print(f"{space.name}: {len(result.ranking)} of {len(result.trials)} tried in {time.perf_counter() - start:.0f} s")
+    return result.ranking[0].candidate.label
+
+
+def time_all(space):
+    """Yields each candidate's label and microseconds."""
+    args = [value if isinstance(value, int) else nbgpu.context().to_device(value) for value in space.arguments()]
+    for candidate in space.candidates():
+        kernel = variants.variant(space.kernel, {}, candidate.defines, ())
+        result = nbgpu.bench(kernel, *args, **candidate.shape, count=False, runs=5, check="never")
+        yield candidate.label, round(1000 * result.median_ms, 1)
+
+
+def replay(space, times):
+    """Returns the label of the winner."""
+    candidates, tried = space.candidates(), []
+    job = Job._make([None] * len(Job._fields))._replace(kernel=space.kernel, variables={})
+    chooser = Chooser(candidates, BUDGET)
+    with Estimator(job, Arguments(space.arguments()), nbgpu.context().info, chooser.estimate_count) as estimator:
+        list(chooser.estimate(estimator.estimates))
     for index in chooser:
-        tried.append(times[candidates[index].label])
-        chooser.learn(index, tried[-1] / 1000)
-    return min(tried) / min(times.values())
+        tried.append(candidates[index].label)
+        chooser.learn(index, times[tried[-1]] / 1000)
+    return min(tried, key=times.get)
+
+
+def judge(space):
+    path = HERE / f"{space.name}.json"
+    if nbgpu.context().api == "cuda":
+        winner, times = search(space), dict(time_all(space))
+        if "--record" in sys.argv:
+            path.write_text(json.dumps({"gpu": nbgpu.context().info.name, "microseconds": times}, indent=1) + "\n")
+    else:
+        record = json.loads(path.read_text())
+        nbgpu.set_device(f"sim:{record['gpu']}")
+        winner = replay(space, times := record["microseconds"])
+    ratio = times[winner] / min(times.values())
+    print(f"{space.name}: the winner of budget={BUDGET}, {winner}, takes {ratio:.3f} times as long as the best.")
+    return ratio <= WITHIN
 
 
 if __name__ == "__main__":
-    ratio = tune(budget=BUDGET) / tune() if nbgpu.context().api == "cuda" else replay()
-    print(f"The winner of budget={BUDGET} takes {ratio:.3f} times as long as the best.")
-    sys.exit(ratio > 1.05)
+    chosen = [space for name, space in SPACES.items() if name in sys.argv] or SPACES.values()
+    sys.exit(not all([judge(space) for space in chosen]))  # noqa: C419

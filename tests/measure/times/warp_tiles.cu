@@ -24,8 +24,8 @@
 constexpr int THREADS = BM / TM * (BN / TN), WM = 32 / LANES_N * TM, WN = LANES_N * TN;
 constexpr int A_LOADS = (BM * BK / 4 + THREADS - 1) / THREADS, B_LOADS = (BN * BK / 4 + THREADS - 1) / THREADS;
 
-__global__ void __launch_bounds__(THREADS) sgemm(const float* __restrict__ a, const float* __restrict__ b,
-                                                 float* __restrict__ c, int n, int depth) {
+__global__ void __launch_bounds__(THREADS) matmul(const float* __restrict__ a, const float* __restrict__ b,
+                                                  float* __restrict__ c, int n, int depth) {
   __shared__ __align__(16) float as[BUFFERS][BK][BM], bs[BUFFERS][BK][BN];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int row = warp / (BN / WN) * WM + lane / LANES_N * TM, column = warp % (BN / WN) * WN + lane % LANES_N * 4;
