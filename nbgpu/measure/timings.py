@@ -10,7 +10,7 @@ from nbgpu.measure.estimating.result import UNCALIBRATED, Estimate
 from nbgpu.wording import aligned, duration, estimated, figure
 
 NO_GPU = "no GPU, so each ran once on the simulator, untimed. Only a kernel's launch can be estimated."
-SAMPLED = "; of a large grid only a sample ran"
+SAMPLED = "; of a large launch only a sample ran"
 INCLUDES_HOST = "includes the host's time: the call waits for the GPU, or uses a stream of its own"
 
 

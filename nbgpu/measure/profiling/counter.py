@@ -9,15 +9,29 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.faults import Place, Site
-from nbgpu.measure.profiling import costs
+from nbgpu.measure.profiling import costs, loop_sampling
 from nbgpu.measure.profiling.arithmetic import Work, tensor_work, work_of
-from nbgpu.measure.profiling.requests import Request, RequestPlugin, Requests, Style, banking_of, style_of
+from nbgpu.measure.profiling.loop_sampling import LoopSampler, Skip
+from nbgpu.measure.profiling.requests import Request, RequestPlugin, Requests, Style, banking_of, join_request, style_of
 from nbgpu.measure.profiling.sampling import subsample
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.ptx.syntax import Instruction
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.engine.machine import Machine, items_of
-from nbgpu.simulator.native import U32, U64, Embedded, Field, Indirect, Record, Variable, count, loop, select, when
+from nbgpu.simulator.native import (
+    U32,
+    U64,
+    Embedded,
+    Field,
+    Indirect,
+    Record,
+    Variable,
+    count,
+    loop,
+    maximum,
+    select,
+    when,
+)
 from nbgpu.simulator.native.c_library import memmove
 from nbgpu.simulator.native.containers import Map, MapEntry, Vector, entry_for, push
 from nbgpu.simulator.state.access import AccessType, Mode, Space, Storage
@@ -28,16 +42,22 @@ from nbgpu.sizes import SECTOR_BYTES, WARP_SIZE
 Tally = collections.Counter[str]
 # What simulating these takes, where one thread's plain instruction is 1.
 EFFORTS, EFFORT_OF_A_UNIT = dict.fromkeys(("mma", "wmma", "wgmma", "ldmatrix"), 32), 8
+LEAST_EFFORT = 4  # Of a warp's instruction, however few lanes run it.
 MOST_PATTERNS = 1 << 15  # That wait to be costed.
 KEPT_PATTERNS = 128  # For each instruction.
+
+
+class TooLong(Exception):
+    """Ends a run that has had all the effort that it may take."""
 
 
 class Visits(Record):
     """Of one pc."""
 
-    warps = Field(U64)  # These three count only at the start of a basic block.
+    warps = Field(U64)  # These four count only at the start of a basic block.
     threads = Field(U64)
-    threads_run = Field(U64)  # Without their weights.
+    warps_run = Field(U64)  # These two are without their weights.
+    threads_run = Field(U64)
     extra_paths = Field(U64)  # At a branch.
 
 
@@ -86,15 +106,16 @@ class Traffic:
 class Counter(RequestPlugin):
     state_bytes = Counts.stride
 
-    def __init__(self, target: ProfileTarget, weights: Array | None) -> None:
-        """`weights` has one for each block that runs."""
+    def __init__(self, target: ProfileTarget, weights: Array | None, loops: LoopSampler, most_effort: float) -> None:
+        """`weights` has one for each block that runs. `loops` must be the launch's second plugin."""
+        self.loops, self._most_effort = loops, most_effort
         self._target, self._weights = target, None if weights is None else np.ascontiguousarray(weights, np.int64)
         self._traffic: dict[tuple[int, str, int], Traffic] = {}
         self._sectors: collections.Counter[tuple[int, bool, int]] = collections.Counter()  # By storage, and its size.
         self.lines: dict[int | None, Tally] = collections.defaultdict(Tally)
         self.units = Tally()  # The FLOPs of each kind.
         self.products: dict[int, tuple[str, float]] = {}  # What `on_matrix_product` heard, by line of the PTX.
-        self.effort = 0  # What the simulator has had to do.
+        self.effort = self.whole_effort = 0.0  # What the simulator has had to do; and would have, had no loop skipped.
 
     @property
     def traffic(self) -> list[Traffic]:
@@ -108,13 +129,15 @@ class Counter(RequestPlugin):
     def before_instruction(self, step: Step, address: U64 | None) -> None:
         thread, instruction = step.thread, step.instruction
         state = Counts(self.state_of(thread.launch))
-        if id(instruction) in step.kernel.derived(block_starts):
+        if instruction in step.kernel.derived(block_starts):
             with when(thread.is_leader):
-                visits, weight = state.visits[step.pc], state.weight_of(thread.block.number)
+                visits = state.visits[step.pc]
+                weight = loop_sampling.enter_basic_block(step, state.weight_of(thread.block.number))
                 lanes = U64(thread.warp.active.population())
                 visits.warps += weight
                 visits.threads += weight * lanes
-                visits.threads_run += lanes
+                visits.warps_run += 1
+                visits.threads_run += maximum(lanes, U64(LEAST_EFFORT))
         if instruction.decoded.name in ("bra", "brx") and is_real(instruction):
             state.branch = state.visits[step.pc]
 
@@ -124,12 +147,12 @@ class Counter(RequestPlugin):
             with loop() as paths:
                 left.value &= ~warp.positions.matching(warp.positions[left.value.trailing_zeros()])
                 paths.leave_if(left.value == 0)
-                state.branch.extra_paths += state.weight_of(warp.block.number)
+                state.branch.extra_paths += loop_sampling.warp_loops(warp.threads[0]).weight
             state.branch = 0
 
     def on_traffic(self, thread: Thread) -> None:
         Counts(self.state_of(thread.launch)).tile_units += U64(thread.launch.access.has(Mode.ASYNC))
-        super().on_traffic(thread)
+        join_request(thread).weight = loop_sampling.warp_loops(thread).weight
 
     def on_request(self, launch: Launch, request: Request) -> None:
         """Most requests repeat an earlier one's pattern. A hash of 128 bits tells them apart."""
@@ -145,11 +168,12 @@ class Counter(RequestPlugin):
             second.value = (second.value ^ offset) * 0xD6E8FEB86659FD93 + first.value
         entry = entry_for(launch.arena, state.pattern_numbers, first.value | 1, second.value)
         with when(entry.value == 0):
-            request.weight = 0
-            memmove(push(launch.arena, state.patterns, Request.stride), request, Request.stride)
+            pattern = Request(push(launch.arena, state.patterns, Request.stride))
+            memmove(pattern, request, Request.stride)
+            pattern.weight = 0
             entry.value = state.patterns.length
         with when(launch.arena.is_exhausted == 0):
-            Request(state.patterns.data).after(entry.value - 1).weight += state.weight_of(request.block)
+            Request(state.patterns.data).after(entry.value - 1).weight += request.weight
 
     def start(self, machine: Machine) -> None:
         self._state = Counts.struct.from_address(machine.state_of(self))
@@ -158,12 +182,16 @@ class Counter(RequestPlugin):
         self._state.weights = 0 if self._weights is None else self._weights.ctypes.data
 
     def inspect(self, machine: Machine) -> None:
+        starts, efforts = machine.kernel.derived(_block_efforts)
+        self.effort = float(self._visits["threads_run"][starts] @ efforts) + EFFORT_OF_A_UNIT * self._state.tile_units
+        if self.effort > self._most_effort:
+            raise TooLong
         if self._state.patterns.length > MOST_PATTERNS:
             self._cost_patterns(machine)
 
     def on_matrix_product(self, machine: Machine, pc: int, threads: Array, kind: str, flops: int) -> None:
-        blocks = machine.workspace.blocks["number"][threads // machine.launch.threads_per_block]
-        weight = len(blocks) if self._weights is None else int(self._weights[blocks].sum())
+        slots, indices = np.divmod(threads, machine.launch.threads_per_block)
+        weight = int(self.loops.weights_of(slots * machine.launch.warps_per_block + indices // costs.WARP_SIZE).sum())
         _, _, instruction, site = machine.kernel.locate(pc)
         self._add_work(site, tensor_work(kind, flops * weight))
         self.products[instruction.line] = kind, flops
@@ -172,7 +200,9 @@ class Counter(RequestPlugin):
         super().finish(machine)
         self._cost_patterns(machine)
         kernel, line_of = machine.kernel, self._target.names.line
-        self.effort += EFFORT_OF_A_UNIT * self._state.tile_units
+        starts, efforts = kernel.derived(_block_efforts)
+        weighted, run = (self._visits[name][starts] @ efforts for name in ("warps", "warps_run"))
+        self.whole_effort = self.effort * weighted / run / (1 if self._weights is None else self._weights.mean())
         for pc in np.flatnonzero(self._visits["threads_run"]).tolist():
             self._count_block(kernel, pc)
         for pc in np.flatnonzero(self._visits["extra_paths"]).tolist():
@@ -181,9 +211,9 @@ class Counter(RequestPlugin):
             self.lines[line_of(traffic.site)].update(traffic.counts)
 
     def _count_block(self, kernel: LinkedKernel, pc: int) -> None:
-        (warps, threads, threads_run, _), (routine, first, start, _) = self._visits[pc].item(), kernel.locate(pc)
+        (warps, threads, *_), (routine, first, start, _) = self._visits[pc].item(), kernel.locate(pc)
         offsets = kernel.offsets[routine]
-        for index in range(first, first + kernel.derived(block_starts)[id(start)]):
+        for index in range(first, first + len(kernel.derived(block_starts)[start])):
             _, _, instruction, site = kernel.locate(pc + offsets[index] - offsets[first])
             if not is_real(instruction):
                 continue
@@ -194,7 +224,6 @@ class Counter(RequestPlugin):
                 counts["barriers"] += warps
             if work := work_of(instruction.opcode):
                 self._add_work(site, Work(work.unit, work.flops * threads))
-            self.effort += EFFORTS.get(instruction.family, 1) * threads_run
 
     def _add_work(self, site: Site, work: Work) -> None:
         flops = round(work.flops)
@@ -254,10 +283,21 @@ class Counter(RequestPlugin):
                 counts["atomic_collisions"] += total(costs.active(offsets) - costs.distinct(offsets))
 
 
-def block_starts(kernel: LinkedKernel) -> dict[int, int]:
-    """Returns the length of each basic block, by the identity of its first instruction."""
-    blocks = (block for routine in kernel.routines.values() for block in routine.blocks if block.instructions)
-    return {id(block.instructions[0]): len(block.instructions) for block in blocks}
+def block_starts(kernel: LinkedKernel) -> dict[Instruction, list[Instruction]]:
+    """Returns each basic block's instructions, by the first. A `Skip` comes before its block."""
+    blocks = (block.instructions for routine in kernel.routines.values() for block in routine.blocks)
+    return {own[0]: own for block in blocks if (own := [item for item in block if not isinstance(item, Skip)])}
+
+
+def _block_efforts(kernel: LinkedKernel) -> tuple[Array, Array]:
+    """Returns the first pc of each basic block, and what simulating the block takes for one thread."""
+    blocks, locations = kernel.derived(block_starts), map(kernel.locate, range(kernel.pc_count))
+    efforts = {
+        pc: sum(EFFORTS.get(item.family, 1) for item in blocks[location.instruction] if is_real(item))
+        for pc, location in enumerate(locations)
+        if location.instruction in blocks
+    }
+    return np.array(list(efforts)), np.array(list(efforts.values()), float)
 
 
 def is_real(instruction: Instruction) -> bool:

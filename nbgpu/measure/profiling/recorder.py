@@ -188,7 +188,7 @@ def record(target: ProfileTarget, block: Any) -> MemoryMap:
 def _record(target: ProfileTarget, index: Dim, clusters: Array | None, number: int) -> MemoryMap:
     recorder, note = Recorder(target, number), CUT_SHORT
     with contextlib.suppress(_Full):
-        target.replay(recorder, clusters)
+        target.replay([recorder], clusters)
         note = ""
     arrays = recorder.arrays
     lines = sorted({line for array in arrays.values() for line in np.unique(array.touches["line"]).tolist() if line})

@@ -159,6 +159,7 @@ class Profile:
     note: str  # Says so if the grid was sampled.
     estimate: Estimate | None = None  # A report from release 0.1.0 has none.
     measured_ms: float | None = None  # With a GPU.
+    has_sampled_loops: bool = False
 
     @property
     def estimate_ms(self) -> float | None:
@@ -172,7 +173,7 @@ class Profile:
 
     @property
     def is_sampled(self) -> bool:
-        return self.sampled_blocks < self.total_blocks
+        return self.sampled_blocks < self.total_blocks or self.has_sampled_loops
 
     @property
     def title(self) -> str:

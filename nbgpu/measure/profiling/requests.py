@@ -61,7 +61,7 @@ class Request(Record):
     visit = Field(U64)
     block = Field(U64)
     number = Field(U64)  # Among all the launch's requests.
-    weight = Field(U64)
+    weight = Field(U64)  # For the `Counter`: how many requests it stands for.
     offsets = Inline(S64, WARP_SIZE)
 
 
@@ -143,7 +143,7 @@ def join_request(thread: Thread) -> Request:
 
 
 class RequestPlugin(Plugin):
-    """Watches a launch that prints nothing. It must be the only plugin."""
+    """Watches a launch that prints nothing. It must be the first plugin."""
 
     exports: Sequence[Function[Any]] = (_close_all,)
     services = (Silence,)

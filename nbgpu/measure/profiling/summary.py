@@ -72,6 +72,7 @@ def _count(target: ProfileTarget, surveyed: Survey) -> Profile:
         total_blocks=math.prod(shape.grid_dim),
         sampled_blocks=sampled_blocks,
         note=note,
+        has_sampled_loops=bool(counter.loops.skipped_heights),
     )
 
 

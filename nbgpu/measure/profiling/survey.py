@@ -1,14 +1,19 @@
 """Decides how much of a launch to run, and runs it. Only the launch itself decides, never the clock."""
 
+import contextlib
+import functools
 import math
 import re
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from nbgpu.backend import resident_blocks
-from nbgpu.errors import Deadlock, Unsupported
+from nbgpu.errors import Deadlock, KernelFault, Unsupported
 from nbgpu.measure.profiling import sampling
+from nbgpu.measure.profiling.counter import TooLong
+from nbgpu.measure.profiling.loop_sampling import LEVELS, LoopSampler
 from nbgpu.measure.profiling.sampling import Sample
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.measure.profiling.tracer import Tracer
@@ -16,12 +21,17 @@ from nbgpu.sizes import WARP_SIZE, warps_for
 
 MOST_THREADS = 1 << 20
 MOST_EFFORT = 1 << 27  # Plain instructions of threads: a second or two.
+# Parts of that effort: after which a first run is taken for a long one, and the least for a sample of loops.
+PROBING, LEAST_FOR_LOOPS = 1 / 64, 1 / 4
 GROWTH = 64  # From one sample's size to the next.
+LEAST_CAP = 4  # On the passes of a loop.
+EFFORT_OF_A_THREAD = 1 << 10  # A run with capped loops may take this much more, for each thread.
 MOST_TRACED_BLOCKS, MOST_TRACED_WARPS = 64, 512
 TAKES_TICKET = re.compile(r"atom\.(?!.*shared)")
 SAMPLED = "Sampled: {ran:,} of the {total:,} blocks ran, and the counts are scaled to the whole grid."
 LEADING = " Its blocks wait for each other, so those were the first ones."
 TALKING = " Its blocks learn from atomics what others have done, which a sample may get wrong."
+SAMPLED_LOOPS = " Sampled: long loops ran only some of their passes, and are counted as running to their bounds."
 
 
 class Survey(NamedTuple):
@@ -30,26 +40,33 @@ class Survey(NamedTuple):
     note: str = ""
 
 
+class Run(Protocol):
+    """Runs some blocks, with some `caps` for a `LoopSampler`. Raises `TooLong` beyond `most_effort`."""
+
+    def __call__(self, caps: Sequence[int] | None = None, most_effort: float = math.inf) -> Survey: ...
+
+
 def survey(target: ProfileTarget, max_blocks: int | None, effort: float = 1) -> Survey:
     """`effort` scales the size of the sample, unless `max_blocks` sets that."""
     size, total = target.cluster_size, math.prod(target.clusters)
     resident = resident_blocks(target.shape, target.entry.resources, target.info) // size
+    run_all = functools.partial(_run, target, None, "")
+    whole: Callable[[], Survey] = run_all
     if max_blocks is None:
+        whole = functools.partial(_within_effort, run_all, total * size * target.threads_per_block, effort)
         # Blocks that draw their work from a queue would do all of it, however few of them ran.
         is_whole = total <= resident and _uses_atomics(target, in_loop=True)
     else:
         is_whole = max_blocks >= total * size
     if is_whole or target.shape.cooperative:
-        return _run(target, None)
-    try:
+        return whole()
+    with contextlib.suppress(Deadlock):
         return _grow(target, max_blocks, effort, is_leading=False)
-    except Deadlock:
-        pass
     try:
         return _grow(target, max_blocks, effort, is_leading=True)
     except Deadlock as error:
         if total <= resident or total * size * target.threads_per_block <= MOST_THREADS:
-            return _run(target, None)
+            return whole()
         raise Unsupported(
             f"{target.entry.name} cannot be sampled: its blocks wait for others, which the sample leaves out\n"
             f"  Profile a smaller grid, or run all of this one with max_blocks={total * size}.",
@@ -61,28 +78,55 @@ def _grow(target: ProfileTarget, max_blocks: int | None, effort: float, *, is_le
     """Each sample tells what a block costs, and so how many there is time for."""
     size, grid, total = target.cluster_size, target.clusters, math.prod(target.clusters)
 
-    def run(wanted: int) -> Survey:
+    def run_of(wanted: int) -> Run:
         if wanted >= total:
-            return _run(target, None)
+            return functools.partial(_run, target, None, "")
         if is_leading:
-            return _run(target, sampling.leading_sample(total, max(wanted, min(total, 4))), LEADING)
+            return functools.partial(_run, target, sampling.leading_sample(total, max(wanted, min(total, 4))), LEADING)
         if max_blocks is None and wanted < sampling.fewest_spread(grid):
-            return _run(target, sampling.thin_sample(grid, wanted), has_neighbours=False)
-        return _run(target, sampling.spread_sample(grid, wanted))
+            return functools.partial(_run, target, sampling.thin_sample(grid, wanted), "", has_neighbours=False)
+        return functools.partial(_run, target, sampling.spread_sample(grid, wanted), "")
 
     if max_blocks is not None:
-        return run(max_blocks // size)
-    latest, asked = run(1), 1
-    while (ran := latest.sampled_blocks // size) < total:
+        return run_of(max_blocks // size)()
+    latest, asked = _within_effort(run_of(1), size * target.threads_per_block, effort), 1
+    while (ran := latest.sampled_blocks // size) < total and not latest.tracer.loops.skipped_heights:
         by_work = MOST_EFFORT * ran / max(latest.tracer.effort, 1)
         affordable = int(effort * min(by_work, MOST_THREADS / (size * WARP_SIZE * warps_for(target.threads_per_block))))
         if affordable < min(2 * max(ran, asked), total):
             break
-        latest = run(asked := min(affordable, GROWTH * ran))
+        latest = run_of(asked := min(affordable, GROWTH * ran))()
     return latest
 
 
-def _run(target: ProfileTarget, sample: Sample | None, remark: str = "", *, has_neighbours: bool = True) -> Survey:
+def _within_effort(run: Run, threads: int, effort: float) -> Survey:
+    """Samples the blocks' loops if they are too long. Inner loops get the most passes: the caches see those."""
+    budget = MOST_EFFORT * max(effort, LEAST_FOR_LOOPS)
+    with contextlib.suppress(TooLong):
+        return run(most_effort=PROBING * MOST_EFFORT)
+    caps, limit = [LEAST_CAP] * LEVELS, budget + EFFORT_OF_A_THREAD * threads
+    # Skipping changes what the kernel computes, and so may lead it astray. It then runs whole.
+    with contextlib.suppress(TooLong, KernelFault):
+        latest = run(caps, limit)
+        while (heights := latest.tracer.loops.skipped_heights) and latest.tracer.whole_effort > budget:
+            if (growth := min(budget / 2 / latest.tracer.effort, GROWTH)) < 2:
+                return latest
+            caps[heights[0]] = int(caps[heights[0]] * growth)
+            latest = run(caps, limit)
+        if not heights:
+            return latest
+    return run()
+
+
+def _run(
+    target: ProfileTarget,
+    sample: Sample | None,
+    remark: str,
+    caps: Sequence[int] | None = None,
+    most_effort: float = math.inf,
+    *,
+    has_neighbours: bool = True,
+) -> Survey:
     size, grid, total = target.cluster_size, target.clusters, math.prod(target.clusters)
     sample = sample or Sample(np.arange(total), np.ones(total, int))
     ran, neighbours = len(sample.numbers), np.zeros(0, int)
@@ -91,18 +135,19 @@ def _run(target: ProfileTarget, sample: Sample | None, remark: str = "", *, has_
     most_traced = min(MOST_TRACED_BLOCKS, MOST_TRACED_WARPS // warps_for(target.threads_per_block))
     traced = sampling.subsample(sample.weights, max(most_traced // size, 1))
     traced[np.isin(sample.numbers, neighbours) & np.isnan(traced)] = 0
-    weights = None if ran == total else np.repeat(sample.weights, size)
-    tracer = Tracer(target, weights, target.blocks_of(sample.numbers), np.repeat(traced, size))
-    target.replay(tracer, None if ran == total else sample.numbers)
-    if ran == total:
-        return Survey(tracer, total * size)
-    remark = remark or TALKING * _uses_atomics(target, in_loop=False)
-    return Survey(tracer, ran * size, SAMPLED.format(ran=ran * size, total=total * size) + remark)
+    weights, loops = None if ran == total else np.repeat(sample.weights, size), LoopSampler(caps)
+    tracer = Tracer(target, weights, loops, most_effort, target.blocks_of(sample.numbers), np.repeat(traced, size))
+    target.replay([tracer, loops], None if ran == total else sample.numbers)
+    note = SAMPLED_LOOPS * bool(loops.skipped_heights)
+    if ran < total:
+        remark = remark or TALKING * _uses_atomics(target, in_loop=False)
+        note = SAMPLED.format(ran=ran * size, total=total * size) + remark + note
+    return Survey(tracer, ran * size, note.strip())
 
 
 def _uses_atomics(target: ProfileTarget, *, in_loop: bool) -> bool:
     """Says whether the kernel looks at the result of a global atomic."""
-    for routine in target.image.executable(target.entry.symbol, (Tracer,)).kernel.routines.values():
+    for routine in target.image.executable(target.entry.symbol, (Tracer, LoopSampler)).kernel.routines.values():
         used = {name for block in routine.blocks for item in block.instructions for name in item.reads}
         is_anywhere = not in_loop or not routine.function.is_kernel
         blocks = routine.blocks if is_anywhere else [inner for block in routine.blocks for inner in block.loop or ()]

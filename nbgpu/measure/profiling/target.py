@@ -93,7 +93,7 @@ class ProfileTarget:
         places = tuple(corner * size + own for corner, size, own in zip(corners, self.cluster_dim, within))
         return np.ravel_multi_index(places, self.shape.grid_dim, order="F").ravel()
 
-    def replay(self, plugin: Plugin, clusters: Array | None = None) -> None:
+    def replay(self, plugins: Sequence[Plugin], clusters: Array | None = None) -> None:
         """Runs some clusters, or all. In a launch with no clusters, each block is one.
 
         What the other blocks would have written is missing, so races and uninitialized values go unreported.
@@ -101,7 +101,7 @@ class ProfileTarget:
         private = functools.partial(PrivateHeap, contents=self.contents)
         chosen = None if clusters is None else np.ascontiguousarray(clusters, np.int64)
         arguments = bytes(self._packing.bytes)
-        self.image.run(self.entry.symbol, self.shape, arguments, lambda: self.names, [plugin], private, chosen)
+        self.image.run(self.entry.symbol, self.shape, arguments, lambda: self.names, plugins, private, chosen)
 
     def _upload_later(self, destination: Memory, source: Array) -> None:
         """A sample reads little of a large array."""

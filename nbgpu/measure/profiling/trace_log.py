@@ -116,12 +116,12 @@ def _traced_warp(launch: Launch, block_number: U64, warp: Warp, time: U64) -> U3
 
 
 @function
-def log_visit(warp: Warp, pc: U32) -> None:
+def log_visit(warp: Warp, pc: U32, ends_trace: Bool) -> None:
     launch = warp.block.launch
     log = _log_of(launch)
     time = log.counts.requests.count
     number = _traced_warp(launch, warp.block.number, warp, time)
-    with when(log.warps[number].used > log.room):
+    with when((log.warps[number].used > log.room) | ends_trace):
         log.warps[number].end_time = time + 1
         ret()
     log.warps[number].used += ENTRY_TOUCHES

@@ -10,6 +10,7 @@ from nbgpu.dtypes import Array
 from nbgpu.measure.estimating.trace import LOCAL, READS, REQUEST, SIGNAL, UPDATES, WRITES, SharedCost, Trace
 from nbgpu.measure.profiling import costs, trace_log
 from nbgpu.measure.profiling.counter import Counter, Patterns, block_starts, is_real
+from nbgpu.measure.profiling.loop_sampling import LoopSampler, has_lost_locality
 from nbgpu.measure.profiling.requests import Request, Style, style_of
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.measure.profiling.trace_log import ConstantReads, Log, LoggedRequest, Signal, Touch, TracedWarp, Visit
@@ -30,18 +31,26 @@ class Tracer(Counter):
     state_bytes = Log.stride
     exports = (*Counter.exports, trace_log.log_visit)
 
-    def __init__(self, target: ProfileTarget, weights: Array | None, places: Array, traced_weights: Array) -> None:
+    def __init__(
+        self,
+        target: ProfileTarget,
+        weights: Array | None,
+        loops: LoopSampler,
+        most_effort: float,
+        places: Array,
+        traced_weights: Array,
+    ) -> None:
         """The last two have an item for each block that runs. A block is traced unless its `traced_weights` is NaN."""
-        super().__init__(target, weights)
+        super().__init__(target, weights, loops, most_effort)
         is_traced = ~np.isnan(traced_weights)
         self._traced = (np.cumsum(is_traced) * is_traced).astype(np.uint32)
         self._places, self._traced_weights = places[is_traced], traced_weights[is_traced]
 
     def before_instruction(self, step: Step, address: U64 | None) -> None:
         super().before_instruction(step, address)
-        if id(step.instruction) in step.kernel.derived(block_starts):
+        if step.instruction in step.kernel.derived(block_starts):
             with when(step.thread.is_leader):
-                trace_log.log_visit(step.thread.warp, step.pc)
+                trace_log.log_visit(step.thread.warp, step.pc, has_lost_locality(step))
 
     def on_request(self, launch: Launch, request: Request) -> None:
         super().on_request(launch, request)
@@ -69,10 +78,9 @@ class Tracer(Counter):
         super().finish(machine)
         kernel, warps_per_block = machine.kernel, machine.launch.warps_per_block
         reader = _Reader(kernel, self._log, len(self._warps))
-        blocks = [block.instructions for routine in kernel.routines.values() for block in routine.blocks]
-        numbers = {id(instructions[0]): number for number, instructions in enumerate(blocks) if instructions}
-        blocks = [list(filter(is_real, instructions)) for instructions in blocks]
-        path = reader.look_up(reader.visits["pc"], lambda instruction: numbers[id(instruction)])
+        numbers = {first: number for number, first in enumerate(kernel.derived(block_starts))}
+        blocks = [list(filter(is_real, instructions)) for instructions in kernel.derived(block_starts).values()]
+        path = reader.look_up(reader.visits["pc"], numbers.__getitem__)
         lengths = np.bincount(reader.visits["warp"] // warps_per_block, np.array(list(map(len, blocks)))[path])
         locations = list(map(kernel.locate, range(kernel.pc_count)))
         requests, touches, array_bytes = reader.requests()
