@@ -33,6 +33,7 @@ class Trial:
     count: float | None = None
     registers: int | None = None
     estimate: Estimate | None = None
+    was_checked: bool = True  # False if the launch is too large for the simulator, and only a sample of it ran.
 
     @property
     def estimate_ms(self) -> float | None:
@@ -117,7 +118,8 @@ class Tuning:
         best = self._leader
         is_comparable = best and best.score and (best.device is None) == (trial.device is None)
         relative = f"{trial.score / best.score:.2f}x" if best and is_comparable else ""
-        return measure | {"relative": relative, "registers": f"{trial.registers} registers"}
+        unchecked = {"results": "" if trial.was_checked else "unchecked"} if self._has_unchecked else {}
+        return measure | {"relative": relative, "registers": f"{trial.registers} registers"} | unchecked
 
     @property
     def _best_in_words(self) -> str:
@@ -127,6 +129,10 @@ class Tuning:
         more = f"; and {len(labels) - MOST_TIES_NAMED} more" * (len(labels) > MOST_TIES_NAMED)
         named = "; ".join(labels[:MOST_TIES_NAMED])
         return f"Cannot tell the best {len(labels)} apart: {named}{more}. `best` is the first."
+
+    @functools.cached_property
+    def _has_unchecked(self) -> bool:
+        return not all(trial.was_checked for trial in self.trials)
 
     @property
     def _is_disputed(self) -> bool:

@@ -1,5 +1,8 @@
 import functools
+import math
+import os
 import pickle
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -7,9 +10,11 @@ import pytest
 
 import nbgpu
 from nbgpu import autotune, bench
+from nbgpu.measure.autotune import estimating
 from nbgpu.measure.autotune.choosing import Chooser
 from nbgpu.measure.autotune.comparing import Tolerance, difference
-from nbgpu.measure.candidates import Candidate, Settings
+from nbgpu.measure.autotune.trials import Arguments, Job
+from nbgpu.measure.candidates import Candidate, Settings, list_candidates
 from nbgpu.measure.tuning import Tuning
 from nbgpu.views.registry import all_displays
 
@@ -277,6 +282,32 @@ def test_estimates_rank_them_and_ties_are_admitted(simulator, compiled):
     assert [trial.settings["STYLE"] for trial in result.ties] == [0, 5]
     assert "Cannot tell the best 2 apart" in result.summary and "(estimate)" in repr(result)
     assert [trial.median_ms for trial in result.trials] == [None] * 3
+
+
+def test_a_launch_too_large_to_simulate_is_ranked_and_said_to_be_unchecked(simulator, module):
+    x = np.zeros(2**30, np.float32)
+    space = {"block_dim": [32, 256], "grid_dim": lambda c: x.size // c.block_dim}
+    result = autotune(module.scale, x, np.zeros(x.size, np.float32), x.size, **space, remember=False, progress=False)
+    assert (result.settings["block_dim"], [trial.was_checked for trial in result.trials]) == (256, [False] * 2)
+    assert "2 candidates went unchecked" in result.summary and "Compared" not in result.summary
+
+
+@pytest.mark.parametrize("children_work", [True, False])
+def test_other_processes_give_the_same_estimates(simulator, module, monkeypatch, children_work):
+    monkeypatch.setattr(estimating.remembering, "recall_estimate", lambda key: None)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    x = simulator.to_device(np.ones(2**14, np.float32))
+    job = Job._make([None] * len(Job._fields))._replace(kernel=module.scale, variables=module.scale.code.values())
+    shape = {"block_dim": [8, 256, 2048], "grid_dim": lambda c: x.size // c.block_dim}
+    candidates, args = list_candidates(module.scale, None, None, shape, None), [x, np.zeros(x.size, np.float32), x.size]
+    expected = [estimating.rough_estimate(job, args, candidate) for candidate in candidates]
+    if children_work:
+        monkeypatch.setattr(estimating, "rough_estimate", None)  # Only the children have it.
+    else:
+        monkeypatch.setattr(estimating, "COMMAND", (sys.executable, "-c", "raise ImportError"))
+    with estimating.Estimator(job, Arguments(args), simulator.info, 100) as estimator:
+        assert list(estimator.estimates(candidates)) == expected
+    assert expected[1] < expected[0] < expected[2] == math.inf
 
 
 def test_a_budget_is_spent_on_the_most_promising(device, module):

@@ -45,10 +45,40 @@ __global__ void spin(int* flag) {
 }
 """
 
+LOOPS = """
+__global__ void loops(const float* x, float* y, int n, int rounds) {
+  __shared__ float tile[64];
+  float sum = 0;
+  int i = threadIdx.x;
+  for (; i + 64 < n; i += 128) sum += x[i] * x[i + 64];
+  for (; i < n; i += 64) sum += x[i];  // It goes on from where the first loop ended.
+  for (const float* p = x + n - 1; p >= x + threadIdx.x; p -= 48) sum += *p;
+#pragma unroll 1
+  for (int k = threadIdx.x; k <= 64 * rounds - 1; k += 64) {  // Each warp has its own counter, and all meet.
+    tile[threadIdx.x] = sum;
+    __syncthreads();
+#pragma unroll 1
+    for (int j = 0; j != 100; j++) sum += tile[j % 64];
+    __syncthreads();
+  }
+  y[threadIdx.x] = sum;
+}
+__global__ void total(const float* x, float* y, int n) {
+  float sum = 0;
+  for (int i = threadIdx.x; i < n; i += blockDim.x) sum += x[i];
+  atomicAdd(y, sum);
+}
+__global__ void counts_on_its_sum(const int* x, int n) {
+  int sum = 0;
+  for (int i = 0; i < n; i++) sum += x[i];
+  assert(sum == n);
+}
+"""
+
 
 @functools.cache
 def module():
-    return nbgpu.compile(SOURCE)
+    return nbgpu.compile(SOURCE + LOOPS)
 
 
 def test_a_huge_add_is_counted_exactly_in_little_memory(simulator):
@@ -109,6 +139,31 @@ def test_work_from_a_queue_is_not_scaled_up(device, monkeypatch):
         module().queue, np.zeros(1, np.int32), np.zeros(999, np.float32), 999, grid_dim=40, block_dim=1
     )
     assert report.totals.flops == 999
+
+
+def test_one_block_with_a_huge_loop_is_counted_exactly(simulator):
+    x = np.zeros(2**28, np.float32)
+    report = nbgpu.profile(module().total, x, x[:1].copy(), x.size, grid_dim=1, block_dim=1024)
+    assert (report.totals.flops, report.totals.global_sectors) == (x.size + 1024, x.size // 8 + 32)
+    assert report.is_sampled and "long loops" in repr(report)
+
+
+def test_a_sample_of_passes_counts_what_all_of_them_do(simulator, monkeypatch):
+    monkeypatch.setattr(survey, "MOST_EFFORT", 1 << 20)
+    x, launch = np.ones(96 * 2000, np.float32), {"grid_dim": 1, "block_dim": 64}
+    sampled, whole = (
+        nbgpu.profile(module().loops, x, x[:64].copy(), x.size, 333, **launch, max_blocks=most) for most in (None, 1)
+    )
+    assert (sampled.is_sampled, whole.is_sampled) == (True, False)
+    assert (sampled.totals.barriers, whole.totals.barriers) == (2 * 2 * 333,) * 2
+    for name in ("flops", "shared_requests", "global_requests"):
+        assert getattr(sampled.totals, name) == pytest.approx(getattr(whole.totals, name), rel=0.001)
+
+
+def test_a_kernel_that_skipping_leads_astray_runs_whole(simulator, monkeypatch):
+    monkeypatch.setattr(survey, "MOST_EFFORT", 1 << 12)
+    report = nbgpu.profile(module().counts_on_its_sum, np.ones(9999, np.int32), 9999, grid_dim=1, block_dim=1)
+    assert (report.is_sampled, report.totals.global_requests) == (False, 9999)
 
 
 def test_a_loop_that_never_ends_is_reported(device):

@@ -18,7 +18,7 @@ from nbgpu.measure.estimating.constants import constants_for
 from nbgpu.measure.estimating.result import Estimate
 from nbgpu.measure.tuning import Trial
 
-FORMAT = 1  # Raise it when the model changes.
+FORMAT = 2  # Raise it when the model changes.
 
 
 def key_of(job: Job, candidates: Sequence[Candidate], args: Sequence[Any], info: Info, budget: int | None) -> str:

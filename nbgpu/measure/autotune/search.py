@@ -26,9 +26,11 @@ from nbgpu.runtime.context import context
 from nbgpu.runtime.kernel import Kernel, launch_given_to
 from nbgpu.runtime.launch.shape import dimensions
 from nbgpu.runtime.scalars import describe
+from nbgpu.wording import counted
 
 MOST_COMPILERS = 8
 BAR_WIDTH = 80
+UNCHECKED = "The results of {} went unchecked, being too much to simulate: check `best` on a smaller input."
 DOUBTFUL = ("times out", "failed")  # Another search may fare otherwise.
 
 Progress = Callable[[int, int], object]
@@ -113,9 +115,10 @@ def autotune(
 def _judge(outcomes: list[Outcome], reference: Any) -> tuple[tuple[Trial, ...], str]:
     """Returns the trials as they stand beside each other, and says what they were compared with."""
     trials = _drop_skippers(outcomes)
+    ran = [item.trial for item in outcomes if item.trial.status in ("ok", "disagrees") and item.trial.was_checked]
+    unchecked = sum(not trial.was_checked for trial in trials)
     compared = "Results were not compared." if reference is False else "Compared with the reference."
     if reference is None:
-        ran = [outcome.trial for outcome in outcomes if outcome.trial.status in ("ok", "disagrees")]
         compared = "Compared only with each other, for want of a `reference`." if len(ran) > 1 else ""
         compared += "Nothing checked its results: pass a `reference`." if len(ran) == 1 else ""
         if any(trial.status == "disagrees" for trial in ran):
@@ -123,6 +126,8 @@ def _judge(outcomes: list[Outcome], reference: Any) -> tuple[tuple[Trial, ...], 
             trials, compared = _disputed([outcome.trial for outcome in outcomes], first), CURE
     if {outcome.rewritten for outcome in outcomes if outcome.trial.status == "ok"} == {frozenset()}:
         compared += " That shows little: the outputs held the answer from the start, and none rewrote it from zeros."
+    if unchecked:
+        compared = f"{compared * bool(ran)} {UNCHECKED.format(counted(unchecked, 'candidate'))}".strip()
     return trials, compared
 
 

@@ -1,6 +1,7 @@
 """Tries one candidate, in whichever process and on whichever device it finds itself."""
 
 import dataclasses
+import math
 import pickle
 import statistics
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from nbgpu.measure.arguments import Snapshot
 from nbgpu.measure.autotune.comparing import Expected, Tolerance, difference, match_outputs
 from nbgpu.measure.autotune.deadline import TimeIsUp, deadline
 from nbgpu.measure.candidates import Candidate
-from nbgpu.measure.profiling.report import Detail
+from nbgpu.measure.profiling.report import Detail, Profile
 from nbgpu.measure.replay import KernelReplay
 from nbgpu.measure.stopwatch import ONE_AT_A_TIME, time_runs
 from nbgpu.measure.timings import spread_of
@@ -23,6 +24,8 @@ from nbgpu.runtime.context import DeviceContext, context
 from nbgpu.runtime.kernel import Kernel
 from nbgpu.runtime.variables import Values, variable_layout
 
+# About what the simulator checks in a second: instructions of threads, of which one is worth so many tensor FLOPs.
+INSTRUCTIONS_PER_SECOND, FLOPS_PER_INSTRUCTION = 1 << 27, 16
 STATUSES = {CompileError: "does not compile", KernelFault: "faults", LaunchError | ArgumentError: "cannot launch"}
 
 
@@ -90,6 +93,9 @@ def try_candidate(
     try:
         entry = kernel.entry_for(backend, args, {})
         trial = dataclasses.replace(trial, registers=entry.resources.registers)
+        report = None if backend.can_time else _profile(job, kernel, args, candidate)
+        if report and _is_too_large(job, report):
+            return Outcome(dataclasses.replace(_ranked(trial, job, report), status="ok", was_checked=False))
         with ONE_AT_A_TIME, KernelReplay(device, kernel, args, options) as work:
             outputs = _named_outputs(work, job.names) if job.expected is None or job.expected else {}
             before = {name: buffer.to_numpy() for name, buffer in outputs.items()}
@@ -105,8 +111,8 @@ def try_candidate(
                 samples = time_runs(work, job.cold, job.runs).milliseconds
                 times = {"median_ms": statistics.median(samples), "spread_ms": spread_of(samples)}
                 trial = dataclasses.replace(trial, device=device.info.name, **times)  # type: ignore[arg-type]
-        if trial.device is None:
-            trial = _profiled(trial, job.rank_by, kernel, args)
+        if report:
+            trial = _ranked(trial, job, report)
     except TimeIsUp:
         reason = f"its checked launch took more than timeout={job.timeout} seconds"
         return Outcome(dataclasses.replace(trial, status="times out", reason=reason))
@@ -118,12 +124,21 @@ def try_candidate(
     return Outcome(dataclasses.replace(trial, status="ok"), after if job.expected is None else None, rewritten)
 
 
-def _profiled(trial: Trial, rank_by: str, kernel: Kernel, args: Sequence[Any]) -> Trial:
-    if rank_by != counts.BY_ESTIMATE:
-        totals = counts.profile_of(kernel, args, trial.candidate.shape, Detail.COUNTS).totals
-        return dataclasses.replace(trial, count=getattr(totals, rank_by))
-    report = counts.profile_of(kernel, args, trial.candidate.shape, Detail.ESTIMATE)
-    return dataclasses.replace(trial, count=report.totals.cost, estimate=report.estimate)
+def _profile(job: Job, kernel: Kernel, args: Sequence[Any], candidate: Candidate) -> Profile:
+    detail = Detail.ESTIMATE if job.rank_by == counts.BY_ESTIMATE else Detail.COUNTS
+    with deadline(job.timeout):
+        return counts.profile_of(kernel, args, candidate.shape, detail)
+
+
+def _is_too_large(job: Job, report: Profile) -> bool:
+    """Says whether the whole launch would time out on the simulator, so that the profile's sample must do."""
+    work = report.totals.thread_instructions + report.totals.tensor_flops / FLOPS_PER_INSTRUCTION
+    return report.is_sampled and work > INSTRUCTIONS_PER_SECOND * (job.timeout or math.inf)
+
+
+def _ranked(trial: Trial, job: Job, report: Profile) -> Trial:
+    count = getattr(report.totals, "cost" if report.estimate else job.rank_by)
+    return dataclasses.replace(trial, count=count, estimate=report.estimate)
 
 
 def _named_outputs(work: KernelReplay, names: Sequence[str]) -> dict[str, DeviceBuffer]:

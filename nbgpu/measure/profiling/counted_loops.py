@@ -37,9 +37,7 @@ def counted_loop(blocks: list[BasicBlock]) -> CountedLoop | None:
     """`blocks` are a loop's. The answer holds from its second pass on."""
     values = _Values(blocks)
     exits = [block.instructions[-1] for block in blocks if not set(blocks).issuperset(block.successors)]
-    conditions = [
-        test for branch in exits for test in values.conditions.get(branch.guard and branch.guard.name, [None])
-    ]
+    conditions = [test for branch in exits for name in branch.reads for test in values.conditions.get(name, [None])]
     steps = values.steps()
     tests = [
         test
@@ -58,7 +56,7 @@ class _Values:
         self._writes = collections.Counter(name for own in blocks for item in own.instructions for name in item.writes)
         self._sums: dict[str, Sum | None] = {}  # Of the registers that the pass has written so far.
         self._results: list[Register] = []
-        self.conditions: dict[str | None, list[ExitTest | None]] = {}  # What each predicate is made of.
+        self.conditions: dict[str, list[ExitTest | None]] = {}  # What each predicate is made of.
         self.every_pass: list[Instruction] = []
         always_run = _always_run(blocks)
         for block in blocks:
@@ -131,7 +129,7 @@ def _add(first: Sum | None, second: Sum | None, factor: int) -> Sum | None:
 
 
 def _always_run(blocks: list[BasicBlock]) -> set[BasicBlock]:
-    """Returns the blocks that run exactly once in a whole pass: no branch jumps over them, and no inner loop has them."""
+    """Returns the blocks that run once in each whole pass: no branch jumps over them, and no inner loop has them."""
     places, furthest, found = {block: place for place, block in enumerate(blocks)}, 0, set()
     for place, block in enumerate(blocks):
         if place >= furthest:

@@ -41,6 +41,7 @@ from nbgpu.simulator.state.instrumentation import Step
 from nbgpu.simulator.state.records import Thread
 
 LEVELS = 6  # Of nested loops. Those further in run whole.
+MOST_SPREAD = 128  # Passes, beyond the cap. Each may touch pages of its own, which must be copied first.
 ENDLESS = 1 << 60  # In passes.
 # A ring of mbarriers must be left at the same stage and phase. This suits rings of up to 6 stages, and of 8.
 RING_PERIOD = 240
@@ -72,6 +73,12 @@ class Skip(Instruction):
     blocks: list[BasicBlock]
     depth: int  # How many counted loops it is in, its own included.
     height: int  # How many levels of them are nested in it.
+
+    @property
+    def period(self) -> int:
+        """It skips only multiples of this many passes."""
+        has_ring = any(item.family == "mbarrier" for block in self.blocks for item in block.instructions)
+        return RING_PERIOD if has_ring and not self.height else 1
 
 
 class LoopSampler(Plugin):
@@ -144,19 +151,16 @@ def _skip_passes(emitter: Emitter) -> None:
     values = {item: S64(emitter.read(item, _signed(item))) for item in skip.operands[1:] if isinstance(item, Register)}
     steps = {register: _total(step, values) for register, step in skip.loop.steps.items()}
     loops, cap, skipped = warp_loops(thread).loops, state.caps[skip.height], Variable(S64(0))
-    own, has_ring = (
-        loops[skip.depth],
-        any(item.family == "mbarrier" for own in skip.blocks for item in own.instructions),
-    )
+    own = loops[skip.depth]
     with when(thread.is_leader):
         own.passes, own.key = select(own.key == emitter.pc + 1, own.passes + 1, 0), emitter.pc + 1
         own.skipped, own.weight = 0, loops[skip.depth - 1].weight
     with when(own.passes >= cap, unlikely=True):
         left = functools.reduce(minimum, (_passes_left(test, values, steps) for test in skip.loop.tests))
         with when(thread.is_leader & (left != ENDLESS)):
-            # So that the loop ends after twice its cap.
-            wanted = maximum(left // maximum(S64(2 * cap - own.passes), S64(1)) - 1, S64(0))
-            own.skipped = wanted - wanted % (RING_PERIOD if has_ring and not skip.height else 1)
+            to_run = S64(cap + minimum(cap, U64(MOST_SPREAD)) - own.passes)
+            wanted = maximum(left // maximum(to_run, S64(1)) - 1, S64(0))
+            own.skipped = wanted - wanted % skip.period
             own.weight *= own.skipped + 1
             state.has_skipped[skip.height] |= U32(own.skipped != 0)
         skipped.value = minimum(S64(own.skipped), maximum(left - 1, S64(0)))

@@ -66,7 +66,7 @@ def score(rows):
 def judge(model, launches):
     nbgpu.set_device(f"sim:{model}")
     times, rows, longest = recorded(model), [], 0
-    for launch in launches:
+    for launch in (launch for launch in launches if launch.name in times):
         start = time.process_time()
         rows.append(row := compare(launch, times))
         longest = max(longest, seconds := time.process_time() - start)
