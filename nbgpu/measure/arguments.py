@@ -11,6 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from nbgpu.backend import Backend
 from nbgpu.dtypes import Array, DType, as_bytes
+from nbgpu.runtime.arguments.arena import SLOT_BYTES
 from nbgpu.runtime.arguments.device_copies import Span, overlapping, span_of
 from nbgpu.runtime.arguments.packing import HOST_MEMORY
 from nbgpu.runtime.buffer import DeviceBuffer
@@ -119,6 +120,8 @@ class Snapshot:
         return map_leaves(rebuild, self._values)
 
     def _add_block(self, members: list[tuple[_Place, Array | DeviceArray]], start: int, end: int) -> None:
+        if isinstance(first := members[0][1], DeviceArray):  # On a simulator, a position is not the address.
+            start = first.memory.position - first.memory.address % SLOT_BYTES
         block = np.zeros(end - start, np.uint8)
         for place, array in members:
             _, low, high = _span(array)

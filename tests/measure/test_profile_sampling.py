@@ -144,7 +144,7 @@ def test_work_from_a_queue_is_not_scaled_up(device, monkeypatch):
 def test_one_block_with_a_huge_loop_is_counted_exactly(simulator):
     x = np.zeros(2**28, np.float32)
     report = nbgpu.profile(module().total, x, x[:1].copy(), x.size, grid_dim=1, block_dim=1024)
-    assert (report.totals.flops, report.totals.global_sectors) == (x.size + 1024, x.size // 8 + 32)
+    assert (report.totals.flops, report.totals.global_sectors) == (x.size, x.size // 8 + 32)
     assert report.is_sampled and "long loops" in repr(report)
 
 

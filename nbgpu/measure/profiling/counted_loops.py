@@ -74,8 +74,7 @@ class _Values:
         result = instruction.operands[0] if always_runs and instruction.has_result else None
         self.every_pass += [instruction] * always_runs
         value = self._result(instruction) if isinstance(result, Register) else None
-        conditions = self._conditions(instruction) if isinstance(result, Register) else [None]
-        self.conditions.update(dict.fromkeys(instruction.writes, conditions))
+        self.conditions.update(dict.fromkeys(instruction.writes, self._conditions(instruction) if result else [None]))
         if isinstance(result, Register) and self._is_invariant(instruction):  # The compiler left it in the loop.
             self._writes[result.name] = 0
             return

@@ -14,7 +14,7 @@ import numpy as np
 from nbgpu.dtypes import Array
 from nbgpu.measure.profiling.counted_loops import CountedLoop, ExitTest, Sum, counted_loop
 from nbgpu.ptx.analysis.control_flow import BasicBlock
-from nbgpu.ptx.syntax import Instruction, Register, Vector
+from nbgpu.ptx.syntax import Instruction, Operand, Register, Vector
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.codegen.emitter import Emitter
@@ -100,10 +100,21 @@ class LoopSampler(Plugin):
                 continue
             height = heights[blocks[-1]] = max((heights[block] + 1 for block in blocks if block in heights), default=0)
             sums = [*loop.steps.values(), *(test.difference for test in loop.tests)]
-            operands = Vector(tuple(loop.steps)), *loop.steps, *(term for terms in sums for term in terms if term)
+            sources = [*loop.steps, *(term for terms in sums for term in terms if term)]
+            operands: tuple[Operand, ...] = (Vector(tuple(loop.steps)), *sources)
             first = blocks[0].instructions[0]
-            facts = "nbgpu.skip", operands, None, first.trace, first.line
-            blocks[0].instructions.insert(0, Skip(*facts, loop=loop, blocks=blocks, depth=depth, height=height))
+            skip = Skip(
+                "nbgpu.skip",
+                operands,
+                None,
+                first.trace,
+                first.line,
+                loop=loop,
+                blocks=blocks,
+                depth=depth,
+                height=height,
+            )
+            blocks[0].instructions.insert(0, skip)
 
     def start(self, machine: Machine) -> None:
         self._warps = np.zeros(len(machine.workspace.warps), WarpLoops.dtype)

@@ -136,9 +136,11 @@ class _Reader:
     def requests(self) -> tuple[Array, Array, list[int]]:
         """Also returns the touches, and the size of each array."""
         logged = items_of(self._log.requests, LoggedRequest)
-        addresses, arrays = np.unique(np.insert(logged["storage"], 0, LOCAL), return_inverse=True)
-        storages = [Storage.struct.from_address(address) for address in addresses[1:].tolist()]
-        # Lines are numbered from their array's start, which is the same on every run.
+        # Arrays are numbered in the order of their first use, and lines from their array's start, as on every run.
+        used = np.insert(logged["storage"], 0, LOCAL)
+        _, firsts, which = np.unique(used, return_index=True, return_inverse=True)
+        firsts, arrays = np.sort(firsts), np.argsort(np.argsort(firsts))[which]
+        storages = [Storage.struct.from_address(address) for address in used[firsts[1:]].tolist()]
         shifts = [0, *((number << 40) - (item.data >> LINE_SHIFT) for number, item in enumerate(storages, 1))]
         touches = items_of(self._log.touches, Touch)["line"].astype(np.int64)
         touches += np.repeat(np.array(shifts)[arrays[1:]] << 4, logged["count"])
