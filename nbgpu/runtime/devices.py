@@ -14,7 +14,7 @@ from nbgpu.runtime.sampler.process import SAMPLER
 
 SPEC = re.compile(r"cuda(?:\s*:\s*(?P<ordinal>\d{1,4}))?|(?P<sim>sim)(?:\s*:(?P<model>.+))?", re.IGNORECASE | re.ASCII)
 DEFAULT_MODEL = "H100"
-LOCK = threading.Lock()
+LOCK = threading.RLock()
 
 
 class DeviceName(NamedTuple):
@@ -64,7 +64,8 @@ def model_that_runs(target: str) -> Info | None:
 def simulator_like(info: Info) -> Backend:
     _require_nvidia(info)
     # A real GPU equals its row of the table, but has a name and a memory size of its own.
-    return _simulator(info, tuple(vars(info).values()))
+    with LOCK:  # Or two threads that ask at once would each make a simulator.
+        return _simulator(info, tuple(vars(info).values()))
 
 
 def _choose(spec: str | Info | None) -> tuple[Info | int, str]:

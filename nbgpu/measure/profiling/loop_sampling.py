@@ -5,7 +5,6 @@ counts 9,999 times. The results that the kernel computes are then wrong, but its
 on them. Warps that meet at a barrier have the same passes left, and so skip the same ones.
 """
 
-import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +13,7 @@ import numpy as np
 from nbgpu.dtypes import Array
 from nbgpu.measure.profiling.counted_loops import CountedLoop, ExitTest, Sum, counted_loop
 from nbgpu.ptx.analysis.control_flow import BasicBlock
-from nbgpu.ptx.syntax import Instruction, Operand, Register, Vector
+from nbgpu.ptx.syntax import Instruction, Register, Vector
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.codegen.emitter import Emitter
@@ -65,20 +64,17 @@ class State(Record):
     has_skipped = Inline(U32, LEVELS)
 
 
-@dataclasses.dataclass(eq=False, kw_only=True)
 class Skip(Instruction):
-    """Stands at the start of a counted loop, and may skip some passes."""
+    """Stands at the start of a counted loop, and may skip some passes. Its results are the induction variables."""
 
-    loop: CountedLoop
-    blocks: list[BasicBlock]
-    depth: int  # How many counted loops it is in, its own included.
-    height: int  # How many levels of them are nested in it.
-
-    @property
-    def period(self) -> int:
-        """It skips only multiples of this many passes."""
-        has_ring = any(item.family == "mbarrier" for block in self.blocks for item in block.instructions)
-        return RING_PERIOD if has_ring and not self.height else 1
+    def __init__(self, blocks: list[BasicBlock], loop: CountedLoop, depth: int, height: int) -> None:
+        """`depth` is how many counted loops it is in, its own included, and `height` how many levels are inside it."""
+        first, sums = blocks[0].instructions[0], [*loop.steps.values(), *(test.difference for test in loop.tests)]
+        sources = [*loop.steps, *(term for terms in sums for term in terms if term)]
+        super().__init__("nbgpu.skip", (Vector(tuple(loop.steps)), *sources), None, first.trace, first.line)
+        self.blocks, self.loop, self.depth, self.height = blocks, loop, depth, height
+        has_ring = any(item.family == "mbarrier" for block in blocks for item in block.instructions)
+        self.period = RING_PERIOD if has_ring and not height else 1  # It skips only multiples of this.
 
 
 class LoopSampler(Plugin):
@@ -99,22 +95,7 @@ class LoopSampler(Plugin):
             if (depth := sum(blocks[-1] in outer for outer, _ in loops)) > LEVELS:
                 continue
             height = heights[blocks[-1]] = max((heights[block] + 1 for block in blocks if block in heights), default=0)
-            sums = [*loop.steps.values(), *(test.difference for test in loop.tests)]
-            sources = [*loop.steps, *(term for terms in sums for term in terms if term)]
-            operands: tuple[Operand, ...] = (Vector(tuple(loop.steps)), *sources)
-            first = blocks[0].instructions[0]
-            skip = Skip(
-                "nbgpu.skip",
-                operands,
-                None,
-                first.trace,
-                first.line,
-                loop=loop,
-                blocks=blocks,
-                depth=depth,
-                height=height,
-            )
-            blocks[0].instructions.insert(0, skip)
+            blocks[0].instructions.insert(0, Skip(blocks, loop, depth, height))
 
     def start(self, machine: Machine) -> None:
         self._warps = np.zeros(len(machine.workspace.warps), WarpLoops.dtype)

@@ -1,6 +1,5 @@
 """`cp.async.bulk` and its kin: copies of whole runs of bytes, each started by one thread."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -107,7 +106,7 @@ def start_store(group: Group, words: Wording) -> tuple[Task, Task]:
     return reading, writing
 
 
-@functools.cache
+@jit.once
 def _updater(name: str, kind: str) -> jit.Standalone:
     element = native_type(kind.removesuffix(".ftz"))
 

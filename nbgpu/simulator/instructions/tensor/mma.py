@@ -1,6 +1,5 @@
 """`mma.sync`: a warp multiplies two small matrices that its registers hold, and adds a third."""
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -118,7 +117,7 @@ def _scaled(form: Form, source: Source, index: int, kind: str, scales: int) -> S
     return matrices
 
 
-@functools.cache
+@jit.once
 def _fused_multiply_add(mode: str) -> jit.Standalone:
     def accumulate(totals: U64, lefts: U64, rights: U64, length: U64) -> None:
         total, left, right = (Items(F64, start) for start in (totals, lefts, rights))
