@@ -1,3 +1,4 @@
+import contextlib
 import random
 
 import numpy as np
@@ -163,6 +164,25 @@ def test_fine_points(simulator, body, races):
         assert races
     else:
         assert not races
+
+
+@pytest.mark.parametrize("is_optimized", [False, True])
+@pytest.mark.parametrize(
+    ("body", "races"),
+    [
+        ("out[64 * b + t] = x[0]; if (b == 9) x[1] = 1;", False),
+        ("out[64 * b + t] = x[0]; __syncthreads(); if (b == 3 && !t) x[0] = 1;", True),
+        ("x[0] = 1; if (b == 3 && t == 9) x[0] = 2;", True),
+        ("x[0] = b == 3 && t == 9 ? 2 : 1;", True),
+        ("__shared__ int s[64]; int* p = x[1] ? x : s; p[t] = t; __syncthreads(); out[64 * b + t] = p[63 - t];", False),
+        ("__shared__ int s[64]; int* p = x[1] ? x : s; p[t] = t; out[64 * b + t] = p[63 - t];", True),
+    ],
+)
+def test_the_last_of_many_alike_is_checked_too(simulator, optimize, is_optimized, body, races):
+    optimize(is_optimized)
+    kernel = nbgpu.compile(f"__global__ void k(int* x, int* out) {{ int t = threadIdx.x, b = blockIdx.x; {body} }}").k
+    with pytest.raises(nbgpu.DataRace) if races else contextlib.nullcontext():
+        kernel(np.zeros(64, np.int32), np.zeros(256, np.int32), grid_dim=4, block_dim=64)
 
 
 MEETING = """__global__ void k(int* x, int* out, unsigned* counts) {

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nbgpu.ptx.syntax import Address, Symbol
@@ -78,10 +78,10 @@ def emit_load(emitter: Emitter, operand: Address, address: U64, kind: AccessType
         jump_if(_is_outside(offset, kind, entry.quiet_limits), checked, unlikely=pointer is not None)
         finish(entry.data + offset)
         place(checked)
-    found = _locate(emitter, operand, address, kind, slow_path)
-    _require_defined(found, kind, slow_path)
-    _tell_plugins(emitter, kind, found, Bool(False), slow_path)
-    finish(found.data + found.offset)
+    for found in _places(emitter, operand, address, kind, slow_path):
+        _require_defined(found, kind, slow_path)
+        _tell_plugins(emitter, kind, found, Bool(False), slow_path)
+        finish(found.data + found.offset)
     place(slow_path)
     for (value, poison), fetched in zip(results, fetch(emitter, address, kind)):
         value.value, poison.value = fetched
@@ -99,15 +99,16 @@ def emit_update(
     # The library also moves a thread's clock past that of the signal it reads.
     is_simple = kind.count == 1 and Mode.RELEASES not in kind.mode and not emitter.kernel.derived(reads_clock)
     if is_simple := is_simple and emitter.instruction.decoded.space != "local" and _can_inline(emitter, operand):
-        found = _locate(emitter, operand, address, kind, slow_path := new_label())
-        _require_defined(found, kind, slow_path)
-        old = results[0][0].value = load(element, found.data + found.offset)
-        (new,), writes = update([old], Bool(found.space is Space.GLOBAL))
-        _tell_plugins(emitter, kind, found, writes, slow_path)
-        stored = select(writes, raw(new), old)
-        store(found.data + found.offset, stored)
-        emitter.launch.changes += U64(stored != old)
-        jump(end)
+        slow_path = new_label()
+        for found in _places(emitter, operand, address, kind, slow_path):
+            _require_defined(found, kind, slow_path)
+            old = results[0][0].value = load(element, found.data + found.offset)
+            (new,), writes = update([old], Bool(found.space is Space.GLOBAL))
+            _tell_plugins(emitter, kind, found, writes, slow_path)
+            stored = select(writes, raw(new), old)
+            store(found.data + found.offset, stored)
+            emitter.launch.changes += U64(stored != old)
+            jump(end)
         place(slow_path)
     olds = fetch(emitter, address, kind)
     news, writes = update([old for old, _ in olds], emitter.launch.access.space == Space.GLOBAL)
@@ -135,13 +136,13 @@ def emit_store(
         slow_path = new_label()
         if any_poison is not None:
             jump_if(any_poison != 0, slow_path, unlikely=True)
-        found = _locate(emitter, operand, address, kind, slow_path)
-        _tell_plugins(emitter, kind, found, Bool(True), slow_path)
-        _store_all(found.data + found.offset, values)
-        with when(found.validity != 0 if found.space is Space.GLOBAL else Bool(True)):
-            for piece, offset in _pieces(kind):
-                store(found.validity + found.offset + offset, transfers.all_defined(piece))
-        jump(end)
+        for found in _places(emitter, operand, address, kind, slow_path):
+            _tell_plugins(emitter, kind, found, Bool(True), slow_path)
+            _store_all(found.data + found.offset, values)
+            with when(found.validity != 0 if found.space is Space.GLOBAL else Bool(True)):
+                for piece, offset in _pieces(kind):
+                    store(found.validity + found.offset + offset, transfers.all_defined(piece))
+            jump(end)
         place(slow_path)
     _store_all(access.data.address, values)
     access.is_poisoned = 0 if any_poison is None else any_poison != 0
@@ -197,8 +198,17 @@ def _can_inline(emitter: Emitter, operand: Address) -> bool:
     return emitter.instruction.decoded.space not in ("local", "param") or bool(emitter.routine.local_array(operand))
 
 
-def _locate(emitter: Emitter, operand: Address, address: U64, kind: AccessType, slow_path: str) -> _Place:
-    space, launch = emitter.instruction.decoded.space, emitter.launch
+def _places(emitter: Emitter, operand: Address, address: U64, kind: AccessType, slow_path: str) -> Iterator[_Place]:
+    """Yields each place where the access may fall, in a branch of its own. A generic address may have two."""
+    space = emitter.instruction.decoded.space
+    if not space and emitter.kernel.shared.addresses:
+        with when(address >> addresses.WINDOW_BITS == addresses.SHARED):
+            yield _locate(emitter, operand, "shared", address, kind, slow_path)
+    yield _locate(emitter, operand, space, address, kind, slow_path)
+
+
+def _locate(emitter: Emitter, operand: Address, space: str, address: U64, kind: AccessType, slow_path: str) -> _Place:
+    launch = emitter.launch
     if space in ("local", "param"):
         name = emitter.routine.local_array(operand)
         span, offset = emitter.routine.spans[name], address - emitter.read(Symbol(name), "u64")

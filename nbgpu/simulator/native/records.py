@@ -15,6 +15,12 @@ ROW_LENGTH = 32
 ROW = f"<{ROW_LENGTH} x i32>"
 
 
+class _Row(Value):
+    """A `U32` for each lane of a warp."""
+
+    llvm, bits = ROW, 32 * ROW_LENGTH
+
+
 def load(kind: type[Kind], address: U64, *, is_constant: bool = False) -> Kind:
     pointer = compute(f"inttoptr {address.typed} to {kind.llvm}*")
     return kind.named(compute(f"load {kind.llvm}, {kind.llvm}* {pointer}, align 1{f', {INVARIANT}' * is_constant}"))
@@ -107,14 +113,18 @@ class Items(Generic[Kind]):
 
     def matching(self, value: U32) -> U32:
         """Returns a bit for each of the first 32 items that equals `value`."""
-        copies = splat(value, ROW_LENGTH)
-        items = compute(f"load {ROW}, {ROW}* {compute(f'inttoptr {self.address.typed} to {ROW}*')}, align 4")
+        copies, items = splat(value, ROW_LENGTH), load(_Row, self.address).text
         return U32.named(compute(f"bitcast <32 x i1> {compute(f'icmp eq {ROW} {items}, {copies}')} to i32"))
 
     def fill(self, value: U32) -> None:
         """Sets the first 32 items."""
-        pointer = compute(f"inttoptr {self.address.typed} to {ROW}*")
-        emit(f"store {ROW} {splat(value, ROW_LENGTH)}, {ROW}* {pointer}, align 4")
+        store(self.address, _Row.named(splat(value, ROW_LENGTH)))
+
+    def raise_to(self, others: "Items[U32]") -> None:
+        """Makes each of the first 32 items at least its counterpart."""
+        own, other = load(_Row, self.address), load(_Row, others.address)
+        is_greater = compute(f"icmp ugt {own.typed}, {other.text}")
+        store(self.address, _Row.named(compute(f"select <{ROW_LENGTH} x i1> {is_greater}, {own.typed}, {other.typed}")))
 
     def _place(self, index: Integer | int) -> U64:
         return self.address + U64(index) * (self._kind.bits // 8)

@@ -26,6 +26,7 @@ from nbgpu.simulator.native.module import new_label, place
 
 UPDATE = Kind.STRONG | Kind.WRITES
 # A word of this kind is no access. It says that the overflow's two reads stand for all in its block and epoch.
+# With no block or epoch, the two come from blocks that nothing can order, and stand for all there will be.
 SETTLED = int(Kind.WHOLE_WARP) | HAS_OVERFLOW
 
 
@@ -70,8 +71,8 @@ class Cell(NamedTuple):
         """If the cell `is_private` to the block's threads, nothing can race with what came before their barrier."""
         races, word = self.races, load(U64, self.address)
         replace, end = new_label(), new_label()
+        jump_if(word == (races.now | SETTLED if is_private else SETTLED), end)
         if is_private:
-            jump_if(word == races.now | SETTLED, end)
             with when(~word.has(CELL_FLAGS)):
                 jump_if(word - races.block_base < races.ordered_span, replace)
         jump_if(~(word ^ mine).has(~(self.pc_bits | Kind.WRITES | HAS_OVERFLOW)), end)  # The same thread and epoch.
@@ -91,6 +92,10 @@ class Cell(NamedTuple):
             are_enough = self._are_far_and_now(overflow.first, overflow.second)
             with when(are_enough & ~has_write & (races.spare_accesses == 0)):
                 store(self.address, races.now | SETTLED)
+        else:
+            are_enough = (overflow.first ^ overflow.second).has(races.block_bits) & (overflow.second != 0)
+            with when(are_enough & ~has_write & (races.is_hierarchical != 0)):
+                store(self.address, U64(SETTLED))
         jump(end)
         place(replace)
         store(self.address, mine)

@@ -24,7 +24,6 @@ from nbgpu.simulator.native import (
     count,
     function,
     inline,
-    maximum,
     minimum,
     otherwise,
     ret,
@@ -32,7 +31,7 @@ from nbgpu.simulator.native import (
     set_bits,
     when,
 )
-from nbgpu.simulator.native.c_library import memmove, memset
+from nbgpu.simulator.native.c_library import memset
 from nbgpu.simulator.native.containers import allocate, entry_for, look_up
 from nbgpu.simulator.state.access import Mode, Space
 from nbgpu.simulator.state.records import Block, Thread, Warp
@@ -367,12 +366,10 @@ def _partial_warp_barrier(races: Races, warp: Warp, epoch: U32) -> None:
         memset(_lane_epochs(races, warp.threads[0]).address, 0, warp.present.population() * row_bytes)
     joined = _lane_epochs(races, warp.threads[warp.participants.trailing_zeros()])
     for member in set_bits(warp.participants):
-        own = _lane_epochs(races, warp.threads[member])
-        for lane in count(WARP_SIZE):
-            joined[lane] = maximum(joined[lane], own[lane])
+        joined.raise_to(_lane_epochs(races, warp.threads[member]))
         joined[member] = epoch
     for member in set_bits(warp.participants):
-        memmove(_lane_epochs(races, warp.threads[member]).address, joined.address, row_bytes)
+        _lane_epochs(races, warp.threads[member]).raise_to(joined)
 
 
 def barrier_arrival(races: Races, warp: Warp, number: U32) -> None:

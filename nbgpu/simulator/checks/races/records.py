@@ -155,6 +155,7 @@ class Races(Record):
     other_cell_shift = Field(U64)  # For storages that are not in `written`.
     spare_accesses = Field(U64)  # How often a cell may still remember a third access of one kind.
     near = Field(U64)  # How far apart two threads may be that a barrier other than the block's can order.
+    is_hierarchical = Field(U64)
     has_private_shared_memory = Field(U64)
     has_narrow_acquires = Field(U64)
     has_granules = Field(U64)

@@ -159,6 +159,9 @@ def _check_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U
     oldest, own = select(history.length != 0, history.accesses[0], 0), Variable(mine)
     has_write = oldest & (Kind.WRITES | Kind.STRONG) == Kind.WRITES
     replaces = mine & (Kind.WRITES | Kind.STRONG) == Kind.WRITES
+    with when(_follows_own_warp(races, thread, history, mine)):
+        _store_history(thread, shadow, cell, history)
+        ret()
     is_checked = Variable(~access.has(Mode.ENDS_COPY))
     with when(has_write & replaces & ~(access.has(Mode.ENDS_COPY) & oldest.has(Kind.COPYING))):
         # Several threads may start the same copy.
@@ -181,6 +184,23 @@ def _check_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U
         ret()
     _remember(races, thread, history, own.value)
     _store_history(thread, shadow, cell, history)
+
+
+@inline
+def _follows_own_warp(races: Races, thread: Thread, history: History, mine: U64) -> Bool:
+    """A shortcut for lanes that poll one flag, or set it, in turn: each takes the last one's place in the history."""
+    access, place = thread.launch.access, maximum(history.length, 1) - 1
+    is_poll = (mine & KIND_BITS == Kind.STRONG | Kind.SUBSUMES) & ~access.has(Mode.MBARRIER)
+    is_write = (mine & KIND_BITS == Kind.WRITES) & ~access.has(Mode.ENDS_COPY) & Exemption.SAME_VALUE.applies
+    own = select(is_poll, mine, mine & ~KIND_BITS | Kind.SUBSUMES)
+    apart, oldest = history.accesses[place] ^ own, history.accesses[0]
+    with when((place == 0) | ~apart.has(LANE_BITS) | apart.has(~(LANE_BITS | Kind.WHOLE_WARP))):
+        ret(Bool(False))
+    may_conflict = (oldest & (Kind.WRITES | Kind.STRONG) == Kind.WRITES) | (races.has_narrow_acquires != 0)
+    with when(select(is_poll, may_conflict, ~is_write | ~is_unchanged(access))):
+        ret(Bool(False))
+    history.accesses[place] = own | Kind.WHOLE_WARP
+    return Bool(True)
 
 
 def _lacks_proxy_fence(races: Races, thread: Thread, earlier: U64) -> Bool:
@@ -309,7 +329,8 @@ def _store_history(thread: Thread, shadow: Shadow, cell: U64, history: History) 
         with when(overflow.history == 0):
             overflow.history = allocate(thread.launch.arena, History.stride)
         with when(overflow.history != 0):
-            memmove(overflow.history, history, History.stride)
+            with when(overflow.history != history):
+                memmove(overflow.history, history, History.stride)
             shadow.cells[cell] = IS_GENERAL | HAS_HISTORY
         ret()
     oldest, middle, newest = (select(length > index, history.accesses[index], 0) for index in range(3))
