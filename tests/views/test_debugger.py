@@ -74,6 +74,11 @@ def test_steps_follow_the_chosen_warp_and_go_back_the_same_way(page):
     assert "no block (5,)" in panel.set("block", "5")
 
 
+def test_a_finished_call_can_be_entered_backwards_and_the_heat_map_is_of_what_a_line_writes(page):
+    assert "in advance, called from line 10" in Panel(page, 2, place=(10,)).press("◀ Back into")
+    assert "trail, float32, in shared memory" in Panel(page, 2, place=(12,)).shown.text
+
+
 def test_it_goes_far_beyond_the_steps_that_it_keeps_and_back(page, monkeypatch):
     monkeypatch.setattr(timeline, "MOST_STEPS", 1 << 13)
     panel = Panel(page, 5000, place=(15,))

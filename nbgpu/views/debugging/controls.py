@@ -1,7 +1,6 @@
 """The debugger's buttons and boxes."""
 
 import functools
-import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from nbgpu.measure.debugging.trace import Trace
 from nbgpu.sizes import warps_for
 from nbgpu.views import markup
 from nbgpu.views.debugging import panes
-from nbgpu.views.debugging.parts import Part, part_names, words_of
+from nbgpu.views.debugging.parts import Part, assigned_by, part_names, words_of
 from nbgpu.views.markup import Html
 
 STEPS_TO_LOOK_FOR_A_FAULT, MOST_THREADS_TO_LOOK = 1 << 20, 1 << 16  # Beyond these it waits for the button.
@@ -65,6 +64,9 @@ class Debugger:
         self._top, self._bottom = ipywidgets.HTML(), ipywidgets.HTML()
         moves = [
             button("Start", "Go to the first line", cursor.restart),
+            button(
+                "◀ Back into", "Go to the line before, in a call too", functools.partial(cursor.advance, -1, into=True)
+            ),
             button("◀ Back", "Go to the line before", functools.partial(cursor.advance, -1)),
             button("Step ▶", "Go to the next line, over any calls", functools.partial(cursor.advance, 1)),
             button("Into", "Go to the next line, in a call too", functools.partial(cursor.advance, 1, into=True)),
@@ -135,15 +137,22 @@ class Debugger:
         return panes.heat_map_pane(part, grid.page(page), description, self._marked)
 
     def _shown_part(self, moment: Moment, names: list[str]) -> Part | None:
-        """Unless the user's choice is in scope, it is the first variable that the line names and is no pointer."""
+        """Unless the user's choice is in scope, it is what the line assigns, or else the data that it names.
+
+        Floats and arrays are more likely to be data than a lone integer is.
+        """
 
         def called(word: str | None) -> Iterator[Part]:
             alike = (name for name in names if word in (name, name.partition(".")[0], re.split(r"\W", name)[0]))
             return filter(None, (Part.find(moment, name) for name in alike))
 
-        words = words_of(self._cursor.stop) if self._cursor.stop else []
-        on_line = (part for word in words for part in called(word) if not part.is_pointer)
-        return next(itertools.chain(called(self._wanted), on_line), None)
+        def rank(part: Part) -> tuple[bool, bool]:
+            is_assigned = stop is not None and re.split(r"\W", part.name)[0] == assigned_by(stop)
+            return is_assigned, part.values.dtype.kind not in "iub" or part.values.ndim > 1
+
+        stop = self._cursor.stop
+        on_line = (part for word in (words_of(stop) if stop else ()) for part in called(word) if not part.is_pointer)
+        return next(called(self._wanted), None) or max(on_line, key=rank, default=None)
 
     def _show(self, name: str) -> None:
         self._wanted = name

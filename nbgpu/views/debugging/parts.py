@@ -14,6 +14,7 @@ from nbgpu.measure.debugging.values import Cells, Held, Masked, cells_of, decode
 from nbgpu.views.debugging import heat_map
 
 MOST_PARTS = 24  # Of one variable.
+BRACKETS_OR_MEMBER = re.compile(r"\[[^][]*\]|\([^()]*\)|\.\w+")
 
 
 class Part(NamedTuple):
@@ -69,5 +70,17 @@ def part_names(moment: Moment) -> list[str]:
 
 def words_of(stop: Stop) -> list[str]:
     """Returns the names in a statement, in order."""
-    lines = stop.source.lines[stop.line - 1 : stop.last_line]
-    return re.findall(r"[A-Za-z_]\w*", " ".join(line.partition("//")[0] for line in lines))
+    return re.findall(r"[A-Za-z_]\w*", _text_of(stop))
+
+
+def assigned_by(stop: Stop) -> str:
+    """Returns the variable that a statement assigns first, outside any parentheses, or nothing."""
+    text, count = _text_of(stop), 1
+    while count:
+        text, count = BRACKETS_OR_MEMBER.subn("", text)
+    match = re.search(r"(\w+)\s*[-+*/%&|^]?=(?!=)", text)
+    return match[1] if match else ""
+
+
+def _text_of(stop: Stop) -> str:
+    return " ".join(line.partition("//")[0] for line in stop.source.lines[stop.line - 1 : stop.last_line])
