@@ -91,7 +91,7 @@ def _flags(code: str, unit: Unit) -> list[str]:
     return [*flags, *(f"-I{folder}" for folder in standard.include_dirs()), *unit.options.flags]
 
 
-def _can_be_minimal(code: str, unit: Unit, request: Request) -> bool:
+def _can_be_minimal(code: str, unit: Unit, request: Instantiation) -> bool:
     """Says whether NVRTC can leave out the rarer built-ins, which take a tenth of a plain kernel's time."""
     text = f"{code} {request.expression} {request.appendix}"
     has_headers = request.headers or unit.wanted - standard.EMPTY_HEADERS or USES_PRIMITIVES.search(text)
