@@ -10,7 +10,7 @@ import pytest
 
 import nbgpu
 from nbgpu import autotune, bench
-from nbgpu.measure.autotune import estimating
+from nbgpu.measure.autotune import estimating, remembering
 from nbgpu.measure.autotune.choosing import Chooser
 from nbgpu.measure.autotune.comparing import Tolerance, difference
 from nbgpu.measure.autotune.trials import Arguments, Job
@@ -294,10 +294,10 @@ def test_a_launch_too_large_to_simulate_is_ranked_and_said_to_be_unchecked(simul
 
 @pytest.mark.parametrize("children_work", [True, False])
 def test_other_processes_give_the_same_estimates(simulator, module, monkeypatch, children_work):
-    monkeypatch.setattr(estimating.remembering, "recall_estimate", lambda key: None)
+    monkeypatch.setattr(remembering, "recall_estimate", lambda key: None)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
     x = simulator.to_device(np.ones(2**14, np.float32))
-    job = Job._make([None] * len(Job._fields))._replace(kernel=module.scale, variables=module.scale.code.values())
+    job = Job(module.scale, (), module.scale.code.values())
     shape = {"block_dim": [8, 256, 2048], "grid_dim": lambda c: x.size // c.block_dim}
     candidates, args = list_candidates(module.scale, None, None, shape, None), [x, np.zeros(x.size, np.float32), x.size]
     expected = [estimating.rough_estimate(job, args, candidate) for candidate in candidates]
@@ -333,6 +333,14 @@ def test_a_budget_finds_the_best_of_a_space_too_large_to_estimate():
         tried.append(time(grid[index], 16))
         chooser.learn(index, tried[-1])
     assert (len(tried), min(tried)) == (20, 1)
+
+
+def test_a_remembered_search_tells_maps_textures_and_structs_apart(simulator, module):
+    x, job = np.zeros((64, 64), np.float32), Job(module.scale, (), {})
+    values = [nbgpu.TensorMap(x, (8, 8)), nbgpu.TensorMap(x, (16, 8)), nbgpu.Texture(x), nbgpu.Texture(x[:8])]
+    values += [{"rows": 1, "columns": 2}, {"columns": 1, "rows": 2}]
+    candidate = Candidate(Settings(), "", {}, (), {})
+    assert len({remembering.estimate_key(job, candidate, [value], simulator.info) for value in values}) == len(values)
 
 
 def test_a_search_is_remembered_until_something_changes(device, module):

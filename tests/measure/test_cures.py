@@ -46,6 +46,16 @@ __global__ void stencil(const float* x, float* y, int n) {
   }
 }
 __global__ void shifted(const float* x, float* y, int n) { y[threadIdx.x] = x[threadIdx.x + 1]; }
+__global__ void clamp(float* x) {
+  if (x[threadIdx.x] > 0) x[threadIdx.x] = 0;
+}
+__global__ void invert(unsigned char* image) { image[threadIdx.y * 256 + threadIdx.x] ^= 255; }
+__global__ void areas(const float* x, float* y) { y[threadIdx.x] = x[2 * threadIdx.x] * x[2 * threadIdx.x + 1]; }
+__global__ void paired_areas(const float* x, float* y) {
+  float2 pair = ((const float2*)x)[threadIdx.x];
+  y[threadIdx.x] = pair.x * pair.y;
+}
+__global__ void look_up(const float* x, const int* places, float* y) { y[threadIdx.x] = x[places[threadIdx.x]]; }
 __global__ void wasteful(const float* x, float* y, int stride, int rounds) {
   __shared__ float tile[32][32];
   int i = blockIdx.x * 256 + threadIdx.x;
@@ -123,6 +133,24 @@ def test_a_stencil_is_coalesced_and_a_shifted_copy_is_not(simulator, module):
     assert (report.lines[5].coalescing < 0.85, report.findings) == (True, ())
     report = nbgpu.profile(module.shifted, x, x.copy(), 256, grid_dim=1, block_dim=256)
     assert "32-byte boundary" in report.findings[0].cure
+
+
+def uncoalesced(kernel, *args, block_dim=256):
+    report = nbgpu.profile(kernel, *args, grid_dim=1, block_dim=block_dim)
+    return " ".join(finding.cure for finding in report.findings if finding.kind == "uncoalesced")
+
+
+def test_each_cause_of_wasted_sectors_has_its_own_cure(simulator, module):
+    generator, image = np.random.default_rng(0), np.zeros((32, 256), np.uint8)
+    x = generator.standard_normal(4096, np.float32)
+    assert uncoalesced(module.clamp, x) == ""  # Lanes sit out, and no layout would help.
+    assert "32 threads wide" in uncoalesced(module.invert, image, block_dim=(16, 16))
+    assert uncoalesced(module.invert, image, block_dim=(32, 8)) == ""
+    assert "`float2`" in uncoalesced(module.areas, x, x.copy())
+    assert uncoalesced(module.paired_areas, x, x.copy()) == ""
+    places = generator.permutation(256).astype(np.int32)
+    assert "Sort" in uncoalesced(module.look_up, x, places, x.copy())
+    assert uncoalesced(module.look_up, x, np.sort(places), x.copy()) == ""
 
 
 @pytest.mark.parametrize(("rounds", "first"), [(2, "uncoalesced"), (32, "bank_conflicts")])

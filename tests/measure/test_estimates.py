@@ -1,9 +1,11 @@
 """Expected times were recorded on GPUs. `python -m tests.measure.times.judge` goes through all of them."""
 
+import concurrent.futures
 import dataclasses
 import json
 import pickle
 import re
+import time
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from nbgpu.cli import main
 from nbgpu.measure.calibration.measuring import save
 from nbgpu.measure.estimating.constants import constants_for, path_for
 from nbgpu.measure.estimating.model import Model
+from nbgpu.simulator.native import jit
 from nbgpu.views.registry import all_displays
 from tests.measure.times import judge
 from tests.measure.times.launches import LAUNCHES, SET_ASIDE
@@ -119,6 +122,18 @@ def test_another_gpu_is_scaled_and_says_so_until_it_is_calibrated(copying, monke
     save(dataclasses.replace(constants_for(info), launch_us=1000), path_for(info, tmp_path))
     report = nbgpu.profile(*copying[0], **copying[1], max_blocks=8)
     assert (report.estimate_ms > 1, "uncalibrated" in repr(report)) == (True, False)
+
+
+def test_threads_that_ask_at_once_get_the_same_native_code():
+    """If a second thread's replaced the first's, that would be freed while it ran."""
+
+    @jit.once
+    def make():
+        time.sleep(0.02)
+        return object()
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        assert len(set(threads.map(lambda _: make(), range(4)))) == 1
 
 
 def test_calibrating_needs_a_gpu(simulator, capsys):

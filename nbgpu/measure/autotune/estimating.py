@@ -86,7 +86,7 @@ class Estimator:
         if (wanted := min(self._expected_count // FEWEST_ESTIMATES_EACH, cores, MOST_PROCESSES)) < 2:
             return
         with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):  # A local class does not pickle.
-            job = self._job._replace(expected=None, options={})
+            job = Job(self._job.kernel, (), self._job.variables, timeout=self._job.timeout)
             setup = pickle.dumps(self._info) + pickle.dumps(job)
             each_bytes = PROCESS_BYTES + COPIES_OF_ARGUMENTS * len(self._arguments.pickled(candidate))
             for _ in range(min(wanted, psutil.virtual_memory().available // 2 // each_bytes)):

@@ -1,9 +1,10 @@
 """Remembers finished searches on disk, beside the compiler's output."""
 
 import dataclasses
+import enum
 import json
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,14 @@ import numpy as np
 from nbgpu.compiler import cache
 from nbgpu.compiler.toolkit import toolkit
 from nbgpu.info import Info
-from nbgpu.measure.arguments import array_of, map_leaves
+from nbgpu.measure.arguments import array_of
 from nbgpu.measure.autotune.trials import Job
 from nbgpu.measure.candidates import Candidate
 from nbgpu.measure.estimating.constants import constants_for
 from nbgpu.measure.estimating.result import Estimate
 from nbgpu.measure.tuning import Trial
+from nbgpu.runtime.tensor_map import TensorMap
+from nbgpu.runtime.texture import Texture
 
 FORMAT = 2  # Raise it when the model changes.
 
@@ -43,20 +46,24 @@ def recall_estimate(key: str) -> float | None:
 
 
 def _launches(job: Job, candidates: Sequence[Candidate], args: Sequence[Any], info: Info) -> object:
-    origin, sizes = job.kernel.code.origin, list[object]()
-    map_leaves(lambda value: sizes.append(_size_of(value)), list(args))
+    origin = job.kernel.code.origin
     return (
         ("autotune", FORMAT, toolkit()),
         origin if isinstance(origin, str) else (origin.texts, origin.options),
         (job.kernel.spelling, sorted(map(repr, job.variables.items()))),
         [(candidate.code_key, candidate.shape) for candidate in candidates],
-        sizes,
+        list(map(_size_of, args)),
         (info.name, info.sm_count, constants_for(info)),
     )
 
 
 def _size_of(value: Any) -> object:
-    if isinstance(value, numbers.Number | np.generic):
+    """Describes an argument, but for what its arrays hold."""
+    if isinstance(value, Mapping):
+        return [(name, _size_of(item)) for name, item in value.items()]
+    if isinstance(value, tuple | list):
+        return list(map(_size_of, value))
+    if isinstance(value, numbers.Number | np.generic | str | bytes | enum.Enum | TensorMap | Texture):
         return repr(value)
     array = array_of(value)
     return type(value).__name__ if array is None else (array.shape, str(array.dtype))

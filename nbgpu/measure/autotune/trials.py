@@ -35,14 +35,14 @@ class Job(NamedTuple):
     kernel: Kernel
     names: Sequence[str]  # Of its parameters.
     variables: Values
-    options: Mapping[str, Any]
-    expected: Expected | None  # None asks for the candidate's outputs, to serve as the reference.
-    tolerance: Tolerance
-    cold: bool
-    runs: int | None
-    timeout: float | None
-    rank_by: str
-    simulated: str | None  # The device of the session that asks, if that has no GPU.
+    options: Mapping[str, Any] = {}
+    expected: Expected | None = None  # None asks for the candidate's outputs, to serve as the reference.
+    tolerance: Tolerance = Tolerance(None, None)
+    cold: bool = True
+    runs: int | None = None
+    timeout: float | None = None
+    rank_by: str = counts.BY_ESTIMATE
+    simulated: str | None = None  # The device of the session that asks, if that has no GPU.
 
     def kernel_for(self, candidate: Candidate) -> Kernel:
         return variants.variant(self.kernel, self.variables, candidate.defines, candidate.given)

@@ -13,9 +13,10 @@ from nbgpu.measure.profiling import layouts
 from nbgpu.measure.profiling.costs import ABSENT
 from nbgpu.measure.profiling.counter import Patterns, Tally, Traffic
 from nbgpu.measure.profiling.report import CYCLES_PER_COLLISION, CYCLES_PER_SECTOR, Counts, Finding
-from nbgpu.sizes import SECTOR_BYTES
+from nbgpu.sizes import SECTOR_BYTES, WARP_SIZE
 
 VERBS = {"reads": "reading", "writes": "writing", "updates": "updating"}
+VECTOR_TYPES = {2: "uchar2", 4: "uchar4", 8: "float2", 16: "float4"}  # By size.
 WMMA_ALIGNMENT = 16  # Of a stride, in bytes.
 
 
@@ -36,7 +37,9 @@ class LineAccesses(NamedTuple):
         return Finding(kind, self.line, problem, cure, saving_ms)
 
 
-def find(traffic: Sequence[Traffic], names: Names, model: Model, least_cost: float) -> Iterator[Finding]:
+def find(
+    traffic: Sequence[Traffic], names: Names, model: Model, block_width: int, least_cost: float
+) -> Iterator[Finding]:
     """Waste of less than `least_cost`, in the units of `Counts.cost`, is left out."""
     # What is only written there is the arguments of a `printf`.
     reads_local = any(item.counts["local_sectors"] and item.verb == "reads" for item in traffic)
@@ -47,7 +50,7 @@ def find(traffic: Sequence[Traffic], names: Names, model: Model, least_cost: flo
                 yield _contention(accesses, space, model)
         elif space == "global":
             is_wasteful = CYCLES_PER_SECTOR * (counts.global_sectors - counts.ideal_sectors) >= least_cost
-            if counts.coalescing <= 0.85 and is_wasteful and (cure := _coalescing_cure(accesses)):
+            if counts.coalescing <= 0.85 and is_wasteful and (cure := _coalescing_cure(accesses, block_width)):
                 yield _uncoalesced(accesses, cure, model)
         elif space == "shared":
             yield from _conflicts(accesses, model, least_cost)
@@ -79,7 +82,7 @@ def _uncoalesced(accesses: LineAccesses, cure: str, model: Model) -> Finding:
     return accesses.finding("uncoalesced", problem, cure, model, counts.coalescing)
 
 
-def _coalescing_cure(accesses: LineAccesses) -> str | None:
+def _coalescing_cure(accesses: LineAccesses, block_width: int) -> str | None:
     counts, own = accesses.counts, [item.patterns for item in accesses.own if item.patterns]
     taken, needed = counts.global_sectors / counts.global_requests, counts.ideal_sectors / counts.global_requests
     if own and all(map(_is_contiguous, own)):
@@ -88,16 +91,39 @@ def _coalescing_cure(accesses: LineAccesses) -> str | None:
         is_stencil = len(shifts) > 1 or any(map(_skips_first_lanes, own))
         cure = f"Start each warp's elements on a {SECTOR_BYTES}-byte boundary: pad the rows, or shift the index."
         return None if is_stencil else cure
+    stride, width = _usual_stride(own), max((item.banking.width for item in own), default=0)
+    if stride == width:  # Neighbours do touch neighbours. Either some lanes sit out, or the block's rows are short.
+        cure = f"A row of the block covers only {block_width * width} bytes. Make blocks {WARP_SIZE} threads wide."
+        return cure if block_width * width < SECTOR_BYTES else None
     struct_bytes = 0 if accesses.array.is_of_numbers else accesses.array.element_bytes
     if needed < struct_bytes and taken < 2 * struct_bytes:  # A warp's 32 neighbouring structs span that many sectors.
         return (
             f"Each instruction moves only part of a {struct_bytes}-byte element. Keep an array for each field, or"
             " move whole elements of 4, 8 or 16 aligned bytes, such as `uchar4` or `float4`."
         )
+    if own and stride is None:
+        return "The addresses are scattered. Sort the data or the work, so that a warp's threads want nearby elements."
+    if stride in VECTOR_TYPES:
+        return (
+            f"Neighbouring threads are {stride} bytes apart. If a thread uses all of those, move them at once, as with"
+            f" `{VECTOR_TYPES[stride]}`. Otherwise keep the elements that it uses in an array of their own."
+        )
     return (
         "Let neighbouring threads touch neighbouring elements: change the index or the layout, or go through a tile"
         " in shared memory."
     )
+
+
+def _usual_stride(accesses: Sequence[Patterns]) -> int | None:
+    """Returns the bytes from one lane's address to the next lane's, if most pairs of active lanes agree on that."""
+    strides = collections.defaultdict[int, float](float)
+    for patterns in accesses:
+        for offsets, weight in zip(patterns.offsets, patterns.weights.tolist()):
+            lanes = np.flatnonzero(offsets != ABSENT)
+            for stride in (np.abs(np.diff(offsets[lanes])) // np.diff(lanes)).tolist():
+                strides[stride] += weight * (stride != 0)
+    total = sum(strides.values())
+    return next((stride for stride, weight in strides.items() if weight >= total / 2 > 0), None)
 
 
 def _is_contiguous(patterns: Patterns) -> bool:

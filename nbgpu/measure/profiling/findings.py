@@ -31,7 +31,7 @@ OCCUPANCY_CURES = {
 def find(profile: Profile, traffic: Sequence[Traffic], names: Names, model: Model) -> tuple[Finding, ...]:
     least_cost = SLIGHT * profile.totals.cost
     found = [
-        *access_findings.find(traffic, names, model, least_cost),
+        *access_findings.find(traffic, names, model, profile.block_dim[0], least_cost),
         *_idle_lanes(profile, model, least_cost),
         *_resources(profile, model),
         *_small_grid(profile, model),

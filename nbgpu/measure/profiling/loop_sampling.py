@@ -58,7 +58,7 @@ class WarpLoops(Record):
     loops = Inline(RunningLoop, LEVELS + 2)  # By depth. The first stands for the kernel itself.
 
 
-class State(Record):
+class LoopSample(Record):
     warps = Indirect(WarpLoops)
     caps = Inline(U64, LEVELS)  # These two are by height.
     has_skipped = Inline(U32, LEVELS)
@@ -80,7 +80,7 @@ class Skip(Instruction):
 class LoopSampler(Plugin):
     """Owns the weight of each resident warp. Loops in functions that were not inlined run whole."""
 
-    state_bytes = State.stride
+    state_bytes = LoopSample.stride
 
     def __init__(self, caps: Sequence[int] | None = None) -> None:
         """`caps` are by height: the innermost loops' comes first."""
@@ -99,7 +99,7 @@ class LoopSampler(Plugin):
 
     def start(self, machine: Machine) -> None:
         self._warps = np.zeros(len(machine.workspace.warps), WarpLoops.dtype)
-        self._state = State.struct.from_address(machine.state_of(self))
+        self._state = LoopSample.struct.from_address(machine.state_of(self))
         self._state.warps, self._state.caps[:] = self._warps.ctypes.data, self._caps
 
     def finish(self, machine: Machine) -> None:
@@ -110,7 +110,7 @@ class LoopSampler(Plugin):
 
 
 def warp_loops(thread: Thread) -> WarpLoops:
-    return State(LoopSampler.state_of(thread.launch)).warps[thread.warp.number]
+    return LoopSample(LoopSampler.state_of(thread.launch)).warps[thread.warp.number]
 
 
 def enter_basic_block(step: Step, block_weight: U64) -> U64:
@@ -138,7 +138,7 @@ def _innermost_skips(kernel: LinkedKernel) -> dict[Instruction, Skip]:
 @emitted(r"nbgpu\.skip")
 def _skip_passes(emitter: Emitter) -> None:
     """The warp's leader decides. The other lanes run after it, and skip as many passes if they have so many left."""
-    skip, thread, state = emitter.instruction, emitter.thread, State(LoopSampler.state_of(emitter.launch))
+    skip, thread, state = emitter.instruction, emitter.thread, LoopSample(LoopSampler.state_of(emitter.launch))
     assert isinstance(skip, Skip)
     values = {item: S64(emitter.read(item, _signed(item))) for item in skip.operands[1:] if isinstance(item, Register)}
     steps = {register: _total(step, values) for register, step in skip.loop.steps.items()}

@@ -100,7 +100,7 @@ def time_all(space):
 def replay(space, times):
     """Returns the label of the winner."""
     candidates, tried = space.candidates(), []
-    job = Job._make([None] * len(Job._fields))._replace(kernel=space.kernel, variables={})
+    job = Job(space.kernel, (), {})
     chooser = Chooser(candidates, BUDGET)
     with Estimator(job, Arguments(space.arguments()), nbgpu.context().info, chooser.estimate_count) as estimator:
         list(chooser.estimate(estimator.estimates))
