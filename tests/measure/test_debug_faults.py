@@ -139,7 +139,7 @@ def test_a_races_variables_are_from_the_pass_that_races(waits_first):
 
 
 def test_the_trace_of_a_launch_that_never_ends_does(monkeypatch):
-    monkeypatch.setattr("nbgpu.measure.debugging.replay.STEPS_BEFORE_DOUBT", 1 << 16)
+    monkeypatch.setattr("nbgpu.measure.debugging.replay.STEPS_BEFORE_DEADLOCK_CHECK", 1 << 16)
     trace = nbgpu.debug(compiled().stuck, np.zeros(2, np.int32), grid_dim=1, block_dim=32)
     assert trace.value("tries", "flag[1] =").mask.all() and trace.writes("flag", 1) == []
     assert (trace.value("tries", "while", -1) == trace.visits("while")).all()

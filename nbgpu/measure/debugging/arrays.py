@@ -3,7 +3,6 @@
 import functools
 import math
 import numbers
-import struct
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,9 +11,8 @@ import numpy as np
 from nbgpu.compiler.build import DescribedBuild
 from nbgpu.compiler.cpp_types import KNOWN, CppType, FixedArray, Pointer, View, dtype_of
 from nbgpu.compiler.dwarf import DebugInfo
-from nbgpu.compiler.mangling import demangle, function_name
+from nbgpu.compiler.mangling import function_name, unqualified, variable_name
 from nbgpu.compiler.scopes import Scope
-from nbgpu.compiler.views import POINTER_BYTES
 from nbgpu.dtypes import Array, DType
 from nbgpu.errors import ArgumentError
 from nbgpu.measure.debugging.copied import CopiedTarget
@@ -25,6 +23,7 @@ from nbgpu.measure.debugging.instrumentation.tracer import Watch
 from nbgpu.measure.debugging.values import Held, arrangement
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.runtime.arguments.elements import parts_of
+from nbgpu.runtime.arguments.views import unpacked_axes
 from nbgpu.runtime.arguments.write_set import write_set
 from nbgpu.runtime.regions import ADDRESS
 from nbgpu.runtime.strides import Sizes, c_strides
@@ -67,27 +66,25 @@ class Arrays:
         self._target, self._image, self._kernel, self._info = target, image, kernel, traced.info
         own = target.image.program.variables
         self.variables = {
-            _plain_name(symbol): symbol for symbol in kernel.variables if is_users(symbol) and symbol in own
+            variable_name(symbol): symbol for symbol in kernel.variables if is_users(symbol) and symbol in own
         }
         self.in_global_memory = {name: self._global(symbol) for name, symbol in self.variables.items()}
         self.in_global_memory |= _copied_arguments(target) if isinstance(target, CopiedTarget) else _arguments(target)
-        users = {
-            "",
-            *(stop.function.partition("<")[0].rpartition("::")[2] for stop in traced.stops),
-        }  # Not a library's scratch.
+        # The user's own functions, so that a library's scratch arrays are left out.
+        users = {"", *(unqualified(stop.function.partition("<")[0]) for stop in traced.stops)}
         self.shared = [item for item in _shared_arrays(kernel, target.shape.shared_mem_bytes) if item.function in users]
         self.type_of = functools.cache(lambda array: readable(self._type_of(array)))
 
     def shared_named(self, name: str, functions: tuple[str, ...] = ()) -> SharedArray | None:
         """Where several have the name, that of one of `functions` comes first, and then the kernel's."""
-        order = [*functions, self._target.entry.name.rpartition("::")[2]]
+        order = [*functions, unqualified(self._target.entry.name)]
         named = [item for item in self.shared if item.name == name]
         return min(named, key=lambda item: [*order, item.function].index(item.function), default=None)
 
     def outside_functions(self, name: str, contents: Mapping[str, Array]) -> Held | None:
         """Returns one of the module's variables, whose `contents` are given, or a constant."""
         for symbol, variable in self._kernel.program.variables.items():
-            if _plain_name(symbol) == name and (name in contents or variable.initializer):
+            if variable_name(symbol) == name and (name in contents or variable.initializer):
                 data = contents[name] if name in contents else self._image.variable(symbol).buffer.data
                 kind = self._target.entry.build.variable_type(variable) or _bytes(variable.size_bytes)
                 return Held(readable(kind), data, np.ones(len(data), bool))
@@ -132,13 +129,9 @@ class Arrays:
         return f"byte {address - starts[name]} of {name}" if rest else f"&{name}[{count}]"
 
     def _global(self, symbol: str) -> GlobalArray:
-        (shape, dtype), address = (
-            variable_layout(self._target.entry.build, symbol),
-            self._image.variable(symbol).address,
-        )
-        return GlobalArray(
-            address, address, shape, c_strides(shape), dtype, self._kernel.variables[symbol].space == "global"
-        )
+        shape, dtype = variable_layout(self._target.entry.build, symbol)
+        address, is_writable = self._image.variable(symbol).address, self._kernel.variables[symbol].space == "global"
+        return GlobalArray(address, address, shape, c_strides(shape), dtype, is_writable)
 
     def _type_of(self, array: SharedArray) -> CppType:
         build = self._target.entry.build
@@ -180,10 +173,10 @@ def _arguments(target: ProfileTarget) -> Iterator[tuple[str, GlobalArray]]:
     given = [(slot, array.shape, dtype, False) for slot, array, dtype in packing.host_arguments]
     given += [(slot, buffer.shape, buffer.dtype, packing.writes(slot)) for slot, buffer in packing.buffers]
     for slot, shape, dtype, is_written in sorted(given, key=lambda item: item[0].offset):
-        address = slot.map.address if slot.map else struct.unpack_from("<Q", packing.bytes, slot.offset)[0]
+        address = packing.address_in(slot)
         start, name = address - slot.before_bytes, parameters[slot.parameter].name + slot.path
         if slot.view and slot.view.pointer.target:
-            shape, strides = _axes(slot.view, bytes(packing.bytes[slot.offset + POINTER_BYTES :]))
+            shape, strides = zip(*unpacked_axes(slot.view, bytes(packing.bytes[slot.offset :])))
             yield name, GlobalArray(start, address, shape, strides, dtype_of(slot.view.pointer.target), is_written)
         elif address:
             yield name, GlobalArray(start, start, shape, c_strides(shape), dtype, is_written)
@@ -197,19 +190,11 @@ def _copied_arguments(target: CopiedTarget) -> Iterator[tuple[str, GlobalArray]]
             address, pointer = ADDRESS.unpack_from(target.arguments, offset)[0], getattr(kind, "pointer", kind)
             if isinstance(pointer, Pointer) and (memory := target.image.device.heap.find(address)):
                 dtype = dtype_of(pointer.target) if pointer.target else np.dtype(np.uint8)
-                axes: tuple[Sizes, Sizes] = ((memory.address + memory.size_bytes - address) // dtype.itemsize,), (1,)
-                axes = _axes(kind, target.arguments[offset + POINTER_BYTES :]) if isinstance(kind, View) else axes
+                shape, strides = ((memory.address + memory.size_bytes - address) // dtype.itemsize,), (1,)
+                if isinstance(kind, View):
+                    shape, strides = zip(*unpacked_axes(kind, target.arguments[offset:]))
                 is_written = offset in written and not pointer.is_const
-                yield name, GlobalArray(memory.address, address, *axes, dtype, is_written)
-
-
-def _axes(view: View, content: bytes) -> tuple[Sizes, Sizes]:
-    """Reads a tensor's shape and strides back from its parameter."""
-    numbers = iter(np.frombuffer(content[: view.size_bytes - POINTER_BYTES], view.index).tolist())
-    shape = tuple(next(numbers) if size is None else size for size in view.extents)
-    if view.layout == "stride":
-        return shape, tuple(next(numbers) for _ in shape)
-    return shape, c_strides(shape[::-1])[::-1] if view.layout == "left" else c_strides(shape)
+                yield name, GlobalArray(memory.address, address, shape, strides, dtype, is_written)
 
 
 def is_users(symbol: str) -> bool:
@@ -224,21 +209,17 @@ def _shared_arrays(kernel: LinkedKernel, dynamic_bytes: int) -> Iterator[SharedA
     for symbol, address in kernel.shared.addresses.items():
         variable = declared[symbol]
         function = (
-            function_name(symbol).removesuffix(f"::{_plain_name(symbol)}")
+            function_name(symbol).removesuffix(f"::{variable_name(symbol)}")
             if symbol.startswith("_ZZ") and not variable.is_external
             else ""
         )
         size_bytes = dynamic_bytes if variable.is_external else variable.size_bytes
-        owner = function.split()[-1].rpartition("::")[2] if function else ""
-        yield SharedArray(_plain_name(symbol), owner, symbol, address % SHARED_OFFSETS, size_bytes)
+        owner = unqualified(function.split()[-1]) if function else ""
+        yield SharedArray(variable_name(symbol), owner, symbol, address % SHARED_OFFSETS, size_bytes)
 
 
 def _bytes(size_bytes: int) -> CppType:
     return FixedArray("", KNOWN["unsigned char"], (size_bytes,))
-
-
-def _plain_name(symbol: str) -> str:
-    return demangle(symbol.partition("@")[0]).rpartition("::")[2]
 
 
 def _label(name: str, place: Sizes) -> str:

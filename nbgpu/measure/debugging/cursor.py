@@ -5,7 +5,7 @@ import numpy as np
 from nbgpu.dtypes import Array
 from nbgpu.errors import KernelFault
 from nbgpu.measure.debugging import events, postmortem
-from nbgpu.measure.debugging.events import Origin, Write
+from nbgpu.measure.debugging.events import FloatOrigin, Write
 from nbgpu.measure.debugging.instrumentation.stops import Stop
 from nbgpu.measure.debugging.instrumentation.tracer import NEVER, Watch
 from nbgpu.measure.debugging.moments import Moment
@@ -43,8 +43,8 @@ class Cursor:
         self.remark, self.thread, self.fault = "", None, None
         if isinstance(start, KernelFault):
             self._go_to_fault(start)
-        elif isinstance(start, Write | Origin) and (event := events.event_of(trace.replay, start)) is not None:
-            self._go_to_event(event, start.deed)
+        elif isinstance(start, Write | FloatOrigin) and (event := events.event_of(trace.replay, start)) is not None:
+            self._go_to_event(event, start.action)
         elif isinstance(start, Pass):
             steps = trace.steps_of(start)
             if (thread := self._first_of(steps >= 0)) is not None:
@@ -148,7 +148,7 @@ class Cursor:
         self.step, self.moment = step, self.trace.timeline.moment(step, moves)
         self.remark, self.thread, self.fault = "", None, None
 
-    def _go_to_event(self, event: Array, deed: str) -> None:
+    def _go_to_event(self, event: Array, action: str) -> None:
         """Goes to the step in which the event's thread finishes the line that it was on."""
         replay, timeline, thread = self.trace.replay, self.trace.timeline, int(event["thread"])
         start, is_late = int(event["issued"]), event["issued"] != event["step"]
@@ -159,11 +159,11 @@ class Cursor:
             self.warp = thread // WARP_SIZE
             self._go(found)
         self.thread, name = thread, replay.thread_name(thread)
-        self.remark = f"Thread {name} {deed}" + (", by a copy that starts here and lands later." if is_late else ".")
+        self.remark = f"Thread {name} {action}" + (", by a copy that starts here and lands later." if is_late else ".")
 
     def _go_to_fault(self, fault: KernelFault) -> None:
-        if scene := postmortem.scene_of(self.trace.timeline, fault):
-            self.thread, self.step, self.moment = scene.thread, scene.step, scene.moment
-            self.warp, self.fault, self._is_unfinished = scene.thread // WARP_SIZE, fault, not scene.has_finished
+        if at_fault := postmortem.moment_of(self.trace.timeline, fault):
+            self.thread, self.step, self.moment = at_fault.thread, at_fault.step, at_fault.moment
+            self.warp, self.fault, self._is_unfinished = at_fault.thread // WARP_SIZE, fault, not at_fault.has_finished
         else:
             self.remark = f"{type(fault).__name__}: {fault}"

@@ -11,7 +11,7 @@ import numpy as np
 
 from nbgpu.compiler.build import Entry
 from nbgpu.errors import ArgumentError, Error, KernelFault, entry_point
-from nbgpu.measure.arguments import Snapshot, array_of, map_leaves
+from nbgpu.measure.arguments import Snapshot, array_of, leaves_of, map_leaves
 from nbgpu.runtime.devices import simulator_like
 from nbgpu.runtime.kernel import FAULT_HOOKS, Kernel
 from nbgpu.runtime.launch.packed import MOST_COPIED_BYTES, TRACERS
@@ -56,13 +56,12 @@ def _trace(
 
 def _keep_launch(kernel: Kernel, fault: KernelFault, args: Sequence[Any], named: Mapping[str, Any]) -> None:
     """A notebook holds on to its last error. So small arguments are copied, and no array is kept alive."""
-    sizes: list[int] = []
-    map_leaves(lambda value: sizes.append(getattr(array_of(value), "nbytes", 0)), (args, named))
+    size_bytes = sum(getattr(array_of(value), "nbytes", 0) for value in leaves_of((args, named)))
 
     def weaken(value: Any) -> Any:
         array = array_of(value)
         is_at_hand = isinstance(array, np.ndarray) or (array is not None and array.backend.api == "sim")
-        return value if array is None or (is_at_hand and sum(sizes) <= MOST_COPIED_BYTES) else weakref.ref(value)
+        return value if array is None or (is_at_hand and size_bytes <= MOST_COPIED_BYTES) else weakref.ref(value)
 
     with contextlib.suppress(Error, MemoryError, TypeError):  # The fault is what matters.
         fault.reopen = functools.partial(_reopen, kernel, Snapshot(map_leaves(weaken, (args, named))))

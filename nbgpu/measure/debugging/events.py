@@ -10,7 +10,7 @@ from nbgpu.dtypes import Array
 from nbgpu.errors import ArgumentError
 from nbgpu.faults import Dim
 from nbgpu.measure.debugging.arrays import Element
-from nbgpu.measure.debugging.instrumentation.tracer import Enough, Event, Observer, Special, Watch
+from nbgpu.measure.debugging.instrumentation.tracer import Enough, Observer, Special, TraceEvent, Watch
 from nbgpu.measure.debugging.replay import Replay
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.state.access import Space
@@ -21,7 +21,7 @@ SHOWN = 6  # At each end of a long list.
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class FloatOrigin:
     """Where a NaN or an infinity was made."""
 
     block: Dim
@@ -31,11 +31,11 @@ class Origin:
     special: Special = field(repr=False)
 
     @property
-    def deed(self) -> str:
+    def action(self) -> str:
         return "made a NaN" if self.special is Special.NAN else "made an infinity"
 
     def __repr__(self) -> str:
-        return f"thread {self.thread} of block {self.block} {self.deed}\n  {self.text}"
+        return f"thread {self.thread} of block {self.block} {self.action}\n  {self.text}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +49,7 @@ class Write:
     number: int = field(repr=False, compare=False)  # Among the writes of its block.
 
     @property
-    def deed(self) -> str:
+    def action(self) -> str:
         return f"wrote {self.label} = {self.value!s}"
 
 
@@ -85,14 +85,14 @@ class Collector(Observer):
             raise Enough
 
 
-def first_special(replay: Replay, special: Special) -> Origin | None:
-    found: list[Origin] = []
+def first_special(replay: Replay, special: Special) -> FloatOrigin | None:
+    found: list[FloatOrigin] = []
 
     def take(machine: Machine, events: Array) -> bool:
         block, thread, pc = events[["block", "thread", "pc"]].item(0)
         site, names = machine.kernel.locate(pc).site, replay.target.names
         text = "\n  ".join(names.quote(site))
-        found.append(Origin(*machine.thread_name(block, thread), names.line(site), text, special))
+        found.append(FloatOrigin(*machine.thread_name(block, thread), names.line(site), text, special))
         return True
 
     replay.run((0, 0, 0), Collector(take, special, follows_block=False))
@@ -163,9 +163,9 @@ def events_in_block(replay: Replay, block: Dim, wanted: Watch | Special, take: C
     replay.run(block, Collector(take_own, wanted, follows_block=True))
 
 
-def event_of(replay: Replay, record: Origin | Write) -> Array | None:
+def event_of(replay: Replay, record: FloatOrigin | Write) -> Array | None:
     """Finds a record's event again, in a replay that counts the steps of its block."""
-    skipped, found = record.number if isinstance(record, Write) else 0, np.zeros(0, Event.dtype)
+    skipped, found = record.number if isinstance(record, Write) else 0, np.zeros(0, TraceEvent.dtype)
 
     def take(events: Array) -> bool:
         nonlocal skipped, found

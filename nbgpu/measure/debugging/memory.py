@@ -22,9 +22,9 @@ class Snapshot:
     """Owns a temporary file with the buffers' bytes. A replay maps it copy-on-write, and pays only for its writes."""
 
     def __init__(
-        self, heap: Heap, roots: Iterable[Buffer], contents: Sequence[Content], spoiled: Collection[Buffer]
+        self, heap: Heap, roots: Iterable[Buffer], contents: Sequence[Content], overwritten: Collection[Buffer]
     ) -> None:
-        """It follows the pointers in `roots`. The `spoiled` keep their bytes, but those count as uninitialized."""
+        """It follows the pointers in `roots`. The `overwritten` keep their bytes, but those count as uninitialized."""
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._file.write(bytes(HOST_ALIGNMENT))  # An empty file cannot be mapped.
@@ -38,7 +38,7 @@ class Snapshot:
                 piece = _read(buffer, own, start)
                 self._file.write(piece.data)
                 pending |= dict.fromkeys(buffers_named_in(piece, heap) - self._places.keys() - {buffer})
-            if buffer in spoiled:
+            if buffer in overwritten:
                 validity = self._reserve(buffer)
             elif not own and buffer.validity is not None:
                 validity = self._reserve(buffer)

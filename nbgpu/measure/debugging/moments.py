@@ -13,7 +13,7 @@ from nbgpu.dtypes import Array
 from nbgpu.measure.debugging.arrays import SHARED_OFFSETS, Arrays
 from nbgpu.measure.debugging.instrumentation.readable import readable
 from nbgpu.measure.debugging.instrumentation.stops import Stop
-from nbgpu.measure.debugging.instrumentation.variables import Home
+from nbgpu.measure.debugging.instrumentation.variables import VariableLocation
 from nbgpu.measure.debugging.replay import Replay
 from nbgpu.measure.debugging.values import Held, decode
 from nbgpu.ptx.syntax import Instruction
@@ -32,7 +32,7 @@ TENSOR_MEMORY = "tensor_memory"  # The name that stands for it.
 Planes = tuple[Array, Array]  # Bytes, and whether each is known.
 
 
-class Frame(NamedTuple):
+class CallFrame(NamedTuple):
     stop: Stop
     variables: dict[str, Held]
 
@@ -40,7 +40,7 @@ class Frame(NamedTuple):
 @dataclass(eq=False)
 class Moment:
     is_active: Array  # For each thread: whether it took the step.
-    frames: list[Frame]  # The innermost call first.
+    frames: list[CallFrame]  # The innermost call first.
     size_bytes: int
     _shared: Planes
     _module_variables: dict[str, Array]
@@ -53,16 +53,9 @@ class Moment:
 
     @property
     def names(self) -> list[str]:
-        return list(
-            dict.fromkeys(
-                [
-                    *(name for frame in self.frames for name in frame.variables),
-                    *self.shared_names,
-                    *self._module_variables,
-                    *([TENSOR_MEMORY] if self.tensor_memory else []),
-                ]
-            )
-        )
+        in_frames = (name for frame in self.frames for name in frame.variables)
+        others = [*self.shared_names, *self._module_variables, *[TENSOR_MEMORY] * bool(self.tensor_memory)]
+        return list(dict.fromkeys([*in_frames, *others]))
 
     def find(self, name: str) -> Held | None:
         """A name that the innermost call lacks may be a shared array's, a caller's, or the module's."""
@@ -104,8 +97,10 @@ def capture(replay: Replay, machine: Machine, slot: int, stop: Stop | None, is_a
     for own_stop, routine, start in calls:
         # Any thread has the kernel's own variables. Elsewhere in the stack, the others have those of other calls.
         threads = None if routine is machine.kernel.entry and not own_stop.caller else is_active
-        found = {name: memory.variable(home, routine, start, threads) for name, home in own_stop.variables.items()}
-        frames.append(Frame(own_stop, {name: held for name, held in found.items() if held}))
+        found = {
+            name: memory.variable(location, routine, start, threads) for name, location in own_stop.variables.items()
+        }
+        frames.append(CallFrame(own_stop, {name: held for name, held in found.items() if held}))
     found_in_module = {
         name: machine.heap.find(machine.variable_address(symbol)) for name, symbol in replay.arrays.variables.items()
     }
@@ -170,38 +165,44 @@ class _BlockMemory:
         self.shared = data.copy(), validity == DEFINED
         self.size_bytes = 2 * (self._stacks[0].nbytes + data.nbytes)
 
-    def variable(self, home: Home, routine: Routine, frame: int, threads: Array | None) -> Held | None:
-        size_bytes, function, start = 8 if home.is_reference else home.type.size_bytes, routine.function, None
-        offsets = dict(zip((item.name for item in function.parameters), function.parameter_offsets))
-        if home.symbol in routine.spans:
-            start = frame + routine.spans[home.symbol].start + home.number
+    def variable(self, location: VariableLocation, routine: Routine, frame: int, threads: Array | None) -> Held | None:
+        size_bytes, function, start = 8 if location.is_reference else location.type.size_bytes, routine.function, None
+        offsets = function.offset_of
+        if location.symbol in routine.spans:
+            start = frame + routine.spans[location.symbol].start + location.number
             data, is_known = (plane[:, start : start + size_bytes] for plane in self._stacks)
-        elif home.symbol in offsets:
-            data, is_known = self._for_all(self._machine.arguments[offsets[home.symbol] + home.number :][:size_bytes])
-        elif not home.symbol:
-            data, is_known = self._for_all((home.number % (1 << 8 * size_bytes)).to_bytes(size_bytes, "little"))
+        elif location.symbol in offsets:
+            data, is_known = self._for_all(
+                self._machine.arguments[offsets[location.symbol] + location.number :][:size_bytes]
+            )
+        elif not location.symbol:
+            data, is_known = self._for_all((location.number % (1 << 8 * size_bytes)).to_bytes(size_bytes, "little"))
         else:
             return None
         if data.shape[1] != size_bytes or not size_bytes:
             return None
         is_known = is_known if threads is None else is_known & threads[:, None]
-        if not home.is_reference:
-            return Held(home.type, data, is_known, start)
-        return self._referred(home, np.ascontiguousarray(data).view(np.int64)[:, 0], np.asarray(is_known.all(axis=1)))
+        if not location.is_reference:
+            return Held(location.type, data, is_known, start)
+        return self._referred(
+            location, np.ascontiguousarray(data).view(np.int64)[:, 0], np.asarray(is_known.all(axis=1))
+        )
 
     def _for_all(self, content: bytes) -> Planes:
         shape = self._count, len(content)
         return np.broadcast_to(np.frombuffer(content, np.uint8), shape), np.broadcast_to(True, shape)
 
-    def _referred(self, home: Home, pointers: Array, is_bound: Array) -> Held | None:
-        size_bytes, distinct = home.type.size_bytes, np.unique(pointers[is_bound]).tolist()
+    def _referred(self, location: VariableLocation, pointers: Array, is_bound: Array) -> Held | None:
+        size_bytes, distinct = location.type.size_bytes, np.unique(pointers[is_bound]).tolist()
         if len(distinct) == 1 and addresses.is_local(distinct[0]):
             start = _stack_offset(distinct[0])
             data, is_known = (plane[:, start : start + size_bytes] for plane in self._stacks)
-            return Held(home.type, data, is_known & is_bound[:, None], start) if data.shape[1] == size_bytes else None
-        if len(distinct) == 1 and addresses.is_shared(distinct[0]) and not isinstance(home.type, Scalar | Pointer):
+            return (
+                Held(location.type, data, is_known & is_bound[:, None], start) if data.shape[1] == size_bytes else None
+            )
+        if len(distinct) == 1 and addresses.is_shared(distinct[0]) and not isinstance(location.type, Scalar | Pointer):
             planes = self._read(distinct[0], size_bytes, slice(None))
-            return planes and Held(home.type, *planes, _shared_offset(distinct[0]))
+            return planes and Held(location.type, *planes, _shared_offset(distinct[0]))
         if self._count * size_bytes > MOST_REFERRED_BYTES:
             return None
         data, is_known = (np.zeros((self._count, size_bytes), dtype) for dtype in (np.uint8, bool))
@@ -210,7 +211,7 @@ class _BlockMemory:
             own = is_bound & (pointers == address)
             if planes := self._read(address, size_bytes, own):
                 data[own], is_known[own] = planes
-        return Held(home.type, data, is_known)
+        return Held(location.type, data, is_known)
 
     def _read(self, address: int, size_bytes: int, threads: Array | slice) -> Planes | None:
         """Returns None for an address that leads to nothing, or into another block."""

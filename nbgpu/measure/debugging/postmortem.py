@@ -14,14 +14,14 @@ from nbgpu.measure.debugging.instrumentation.stops import Stop
 from nbgpu.measure.debugging.instrumentation.tracer import Observer
 from nbgpu.measure.debugging.moments import Moment, capture, stop_at
 from nbgpu.measure.debugging.replay import Replay
-from nbgpu.measure.debugging.timeline import Timeline, finishes
+from nbgpu.measure.debugging.timeline import BlockHistory, finishes
 from nbgpu.measure.debugging.values import Held, cells_of, decode
 from nbgpu.simulator.engine.faults import HELPER_FAULT
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.state.records import State
 
 
-class Scene(NamedTuple):
+class FaultMoment(NamedTuple):
     """Where a thread was at fault."""
 
     thread: int
@@ -30,11 +30,11 @@ class Scene(NamedTuple):
     has_finished: bool
 
 
-def thread_number(timeline: Timeline, thread: Dim) -> int:
+def thread_number(timeline: BlockHistory, thread: Dim) -> int:
     return int(np.ravel_multi_index(thread, timeline.replay.target.shape.block_dim, order="F"))
 
 
-def scene_of(timeline: Timeline, fault: KernelFault) -> Scene | None:
+def moment_of(timeline: BlockHistory, fault: KernelFault) -> FaultMoment | None:
     """Returns None if the replay does not bring the thread to that line."""
     if fault.thread is None:
         return None
@@ -43,7 +43,7 @@ def scene_of(timeline: Timeline, fault: KernelFault) -> Scene | None:
     replay, stops = timeline.replay, _stops_on(timeline.replay, fault.line)
     replay.run(timeline.block, last)
     if last.moment and any(frame.stop in stops for frame in last.moment.frames):
-        return Scene(thread, last.step, last.moment, has_finished=False)
+        return FaultMoment(thread, last.step, last.moment, has_finished=False)
     if not fault.origin or fault.origin.ends_thread:
         return None
     # A race or an uninitialized value lets the thread go on.
@@ -51,17 +51,17 @@ def scene_of(timeline: Timeline, fault: KernelFault) -> Scene | None:
         found = timeline.after(access[0] - 1, finishes(thread, replay.stops_leading_to(access[1])))
     else:
         found = timeline.after(-1, finishes(thread, list(stops)))
-    return None if found is None else Scene(thread, found, timeline.moment(found), has_finished=True)
+    return None if found is None else FaultMoment(thread, found, timeline.moment(found), has_finished=True)
 
 
-def variables_of(scene: Scene) -> dict[str, Held]:
+def variables_of(at_fault: FaultMoment) -> dict[str, Held]:
     """Returns those that have a value: the innermost call's first, and then what its callers add."""
     found: dict[str, Held] = {}
-    for stop, variables in scene.moment.frames:
+    for stop, variables in at_fault.moment.frames:
         is_loop = re.search(r"\bfor\b", stop.source.line_text(stop.line))
         for name, held in variables.items():
-            is_stale = not (scene.has_finished or is_loop) and stop.variables[name].line >= stop.line
-            if not (is_stale or held.is_shared) and held.is_known[scene.thread].any():
+            is_stale = not (at_fault.has_finished or is_loop) and stop.variables[name].line >= stop.line
+            if not (is_stale or held.is_shared) and held.is_known[at_fault.thread].any():
                 found.setdefault(name, held)
     return found
 
@@ -75,7 +75,9 @@ def _stops_on(replay: Replay, line: int | None) -> set[Stop]:
     return {stop for stop in replay.traced.stops if stop.covers(line) and stop.source is replay.main_source}
 
 
-def _access_at_fault(timeline: Timeline, origin: FaultOrigin, thread: int, stops: set[Stop]) -> tuple[int, int] | None:
+def _access_at_fault(
+    timeline: BlockHistory, origin: FaultOrigin, thread: int, stops: set[Stop]
+) -> tuple[int, int] | None:
     """Returns the step and the pc of the thread's first access to the fault's element, from one of some lines.
 
     In a race, it is the first with no barrier between it and the other thread's: after that one, if any is.
@@ -111,7 +113,7 @@ def _access_at_fault(timeline: Timeline, origin: FaultOrigin, thread: int, stops
 class _LastMoment(Observer):
     """Finds a thread where a fault has ended it, or where it waits for ever."""
 
-    def __init__(self, timeline: Timeline, thread: int) -> None:
+    def __init__(self, timeline: BlockHistory, thread: int) -> None:
         self._replay, self._thread = timeline.replay, thread
         self.step = -1
         self.moment: Moment | None = None

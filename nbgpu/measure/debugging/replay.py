@@ -27,7 +27,7 @@ from nbgpu.simulator.module import CHECKERS, STRICT_CHECKERS, SimulatedImage
 from nbgpu.simulator.settings import SETTINGS, STILL_RUNNING, launch_settings
 from nbgpu.sizes import WARP_SIZE
 
-STEPS_BEFORE_DOUBT = 1 << 21
+STEPS_BEFORE_DEADLOCK_CHECK = 1 << 21
 ONLY_UNOPTIMIZED = "The optimizer hides this from an ordinary launch, but the debugger's build stops at it."
 
 
@@ -38,7 +38,7 @@ class _Watchdog:
     """
 
     def __init__(self, deadlocks: Callable[[int], bool | None]) -> None:
-        self._deadlocks, self._steps = deadlocks, STEPS_BEFORE_DOUBT
+        self._deadlocks, self._steps = deadlocks, STEPS_BEFORE_DEADLOCK_CHECK
         self._verdict: bool | None = None
 
     def __call__(self, steps: int) -> bool:
@@ -62,7 +62,7 @@ class Replay:
         self._watchdogs: dict[int | None, _Watchdog] = {}  # By the cluster that runs alone.
         self.main_source = target.entry.build.source
         original, symbol, self._arguments = target.image, target.entry.symbol, target.arguments
-        self._runs_alone = not (target.shape.cooperative or _hears_other_blocks(target.entry))
+        self._runs_alone = not (target.shape.cooperative or _depends_on_other_blocks(target.entry))
         program, heap = original.program, original.device.heap
         with original.device.lock:
             reached = [program.variables[name] for name in program.reachable(symbol) & program.variables.keys()]
@@ -82,8 +82,8 @@ class Replay:
             written = [item.address for item in self.arrays.in_global_memory.values() if item.may_have_changed]
             if isinstance(fault, UninitializedRead) and isinstance(target, CopiedTarget):  # It has only the bytes.
                 written = [item.address for item in self.arrays.in_global_memory.values()]
-            spoiled = {cast(Allocation, heap.find(address)).buffer for address in written if fault}
-            self._snapshot = Snapshot(heap, roots, target.contents, spoiled)
+            overwritten = {cast(Allocation, heap.find(address)).buffer for address in written if fault}
+            self._snapshot = Snapshot(heap, roots, target.contents, overwritten)
 
     def run(self, block: Dim, observer: Observer) -> KernelFault | None:
         """Runs as much of the launch as the observer needs. It goes no further than a fault that ends a thread."""
@@ -160,11 +160,9 @@ def if_quick(steps: int) -> Iterator[None]:
         yield
 
 
-def _hears_other_blocks(entry: Entry) -> bool:
+def _depends_on_other_blocks(entry: Entry) -> bool:
     """Without a race, it takes an atomic or a strong load to see what another block has done."""
-    program = entry.build.binary.program
-    reachable = program.reachable(entry.symbol)
-    for function in (program.functions[name] for name in reachable & program.functions.keys()):
+    for function in entry.build.binary.program.functions_reached(entry.symbol):
         used = {name for instruction in function.body.instructions for name in instruction.reads}
         for instruction in function.body.instructions:
             opcode = instruction.decoded

@@ -18,7 +18,7 @@ import numpy as np
 from nbgpu.dtypes import Array
 from nbgpu.faults import Dim
 from nbgpu.measure.debugging.instrumentation.stops import Stop
-from nbgpu.measure.debugging.instrumentation.tracer import NEVER, Enough, Observer, Step
+from nbgpu.measure.debugging.instrumentation.tracer import NEVER, Enough, LineStep, Observer
 from nbgpu.measure.debugging.moments import Moment, capture
 from nbgpu.measure.debugging.replay import Replay, if_quick
 from nbgpu.simulator.engine.machine import Machine
@@ -52,18 +52,18 @@ def is_at(stops: Sequence[Stop], steps: Array) -> Array:
 class _Prefetch(NamedTuple):
     """A copy of a timeline, on which a thread is working."""
 
-    timeline: "Timeline"
+    timeline: "BlockHistory"
     numbers: set[int]  # Some of the moments that it will have.
     work: concurrent.futures.Future[None]
 
 
-class Timeline:
+class BlockHistory:
     """Owns the window, and the moments that were last wanted."""
 
     def __init__(self, replay: Replay, block: Dim) -> None:
         self.replay, self.block = replay, block
         self.length: int | None = None  # Known once a replay has reached the end.
-        self._first, self._steps = 0, np.zeros(0, Step.dtype)  # The window.
+        self._first, self._steps = 0, np.zeros(0, LineStep.dtype)  # The window.
         self._moments: dict[int, Moment] = {}  # The latest used last.
         self._largest_bytes = 1  # Of any moment so far.
         self._last_replay = 1, 0.0  # How many steps it ran before those that were wanted, and in how many seconds.
@@ -175,27 +175,27 @@ class Timeline:
         is_near_end = self.length != end and end - number <= 2 * len(around)
         if not is_near_end and self._moments.keys() >= set(around[: len(around) // 2 + 1]):
             return
-        twin = copy.copy(self)
-        twin._moments, twin._is_cancelled = dict(self._moments), threading.Event()
+        clone = copy.copy(self)
+        clone._moments, clone._is_cancelled = dict(self._moments), threading.Event()
 
         def work() -> None:
             with if_quick(NEVER):  # Under a limit, a launch shows no progress.
                 if is_near_end:
-                    twin.step(end)
-                twin.each_moment(twin._around(number, moves), lambda *_: None)
+                    clone.step(end)
+                clone.each_moment(clone._around(number, moves), lambda *_: None)
 
         thread = concurrent.futures.ThreadPoolExecutor(1, "nbgpu debugger")
-        self._prefetch = _Prefetch(twin, set(around), thread.submit(work))
+        self._prefetch = _Prefetch(clone, set(around), thread.submit(work))
         thread.shutdown(wait=False)
 
     def _collect(self, waits: bool) -> None:
         """Takes over what the thread has fetched, if it has ended or this `waits`."""
         if (prefetch := self._prefetch) and (waits or prefetch.work.done()):
-            twin, self._prefetch = prefetch.timeline, None
+            clone, self._prefetch = prefetch.timeline, None
             if not prefetch.work.exception():  # The replay that a move needs would then raise it again.
-                self._first, self._steps, self.length = twin._first, twin._steps, twin.length
-                for number in twin._moments.keys() - self._moments.keys():
-                    self._keep(number, twin._moments[number])
+                self._first, self._steps, self.length = clone._first, clone._steps, clone.length
+                for number in clone._moments.keys() - self._moments.keys():
+                    self._keep(number, clone._moments[number])
 
     @property
     def _capacity(self) -> int:
@@ -244,7 +244,7 @@ class _Scan(_Timed):
 
 
 class _Capture(_Timed):
-    def __init__(self, timeline: Timeline, numbers: list[int], take: Callable[[int, Moment], None]) -> None:
+    def __init__(self, timeline: BlockHistory, numbers: list[int], take: Callable[[int, Moment], None]) -> None:
         self._timeline, self._numbers, self._take = timeline, collections.deque(numbers), take
         self.pause_step = numbers[0]
 

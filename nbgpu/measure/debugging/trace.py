@@ -13,12 +13,12 @@ from nbgpu.errors import ArgumentError, KernelFault, entry_point
 from nbgpu.faults import Dim
 from nbgpu.measure.debugging import events, lines, postmortem
 from nbgpu.measure.debugging.arrays import Element, shared_element
-from nbgpu.measure.debugging.events import Origin, Write, Writes
+from nbgpu.measure.debugging.events import FloatOrigin, Write, Writes
 from nbgpu.measure.debugging.instrumentation.stops import Stop
 from nbgpu.measure.debugging.instrumentation.tracer import Special
 from nbgpu.measure.debugging.moments import POINTED, Moment
 from nbgpu.measure.debugging.replay import Replay
-from nbgpu.measure.debugging.timeline import Timeline, is_at
+from nbgpu.measure.debugging.timeline import BlockHistory, is_at
 from nbgpu.measure.debugging.values import Held, Masked, decode
 
 STEPS_AT_ONCE = 1024
@@ -33,9 +33,9 @@ class Trace:
     """One launch on the simulator, open at one block. In a notebook it shows as a debugger."""
 
     def __init__(self, replay: Replay, block: Dim) -> None:
-        self.replay, self.timeline = replay, Timeline(replay, block)
+        self.replay, self.timeline = replay, BlockHistory(replay, block)
         self._first = functools.cache(functools.partial(events.first_special, replay))
-        self.start: Pass | Write | Origin | KernelFault | None = None  # Where its display opens.
+        self.start: Pass | Write | FloatOrigin | KernelFault | None = None  # Where its display opens.
 
     @property
     def block(self) -> Dim:
@@ -55,13 +55,13 @@ class Trace:
 
     @property
     @entry_point
-    def first_nan(self) -> Origin | None:
+    def first_nan(self) -> FloatOrigin | None:
         """Where a NaN was first made from operands that had none, in any block."""
         return self._first(Special.NAN)
 
     @property
     @entry_point
-    def first_infinity(self) -> Origin | None:
+    def first_infinity(self) -> FloatOrigin | None:
         """Where an infinity was first made from finite operands, in any block."""
         return self._first(Special.INFINITY)
 
@@ -106,12 +106,12 @@ class Trace:
     def at(self, place: Any = None, visit: int = 0, *, block: Any = None) -> "Trace":
         """Returns the same trace, open at a line, a write, the first NaN or infinity, or the fault; or at a `block`."""
         moved = copy.copy(self)
-        if isinstance(place, Write | Origin | KernelFault):
+        if isinstance(place, Write | FloatOrigin | KernelFault):
             moved.start, block = place, place.block
         else:
             moved.start = None if place is None else Pass(self.stops_on(place), _whole(visit))
         if block is not None and (index := self.replay.target.block_index(block)) != self.block:
-            moved.timeline = Timeline(self.replay, index)
+            moved.timeline = BlockHistory(self.replay, index)
         return moved
 
     def __repr__(self) -> str:
@@ -120,9 +120,9 @@ class Trace:
     # The rest is for nbgpu's own tools.
 
     def locals_at(self, fault: KernelFault) -> dict[str, Any]:
-        scene = postmortem.scene_of(self.timeline, fault)
-        variables = postmortem.variables_of(scene) if scene else {}
-        return {name: postmortem.value_in(held, scene.thread) for name, held in variables.items() if scene}
+        at_fault = postmortem.moment_of(self.timeline, fault)
+        variables = postmortem.variables_of(at_fault) if at_fault else {}
+        return {name: postmortem.value_in(held, at_fault.thread) for name, held in variables.items() if at_fault}
 
     def stops_on(self, line: object) -> list[Stop]:
         return lines.stops_on(self.name, self._stops, self.replay.main_source, line)
@@ -185,13 +185,13 @@ class Trace:
     def _unknown(self, name: str, stop: Stop) -> Held:
         """Returns a variable of a pass that no thread makes."""
         arrays, shape = self.replay.arrays, (self.replay.target.threads_per_block,)
-        homes = {key: home for call in reversed(stop.calls) for key, home in call.variables.items()}
-        if name in homes:
-            kind = homes[name].type
+        locations = {key: location for call in reversed(stop.calls) for key, location in call.variables.items()}
+        if name in locations:
+            kind = locations[name].type
         elif shared := arrays.shared_named(name):
             kind, shape = arrays.type_of(shared), ()  # type: ignore[assignment]
         else:
-            known = [*homes, *dict.fromkeys(item.name for item in arrays.shared)]
+            known = [*locations, *dict.fromkeys(item.name for item in arrays.shared)]
             raise lines.no_such_variable(self.name, name, stop, known, self._stops)
         data = np.zeros((*shape, kind.size_bytes), np.uint8)
         return Held(kind, data, data != 0)

@@ -31,12 +31,14 @@ def fault_pane(fault: KernelFault) -> Html:
 
 def _rows(fault: KernelFault) -> Iterator[tuple[Html, Html]]:
     trace = fault.reopen and fault.reopen(fault)
-    if not trace or not (scene := postmortem.scene_of(trace.timeline, fault)):
+    if not trace or not (at_fault := postmortem.moment_of(trace.timeline, fault)):
         return
-    variables = postmortem.variables_of(scene)
-    named = dict.fromkeys(word for frame in scene.moment.frames for word in words_of(frame.stop) if word in variables)
+    variables = postmortem.variables_of(at_fault)
+    named = dict.fromkeys(
+        word for frame in at_fault.moment.frames for word in words_of(frame.stop) if word in variables
+    )
     for part in (part for name in named for part in parts_of(name, variables[name])):
-        own = part.values[scene.thread // part.cells.team :][:1]
+        own = part.values[at_fault.thread // part.cells.team :][:1]
         words = part.words(own.ravel()[:MOST_ELEMENTS], trace.replay.arrays, 7) + ["..."] * (own.size > MOST_ELEMENTS)
         if words != [part.own_start] and own.count():
             yield markup.code(part.name), markup.code(words[0] if own.ndim == 1 else f"{{{', '.join(words)}}}")

@@ -4,9 +4,10 @@ import collections
 import dataclasses
 import itertools
 
+from nbgpu.ptx.analysis.dominators import branch_targets
 from nbgpu.ptx.opcode import Effect
 from nbgpu.ptx.program import Function
-from nbgpu.ptx.syntax import Body, Instruction, Operand, Register, Symbol, Variable
+from nbgpu.ptx.syntax import Body, Instruction, Operand, Register, Variable
 
 
 class Listing:
@@ -38,11 +39,7 @@ class Listing:
         return opcode.does(Effect.JUMPS) and opcode.name != "call"
 
     def targets(self, index: int) -> list[int]:
-        instruction = self.instructions[index]
-        if instruction.family not in ("bra", "brx") or not isinstance(label := instruction.operands[-1], Symbol):
-            return []
-        body = self.function.body
-        return [body.labels[name] for name in body.branch_tables.get(label.name, [label.name])]
+        return branch_targets(self.function.body, self.instructions[index])
 
     def sole_definition(self, operand: Operand) -> int | None:
         indices = self.definitions[operand.name] if isinstance(operand, Register) else ()

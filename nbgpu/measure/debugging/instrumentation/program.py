@@ -25,16 +25,14 @@ def instrument(entry: Entry) -> TracedProgram:
     """PTX from another compiler is taken as it is: it has lines, and no variables."""
     build, info = entry.build, None
     if isinstance(build, CppBuild):
-        info = pinning.pinned_build(
-            build, lambda program: [item for item in _functions(program, entry.symbol) if _has_users_lines(item, build)]
-        )
+        info = pinning.pinned_build(build, functools.partial(_users_functions, entry))
     elif isinstance(build, DescribedBuild) and entry.symbol in build.debug_program.functions:  # A whole program's.
         info = build.debug_info
     original = info.program if info else build.binary.program
     traced = TracedProgram(dataclasses.replace(original, functions=dict(original.functions)), [], {}, info)
     traced.program.functions.pop(pinning.PIN, None)
-    fused = floats.fused_in(_functions(build.binary.program, entry.symbol))
-    for function in _functions(traced.program, entry.symbol):
+    fused = floats.fused_in(build.binary.program.functions_reached(entry.symbol))
+    for function in traced.program.functions_reached(entry.symbol):
         traced.program.functions[function.name] = _instrument(function, build, info, fused, traced)
     return traced
 
@@ -60,9 +58,8 @@ def _instrument(
     return listing.finished()
 
 
-def _functions(program: Program, kernel: str) -> list[Function]:
-    reachable = program.reachable(kernel)
-    return [function for symbol, function in program.functions.items() if symbol in reachable]
+def _users_functions(entry: Entry, program: Program) -> list[Function]:
+    return [item for item in program.functions_reached(entry.symbol) if _has_users_lines(item, entry.build)]
 
 
 def _has_users_lines(function: Function, build: Build) -> bool:

@@ -16,7 +16,7 @@ from nbgpu.compiler.scopes import Place, Scope
 from nbgpu.compiler.source import Source
 from nbgpu.measure.debugging.instrumentation.listing import Listing
 from nbgpu.measure.debugging.instrumentation.statements import statement_lines
-from nbgpu.measure.debugging.instrumentation.variables import Home, bindings, make_home
+from nbgpu.measure.debugging.instrumentation.variables import VariableLocation, bindings, locate
 from nbgpu.ptx.analysis.provenance import stack_offset
 from nbgpu.ptx.syntax import Immediate, Register, SourceLine
 
@@ -36,7 +36,7 @@ class Stop:
     line: int
     last_line: int  # Of its statement.
     caller: "Stop | None"  # If it is inlined.
-    variables: dict[str, Home] = field(default_factory=dict)
+    variables: dict[str, VariableLocation] = field(default_factory=dict)
     lost: list[str] = field(default_factory=list)  # The variables of which the compiler has kept nothing.
     is_reached: bool = False  # Some instruction of its own is on the line.
 
@@ -148,17 +148,17 @@ class StopFinder:
 
     def _keep_variables(self) -> None:
         scopes = {scope: None for blocks in self._blocks.values() for scope in blocks}
-        homes = {variable: make_home(self._listing, variable) for scope in scopes for variable in scope.variables}
+        locations = {variable: locate(self._listing, variable) for scope in scopes for variable in scope.variables}
         for stop, blocks in self._blocks.items():
             declared = (item for scope in blocks for item in scope.variables if item.line <= stop.last_line)
             for variable in sorted(declared, key=lambda item: item.line):
-                home = homes[variable]
+                location = locations[variable]
                 if MADE_UP.match(variable.name):
-                    stop.variables |= bindings(home, stop.source.line_text(variable.line)) if home else {}
+                    stop.variables |= bindings(location, stop.source.line_text(variable.line)) if location else {}
                     continue
                 stop.variables.pop(variable.name, None)  # An inner one hides it.
-                if home:
-                    stop.variables[variable.name] = home
+                if location:
+                    stop.variables[variable.name] = location
                 else:
                     stop.lost.append(variable.name)
 

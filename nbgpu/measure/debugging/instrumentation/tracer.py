@@ -54,24 +54,24 @@ class Special(enum.IntEnum):
     INFINITY = 0b1100
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     bits: int
     length: int  # 2 for a pair.
     infinity: int
 
 
 FORMATS = {
-    "f16": Format(16, 1, 0x7C00),
-    "bf16": Format(16, 1, 0x7F80),
-    "f32": Format(32, 1, 0xFF << 23),
-    "f16x2": Format(32, 2, 0x7C00),
-    "bf16x2": Format(32, 2, 0x7F80),
-    "f32x2": Format(64, 2, 0xFF << 23),
-    "f64": Format(64, 1, 0x7FF << 52),
+    "f16": FloatFormat(16, 1, 0x7C00),
+    "bf16": FloatFormat(16, 1, 0x7F80),
+    "f32": FloatFormat(32, 1, 0xFF << 23),
+    "f16x2": FloatFormat(32, 2, 0x7C00),
+    "bf16x2": FloatFormat(32, 2, 0x7F80),
+    "f32x2": FloatFormat(64, 2, 0xFF << 23),
+    "f64": FloatFormat(64, 1, 0x7FF << 52),
 }
 
 
-class Step(Record):
+class LineStep(Record):
     """Some of the block's threads have finished a line."""
 
     stop = Field(U32)
@@ -79,7 +79,7 @@ class Step(Record):
     threads = Inline(U32, MOST_WARPS)
 
 
-class Event(Record):
+class TraceEvent(Record):
     """An access to the watched bytes, or the making of a NaN or an infinity."""
 
     block = Field(U64)
@@ -159,19 +159,19 @@ def finish_line(thread: Thread, stop: U32) -> None:
     with when(thread.block.number != tracing.block):
         ret()
     for index in count(tracing.steps.length, start=tracing.settled):
-        step = Step(tracing.steps.data).after(index)
+        step = LineStep(tracing.steps.data).after(index)
         with when((step.stop == stop) & (step.depth == thread.depth) & ~step.threads[warp].has(thread.bit)):
             step.threads[warp] |= thread.bit
             ret()
-    step = Step(push(thread.launch.arena, tracing.steps, Step.stride))
-    memset(step, 0, Step.stride)
+    step = LineStep(push(thread.launch.arena, tracing.steps, LineStep.stride))
+    memset(step, 0, LineStep.stride)
     step.stop, step.depth, step.threads[warp] = stop, thread.depth, thread.bit
 
 
 @function
-def _log(thread: Thread, pc: U32) -> Event:
+def _log(thread: Thread, pc: U32) -> TraceEvent:
     tracing = _tracing(thread.launch)
-    event = Event(push(thread.launch.arena, tracing.events, Event.stride))
+    event = TraceEvent(push(thread.launch.arena, tracing.events, TraceEvent.stride))
     event.block, event.step = thread.block.number, tracing.first_step + tracing.settled
     event.thread, event.pc, event.issued, event.barriers = thread.index, pc, event.step, tracing.barriers
     return event
@@ -278,10 +278,10 @@ class Tracer(Plugin):
     def _hand_over(self, machine: Machine) -> None:
         tracing, observer = self._state, self._observer
         if tracing.events.length:
-            events, tracing.events.length = items_of(tracing.events, Event).copy(), 0
+            events, tracing.events.length = items_of(tracing.events, TraceEvent).copy(), 0
             observer.on_events(machine, events)
         if tracing.steps.length:
-            first, steps = tracing.first_step, items_of(tracing.steps, Step).copy()
+            first, steps = tracing.first_step, items_of(tracing.steps, LineStep).copy()
             tracing.first_step, tracing.steps.length, tracing.settled = first + len(steps), 0, 0
             observer.on_steps(machine, tracing.slot, first, steps)
             tracing.pause_step = observer.pause_step
@@ -295,7 +295,10 @@ class Tracer(Plugin):
         is_special = np.isnan if tracing.wanted == Special.NAN else np.isinf
         is_made = is_special(np.ascontiguousarray(sums).view(f"f{FORMATS[kind].bits // 8}")).reshape(len(threads), -1)
         if is_made.any() and not any(is_special(operand).any() for operand in operands):
-            event, (block, thread) = np.zeros(1, Event.dtype), machine.rank_of(threads[np.argmax(is_made.any(axis=1))])
+            event, (block, thread) = (
+                np.zeros(1, TraceEvent.dtype),
+                machine.rank_of(threads[np.argmax(is_made.any(axis=1))]),
+            )
             step = tracing.first_step + tracing.settled
             event[["block", "step", "issued", "thread", "pc"]] = block, step, step, thread, pc
             tracing.wanted = 0

@@ -21,7 +21,7 @@ SLOT_BYTES = 8
 BINDING = re.compile(r"\bauto\s*\[([\w\s,]+)\]")
 
 
-class Home(NamedTuple):
+class VariableLocation(NamedTuple):
     """Where a variable can be read: at an offset from a symbol or, with no symbol, in `number`'s bits."""
 
     name: str
@@ -32,23 +32,23 @@ class Home(NamedTuple):
     is_reference: bool  # What is there is its address.
 
 
-def make_home(listing: Listing, variable: LocalVariable) -> Home | None:
+def locate(listing: Listing, variable: LocalVariable) -> VariableLocation | None:
     """Returns None if the compiler has kept nothing of it."""
     name, kind, places = variable.name, readable(variable.type), variable.places
     is_reference = any(place.is_indirect for place in places)
     if isinstance(kind, Pointer) and kind.target and (kind.name.endswith("&") or name == "this"):
         kind, is_reference = readable(kind.target), True
     if fixed := next((item for item in places if item.symbol or not (item.label or item.register)), None):
-        return Home(name, kind, variable.line, fixed.symbol, fixed.number, is_reference)
+        return VariableLocation(name, kind, variable.line, fixed.symbol, fixed.number, is_reference)
     size_bytes = 8 if is_reference else kind.size_bytes
     start = listing.variables[FRAME].size_bytes if FRAME in listing.variables else 0
     if size_bytes not in (1, 2, 4, 8) or not sum(_add_store(listing, place, start, size_bytes) for place in places):
         return None
     listing.variables[FRAME] = Variable(FRAME, "local", "b8", SLOT_BYTES, start + SLOT_BYTES, is_array=True)
-    return Home(name, kind, variable.line, FRAME, start, is_reference)
+    return VariableLocation(name, kind, variable.line, FRAME, start, is_reference)
 
 
-def bindings(whole: Home, declaration: str) -> dict[str, Home]:
+def bindings(whole: VariableLocation, declaration: str) -> dict[str, VariableLocation]:
     """Returns the names of a structured binding. The compiler describes only the struct that they are parts of."""
     match = BINDING.search(declaration)
     names = re.findall(r"\w+", match[1]) if match else []
