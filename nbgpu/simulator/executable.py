@@ -16,13 +16,13 @@ from nbgpu.simulator import instructions  # noqa: F401  (It fills the table.)
 from nbgpu.simulator.analysis.linking import LinkedKernel, Location
 from nbgpu.simulator.codegen.form import Form, Run
 from nbgpu.simulator.codegen.routines import symbol_of, write_kernel
-from nbgpu.simulator.codegen.table import UNEXPECTED, Team, Unknown, helper
+from nbgpu.simulator.codegen.table import UNEXPECTED, Team, Unknown, helper, missing_feature
 from nbgpu.simulator.engine import calls, register_file, scheduler, waits
 from nbgpu.simulator.instructions.tensor import fast_paths
 from nbgpu.simulator.libc.calls import system_call
 from nbgpu.simulator.memory import async_copies, bulk, transfers, translation
 from nbgpu.simulator.native import Function, jit
-from nbgpu.simulator.native.module import Module
+from nbgpu.simulator.native.module import IrModule
 from nbgpu.simulator.state import reporting
 
 # What kernels and Python call.
@@ -47,7 +47,7 @@ PluginKinds = tuple[type[Any], ...]
 class Library(NamedTuple):
     """A compiled runtime library, and the symbols by which kernels call its functions."""
 
-    code: jit.Code
+    code: jit.MachineCode
     imports: dict[str, str]
 
 
@@ -75,8 +75,8 @@ def runtime_library(kinds: PluginKinds) -> Library:
     """There is one for each set of plugins, whose hooks are part of it."""
     exports = [*EXPORTS, *(function for kind in kinds for function in kind.exports)]
 
-    def write() -> Module:
-        module = Module({}, [kind.emitter() for kind in kinds])
+    def write() -> IrModule:
+        module = IrModule({}, [kind.emitter() for kind in kinds])
         for function in exports:
             function.export(module)
         return module
@@ -95,7 +95,7 @@ class Executable:
         self.kernel = LinkedKernel(program, symbol, [plugin.rewrite for plugin in self._plugins])
         digest = hashlib.sha256(program.text.encode(errors="replace")).hexdigest()
         self._key = ("kernel", digest, symbol, _names_of(kinds))
-        self._codes: dict[bool, tuple[jit.Code, list[int]]] = {}
+        self._codes: dict[bool, tuple[jit.MachineCode, list[int]]] = {}
         self._helpers: dict[int, Helper] = {}
         self._waived_loads: Array | None = None
         size = len(self.kernel.instructions)
@@ -112,7 +112,7 @@ class Executable:
 
     def entry_points(self, *, is_optimized: bool) -> Sequence[int]:
         if is_optimized not in self._codes:
-            write: Callable[[], Module] = lambda: self._write(is_optimized)[0]  # noqa: E731
+            write: Callable[[], IrModule] = lambda: self._write(is_optimized)[0]  # noqa: E731
             self._adopt(jit.build((*self._key, is_optimized), write, is_optimized=is_optimized), is_optimized)
         return self._codes[is_optimized][1]
 
@@ -143,8 +143,7 @@ class Executable:
                 else:
                     raise Unknown(self._write(False)[1][instruction])
             except UNEXPECTED as error:
-                reason = str(error) if isinstance(error, Unknown) else ""
-                raise NotSimulated(location.site, reason or f"`{instruction.opcode}` with these operands") from None
+                raise NotSimulated(location.site, missing_feature(error, instruction.opcode)) from None
         return self._helpers[pc]
 
     def _prepare_fast_paths(self) -> None:
@@ -157,9 +156,9 @@ class Executable:
                     plan.function = self.library.code.address_of(function.name)
                     self.fast_paths[pc] = ctypes.addressof(plan)
 
-    def _write(self, is_optimized: bool) -> tuple[Module, dict[Any, str]]:
+    def _write(self, is_optimized: bool) -> tuple[IrModule, dict[Any, str]]:
         return write_kernel(self.kernel, self._plugins, self.library.imports, is_optimized=is_optimized)
 
-    def _adopt(self, code: jit.Code, is_optimized: bool) -> None:
+    def _adopt(self, code: jit.MachineCode, is_optimized: bool) -> None:
         entry_points = [code.address_of(symbol_of(number)) for number in range(len(self.kernel.routines))]
         self._codes[is_optimized] = code, entry_points

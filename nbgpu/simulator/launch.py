@@ -15,15 +15,16 @@ from nbgpu.simulator.engine.deadlock import WHOLE_WARP, LivelockDetector
 from nbgpu.simulator.engine.faults import BarrierMismatches, ThreadFaults
 from nbgpu.simulator.engine.group import Group
 from nbgpu.simulator.engine.machine import Machine, items_of
-from nbgpu.simulator.engine.plugin import Plugin, Service
+from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.engine.progress import Progress
 from nbgpu.simulator.executable import Executable
-from nbgpu.simulator.libc.output import Output
+from nbgpu.simulator.exemptions import Exemption
+from nbgpu.simulator.libc.output import PrintfOutput
 from nbgpu.simulator.limits import too_large, too_many_waiting
-from nbgpu.simulator.reports import Conflict, LaneFault, Party, SyncFault
+from nbgpu.simulator.reports import Conflict, LaneFault, Party, SyncFault, party_lines
 from nbgpu.simulator.settings import SETTINGS, STILL_RUNNING
-from nbgpu.simulator.state.events import Event, EventKind
-from nbgpu.simulator.state.records import SlotState, State, Status
+from nbgpu.simulator.state.events import EventKind, LoggedEvent
+from nbgpu.simulator.state.records import SchedulerStatus, SlotState, State
 from nbgpu.sizes import WARP_SIZE
 
 # All of these count thread instructions, and never seconds, so that a report reads the same on every machine.
@@ -81,13 +82,13 @@ class LaunchRunner:
                 raise
         finally:
             self._progress.close()
-            if Output in machine.services:
-                machine.services[Output].close()
+            if PrintfOutput in machine.services:
+                machine.services[PrintfOutput].close()
         if machine.held_fault and not self._is_race_from_bad_index:
             raise self._mismatches.suspicion or machine.held_fault
         if machine.launch.fault_count:
             raise self._faults.lowest(all_counted=is_complete)
-        if any(plugin.is_strict for plugin in self._plugins) and self._mismatches.suspicion:
+        if self._mismatches.suspicion and not Exemption.DIFFERENT_BARRIERS.applies_under(self._plugins):
             raise self._mismatches.suspicion
         for plugin in self._plugins:
             plugin.finish(machine)
@@ -105,22 +106,22 @@ class LaunchRunner:
         fuel = min([FUEL, *(plugin.fuel for plugin in self._plugins)])
         while True:
             launch.fuel = fuel
-            while (status := run(machine.address)) == Status.PAUSED:
+            while (status := run(machine.address)) == SchedulerStatus.PAUSED:
                 self._inspect()
             self._inspect()
             steps = fuel - ctypes.c_int64(launch.fuel).value
-            if status == Status.DONE and launch.next_block == launch.block_count:
+            if status == SchedulerStatus.DONE and launch.next_block == launch.block_count:
                 self._executable.count_steps(steps)
                 return
             self._account(steps)
-            if status == Status.HELPERS:
+            if status == SchedulerStatus.HELPERS:
                 with np.errstate(all="ignore"):
                     self._run_helper()
-            elif status == Status.RETIRING:
+            elif status == SchedulerStatus.RETIRING:
                 self._retire()
-            elif status == Status.DONE:  # The blocks that the livelock detector was following have ended.
+            elif status == SchedulerStatus.DONE:  # The blocks that the livelock detector was following have ended.
                 self._set_detector(None)
-            elif status == Status.STALLED:
+            elif status == SchedulerStatus.STALLED:
                 self._resolve_stall()
             else:
                 self._start_detector_if_quiet(FIRST_CHECK_IF_RUNNING)
@@ -129,7 +130,7 @@ class LaunchRunner:
         machine, launch = self._machine, self._machine.launch
         if launch.arena.is_exhausted:
             raise MemoryError
-        for event in items_of(launch.events, Event).tolist() if launch.events.length else ():
+        for event in items_of(launch.events, LoggedEvent).tolist() if launch.events.length else ():
             self._mismatches.note(*event)
         for plugin in self._plugins:
             plugin.inspect(machine)
@@ -157,7 +158,7 @@ class LaunchRunner:
         if (limit := SETTINGS.get().step_limit) is None:
             self._progress.show(launch.blocks_done, launch.warp_steps)
         elif launch.warp_steps + self._call_steps > limit:
-            cure = "Check that each loop ends" + ", and print less" * (Output in machine.services)
+            cure = "Check that each loop ends" + ", and print less" * (PrintfOutput in machine.services)
             raise SyncFault(errors.Deadlock, f"{STILL_RUNNING} {limit:,} steps", self._running(), f"{cure}.")
 
     def _run_helper(self) -> None:
@@ -171,7 +172,7 @@ class LaunchRunner:
             return
         machine.helper_calls += 1
         run, team, _ = self._executable.helper_at(group.pc)
-        if group.machine.kernel.locate(group.pc).instruction.decoded.name == "call":
+        if machine.kernel.locate(group.pc).instruction.decoded.name == "call":
             self._progress.clear()
             self._call_steps += STEPS_OF_A_CALL + STEPS_OF_A_CALLER * count
         try:
@@ -198,15 +199,11 @@ class LaunchRunner:
         headline = f"runs `{family}` in only {counts[which][is_short][0]} of a warp's {WARP_SIZE} lanes"
         raise LaneFault.plain(is_short, errors.BadSync, headline, WHOLE_WARP)
 
-    @property
-    def _services(self) -> list[Service]:
-        return list(dict.fromkeys(self._machine.services.values()))
-
     def _retire(self) -> None:
         launch = self._machine.launch
         phases = self._machine.workspace.blocks["phase"][: launch.used_slots].reshape(-1, launch.cluster_size)
         is_finished = np.repeat((phases == SlotState.FINISHED).all(axis=1), launch.cluster_size)
-        for service in self._services:
+        for service in self._machine.running_services:
             service.retire(np.flatnonzero(is_finished))
         self._machine.workspace.blocks["phase"][: launch.used_slots][is_finished] = SlotState.FREE
         launch.finished = launch.lowest_free_slot = 0
@@ -219,11 +216,11 @@ class LaunchRunner:
         warp_count = launch.used_slots * launch.warps_per_block
         is_spinning = machine.workspace.warps["lanes"][:warp_count, State.SPINNING].any()
         is_quiet = self._quiet_rounds >= QUIET_ROUNDS
-        if (is_quiet or not is_spinning) and sum(service.wake_parked() for service in self._services):
+        if (is_quiet or not is_spinning) and sum(service.wake_parked() for service in self._machine.running_services):
             return
         if not is_spinning:
             raise deadlock.diagnose(machine)
-        for service in self._services:
+        for service in self._machine.running_services:
             service.on_polling_round()
         self._quiet_rounds, self._stalls = self._quiet_rounds + 1, self._stalls + 1
         # Threads may be counting their attempts in memory, so changes do not prove that they will get anywhere.
@@ -284,7 +281,5 @@ class LaunchRunner:
 
     def _say_where(self, interrupt: KeyboardInterrupt) -> None:
         launch, names = self._machine.launch, self._machine.names
-        lines = [f"{names.kernel} was stopped after {launch.blocks_done:,} of {launch.block_count:,} blocks"]
-        for thread, doing, site in self._running():
-            lines += [f"{thread} {doing}", *(f"  {text}" for text in (names.quote(site) if site else ()))]
-        interrupt.args = ("\n  ".join(lines),)
+        headline = f"{names.kernel} was stopped after {launch.blocks_done:,} of {launch.block_count:,} blocks"
+        interrupt.args = ("\n  ".join([headline, *party_lines(names, self._running())]),)

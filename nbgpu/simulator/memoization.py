@@ -24,15 +24,15 @@ MOST_KEYS = 1024
 SHARE_OF_MEMORY = 8  # Snapshots take at most one part in so many of this computer's.
 
 
-class Content(NamedTuple):
+class BufferCopy(NamedTuple):
     """A copy of a buffer. A bytearray compares with any other buffer at the speed of `memcmp`."""
 
     data: bytearray
     validity: bytearray | None
 
     @staticmethod
-    def of(buffer: Buffer) -> "Content":
-        return Content(
+    def of(buffer: Buffer) -> "BufferCopy":
+        return BufferCopy(
             bytearray(buffer.data.data), None if buffer.validity is None else bytearray(buffer.validity.data)
         )
 
@@ -49,10 +49,10 @@ class Content(NamedTuple):
             ctypes.memmove(buffer.record.validity, bytes(self.validity), len(self.validity))
 
 
-Snapshot = dict[int, Content]  # By each buffer's number.
+Snapshot = dict[int, BufferCopy]  # By each buffer's number.
 
 
-class Outcome(NamedTuple):
+class RecordedLaunch(NamedTuple):
     before: Snapshot
     after: Snapshot
     kernel: LinkedKernel
@@ -60,12 +60,12 @@ class Outcome(NamedTuple):
 
 
 @dataclass
-class History:
+class LaunchHistory:
     """Of the launches with one key."""
 
     runs: int = 0  # Since one was last skipped.
     seconds: float = 0
-    outcome: Outcome | None = None
+    outcome: RecordedLaunch | None = None
 
 
 class LaunchMemo:
@@ -73,13 +73,13 @@ class LaunchMemo:
 
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
-        self._histories: dict[object, History] = {}  # The latest last.
+        self._histories: dict[object, LaunchHistory] = {}  # The latest last.
         self._latest: Snapshot = {}
 
     def run(self, key: object, launch: Callable[[ShadowKeeper], None], recorder: ShadowKeeper) -> None:
         """Runs the launch or skips it. `key` holds all that it depends on, apart from memory."""
         key = key, type(recorder), frozenset(textures.LIVE)
-        history = self._histories[key] = self._histories.pop(key, History())
+        history = self._histories[key] = self._histories.pop(key, LaunchHistory())
         if len(self._histories) > MOST_KEYS:
             del self._histories[next(iter(self._histories))]
         if history.outcome and self._replay(history.outcome, recorder):
@@ -94,7 +94,7 @@ class LaunchMemo:
             history.outcome = self._outcome(before, recorder)
             self._trim()
 
-    def _is_worth_recording(self, history: History) -> bool:
+    def _is_worth_recording(self, history: LaunchHistory) -> bool:
         """A loop whose memory keeps changing is recorded ever more rarely."""
         if history.runs == 1 or history.runs.bit_count() > 1:
             return False
@@ -104,19 +104,19 @@ class LaunchMemo:
     def _snapshot(self) -> Snapshot:
         """Shares the copy of each buffer that has not changed."""
         earlier = ((buffer, self._latest.get(buffer.number)) for buffer in self._heap.buffers())
-        self._latest = {own.number: old if old and old.matches(own) else Content.of(own) for own, old in earlier}
+        self._latest = {own.number: old if old and old.matches(own) else BufferCopy.of(own) for own, old in earlier}
         return self._latest
 
-    def _outcome(self, before: Snapshot, recorder: ShadowKeeper) -> Outcome | None:
+    def _outcome(self, before: Snapshot, recorder: ShadowKeeper) -> RecordedLaunch | None:
         heap, after, shadow = self._heap, self._snapshot(), recorder.shadow
         on_host = list(heap.borrowed())
         if any(after[own.buffer.number] is not before.get(own.buffer.number) for own in on_host):
             return None  # Another thread of the host may have made that change.
         owned = (heap.view(own, 0, own.size_bytes) for own in heap.buffers() if own.size_bytes and not own.is_borrowed)
         writes = [item for own in (*on_host, *owned) for item in shadow.access_sets(own)] if shadow else []
-        return Outcome(before, after, recorder.kernel, recorder.access_sets + writes)
+        return RecordedLaunch(before, after, recorder.kernel, recorder.access_sets + writes)
 
-    def _replay(self, outcome: Outcome, recorder: ShadowKeeper) -> bool:
+    def _replay(self, outcome: RecordedLaunch, recorder: ShadowKeeper) -> bool:
         """Returns False, and does nothing, unless memory is as it was."""
         before, after, buffers = outcome.before, outcome.after, {own.number: own for own in self._heap.buffers()}
         if not buffers.keys() == before.keys() == after.keys():

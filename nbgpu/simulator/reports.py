@@ -1,7 +1,7 @@
 """The forms of the faults that only the simulator can find."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from nbgpu import errors
@@ -9,6 +9,12 @@ from nbgpu.dtypes import Array
 from nbgpu.faults import Fault, Names, Site, Thread, ThreadFault
 
 Party = tuple[Thread, str, Site | None]  # Who does what, and where.
+
+
+def party_lines(names: Names, parties: Iterable[Party]) -> Iterator[str]:
+    for thread, doing, site in parties:
+        yield f"{thread} {doing}"
+        yield from (f"  {text}" for text in (names.quote(site) if site else ()))
 
 
 class Conflict(Fault):
@@ -53,9 +59,7 @@ class SyncFault(Fault):
         return self.parties[0][0] if self.parties else None
 
     def explain(self, names: Names) -> errors.Error:
-        lines = [f"{names.kernel} {self.headline}"]
-        for thread, doing, site in self.parties:
-            lines += [f"{thread} {doing}", *(f"  {text}" for text in (names.quote(site) if site else ()))]
+        lines = [f"{names.kernel} {self.headline}", *party_lines(names, self.parties)]
         first_site = self.parties[0][2] if self.parties else None
         return self.kind("\n  ".join([*lines, self.cure]), names.line(first_site) if first_site else None)
 

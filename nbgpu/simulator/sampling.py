@@ -5,7 +5,6 @@ fetched a piece at a time as threads touch it. Whatever else goes wrong here may
 an address that only the GPU knows, so it ends the sample with nothing to report.
 """
 
-import mmap
 import warnings
 from collections.abc import Callable, Mapping
 
@@ -21,7 +20,7 @@ from nbgpu.ptx.program import parse
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.libc.output import Silence
-from nbgpu.simulator.memory.heap import Allocation, Buffer
+from nbgpu.simulator.memory.heap import Allocation, Buffer, sparse_zeros
 from nbgpu.simulator.memory.translation import PagerCallback
 from nbgpu.simulator.module import CHECKERS, DeviceState, SimulatedImage
 from nbgpu.simulator.settings import launch_settings
@@ -54,7 +53,7 @@ class _Abandoned(Exception):
     """Ends a sample with nothing to report."""
 
 
-class Sample(Plugin):
+class SampledLaunch(Plugin):
     """Owns a private device, and ends its one launch at a limit of steps."""
 
     is_brief = True
@@ -68,9 +67,7 @@ class Sample(Plugin):
         self._pager = PagerCallback(self._fill_page)
 
     def allocate(self, size_bytes: int, read: Read, space: str = "global", symbol: str = "") -> Memory:
-        # NumPy would ask for huge pages, which scattered touches take long to clear.
-        data = np.frombuffer(mmap.mmap(-1, size_bytes + WIDEST_BYTES, access=mmap.ACCESS_COPY), np.uint8)
-        buffer = Buffer(Space[space.upper()], size_bytes, data)
+        buffer = Buffer(Space[space.upper()], size_bytes, sparse_zeros(size_bytes + WIDEST_BYTES))
         pages = np.zeros((size_bytes >> PAGE_SHIFT) + 1, bool)
         buffer.record.pages = pages.ctypes.data
         self._sources[buffer] = read, pages
@@ -125,7 +122,7 @@ class Sample(Plugin):
 
 def warm_up() -> None:
     """Does what only a process's first sample would: above all, it loads the runtime library."""
-    sample = Sample(Info.from_name("H100"))
+    sample = SampledLaunch(Info.from_name("H100"))
     address = sample.allocate(4, lambda offset, size_bytes: bytes(size_bytes)).address
     binary = Binary(parse(WARM_UP), b"", {"warm_up": Resources._make([1] * len(Resources._fields))})
     with launch_settings(waivers=False):  # It has no source to find them in.

@@ -8,18 +8,18 @@ from typing import NamedTuple
 STILL_RUNNING = "is still running after"  # In the report of a launch that has reached its limit.
 
 
-class Settings(NamedTuple):
+class LaunchSettings(NamedTuple):
     step_limit: int | None = None  # A launch is a `Deadlock` once its warps have run so many instructions.
     waivers: bool = True  # Whether `ok` comments count.
     memoizes: bool = False  # Whether a launch that has run before on the same memory may be skipped.
 
 
-SETTINGS = contextvars.ContextVar("settings", default=Settings())  # noqa: B039  (It is immutable.)
+SETTINGS = contextvars.ContextVar("settings", default=LaunchSettings())  # noqa: B039  (It is immutable.)
 
 
 @contextlib.contextmanager
 def launch_settings(*, step_limit: int | None = None, waivers: bool = True, memoizes: bool = False) -> Iterator[None]:
-    token = SETTINGS.set(Settings(step_limit, waivers, memoizes))
+    token = SETTINGS.set(LaunchSettings(step_limit, waivers, memoizes))
     try:
         yield
     finally:

@@ -12,7 +12,7 @@ import numpy as np
 from nbgpu.dtypes import Array
 from nbgpu.simulator import addresses
 from nbgpu.simulator.memory.heap import HOST_ALIGNMENT, Allocation, Buffer, Heap, drop_validity
-from nbgpu.simulator.memory.paging import Content
+from nbgpu.simulator.memory.paging import DeferredBytes
 from nbgpu.simulator.state.access import Space
 
 PIECE_BYTES = 16 << 20
@@ -22,7 +22,7 @@ class Snapshot:
     """Owns a temporary file with the buffers' bytes. A replay maps it copy-on-write, and pays only for its writes."""
 
     def __init__(
-        self, heap: Heap, roots: Iterable[Buffer], contents: Sequence[Content], overwritten: Collection[Buffer]
+        self, heap: Heap, roots: Iterable[Buffer], contents: Sequence[DeferredBytes], overwritten: Collection[Buffer]
     ) -> None:
         """It follows the pointers in `roots`. The `overwritten` keep their bytes, but those count as uninitialized."""
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -96,7 +96,7 @@ def buffers_named_in(content: Array, heap: Heap) -> set[Buffer]:
     return {allocation.buffer for start in starts if (allocation := heap.find(start))}
 
 
-def _read(buffer: Buffer, contents: Sequence[Content], start: int) -> Array:
+def _read(buffer: Buffer, contents: Sequence[DeferredBytes], start: int) -> Array:
     stop = min(start + PIECE_BYTES, buffer.size_bytes)
     if not contents:
         return buffer.data[start:stop]

@@ -22,7 +22,7 @@ from nbgpu.runtime.kernel import Kernel, launch_given_to
 from nbgpu.runtime.launch.names import LaunchNames
 from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.memory.heap import Allocation
-from nbgpu.simulator.memory.paging import Content, PrivateHeap
+from nbgpu.simulator.memory.paging import DeferredBytes, PrivateHeap
 from nbgpu.simulator.module import SimulatedImage
 
 MOST_CHANNELS = 4
@@ -33,7 +33,7 @@ class ProfileTarget:
         kernel, args, named = launch_given_to(tool, kernel, args, named)
         home = kernel.home()
         refuse_in_capture(home, f"`{tool}`")
-        self.contents: list[Content] = []
+        self.contents: list[DeferredBytes] = []
         self.launch = launch = kernel.prepare(
             simulator_like(home.info), args, named, "always", home=home, upload=self._upload_later
         )
@@ -44,7 +44,7 @@ class ProfileTarget:
             device.synchronize()
         for copy in launch.copies:
             self.contents.append(
-                Content(cast(Allocation, copy.copy), functools.partial(copy.read, among=launch.copies))
+                DeferredBytes(cast(Allocation, copy.copy), functools.partial(copy.read, among=launch.copies))
             )
 
     def _describe(self, info: Info, entry: Entry, image: SimulatedImage, shape: LaunchShape, arguments: bytes) -> None:
@@ -109,4 +109,4 @@ class ProfileTarget:
         def read(part: Array, offset: int) -> None:
             np.copyto(part, source[offset : offset + len(part)])
 
-        self.contents.append(Content(cast(Allocation, destination), read))
+        self.contents.append(DeferredBytes(cast(Allocation, destination), read))

@@ -22,7 +22,7 @@ class Kind(enum.Enum):
 
 
 @dataclass(eq=False)
-class Allocation:
+class ProgramAllocation:
     kind: Kind
     start: int
     size_bytes: int
@@ -46,16 +46,16 @@ class AddressSpace:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._starts: list[int] = []  # In order.
-        self.live: dict[int, Allocation] = {}
-        self._freed: dict[int, Allocation] = {}  # Oldest first.
+        self.live: dict[int, ProgramAllocation] = {}
+        self._freed: dict[int, ProgramAllocation] = {}  # Oldest first.
 
-    def add(self, allocation: Allocation) -> None:
+    def add(self, allocation: ProgramAllocation) -> None:
         bisect.insort(self._starts, allocation.start)
         self.live[allocation.start] = allocation
         if allocation.is_device_only:
             self._loader.add_device_memory(allocation.start, allocation.size_bytes)
 
-    def free(self, allocation: Allocation, calls: Calls) -> None:
+    def free(self, allocation: ProgramAllocation, calls: Calls) -> None:
         del self._starts[bisect.bisect_left(self._starts, allocation.start)], self.live[allocation.start]
         self._loader.remove_device_memory(allocation.start)
         self._loader.forget_repeats()
@@ -65,14 +65,14 @@ class AddressSpace:
         if len(self._freed) > MOST_FREED:
             del self._freed[next(iter(self._freed))]
 
-    def around(self, address: int) -> Allocation | None:
+    def around(self, address: int) -> ProgramAllocation | None:
         """Returns the live allocation that an address lies in, or just at the end of."""
         index = bisect.bisect_right(self._starts, address)
         allocation = self.live[self._starts[index - 1]] if index else None
         # What follows registered memory is the program's own.
         return allocation if allocation and address < allocation.end + (allocation.kind != Kind.REGISTERED) else None
 
-    def freed_around(self, address: int) -> Allocation | None:
+    def freed_around(self, address: int) -> ProgramAllocation | None:
         """Returns the latest freed allocation that held an address. It is slow, and meant for reports."""
         return next((item for item in reversed(self._freed.values()) if item.start <= address < item.end), None)
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from nbgpu.dtypes import Array
 from nbgpu.errors import DeviceError
-from nbgpu.programs.api.addresses import Allocation, Kind
+from nbgpu.programs.api.addresses import Kind, ProgramAllocation
 from nbgpu.programs.api.state import Runtime
 from nbgpu.programs.api.table import Address, CallFailed, Size, Status, api, put
 from nbgpu.sizes import round_up
@@ -46,7 +46,7 @@ def allocate(runtime: Runtime, result: Address, size_bytes: Size) -> None:
     put(result, 0)
     if size_bytes:
         memory = _unless_exhausted(runtime.backend.allocate, size_bytes)
-        runtime.addresses.add(Allocation(Kind.DEVICE, memory.address, size_bytes, memory, runtime.calls()))
+        runtime.addresses.add(ProgramAllocation(Kind.DEVICE, memory.address, size_bytes, memory, runtime.calls()))
         put(result, memory.address)
 
 
@@ -79,7 +79,7 @@ def register(runtime: Runtime, address: Address, size_bytes: Size) -> None:
     if not address or not size_bytes or runtime.addresses.around(address):
         raise CallFailed(Status.InvalidValue, "needs ordinary host memory that is not yet registered")
     memory = runtime.backend.register_host(address, size_bytes)
-    runtime.addresses.add(Allocation(Kind.REGISTERED, address, size_bytes, memory, runtime.calls()))
+    runtime.addresses.add(ProgramAllocation(Kind.REGISTERED, address, size_bytes, memory, runtime.calls()))
 
 
 @api("cudaFree")
@@ -123,7 +123,7 @@ def memory_info(runtime: Runtime, free_result: Address, total_result: Address) -
     put(total_result, runtime.backend.total_bytes)
 
 
-def to_be_freed(runtime: Runtime, address: int, *kinds: Kind) -> Allocation:
+def to_be_freed(runtime: Runtime, address: int, *kinds: Kind) -> ProgramAllocation:
     """Returns the allocation that starts at the address, which must be of one of those kinds."""
     allocation = runtime.addresses.around(address)
     if not allocation:
@@ -149,7 +149,7 @@ def _allocate_on_both(
         spacious = _unless_exhausted(allocate_bytes, size_bytes + 2 * mmap.PAGESIZE)
         start = round_up(spacious.ctypes.data, mmap.PAGESIZE)
         memory = runtime.backend.borrow(start, size_bytes, spacious)
-        runtime.addresses.add(Allocation(kind, start, size_bytes, memory, runtime.calls()))
+        runtime.addresses.add(ProgramAllocation(kind, start, size_bytes, memory, runtime.calls()))
         put(result, start)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from nbgpu.backend import DEFAULT_STREAM, Backend, Memory, Step, Stream
 from nbgpu.dtypes import Array
-from nbgpu.programs.api.addresses import Allocation, Kind
+from nbgpu.programs.api.addresses import Kind, ProgramAllocation
 from nbgpu.programs.api.allocation import CudaExtent, PitchedPointer
 from nbgpu.programs.api.arrays import CudaArray
 from nbgpu.programs.api.state import Runtime, in_turn
@@ -36,7 +36,7 @@ class CopySide(NamedTuple):
     """The source or the destination of a copy."""
 
     address: int
-    allocation: Allocation | None  # None for ordinary host memory.
+    allocation: ProgramAllocation | None  # None for ordinary host memory.
 
     @property
     def is_on_device(self) -> bool:
@@ -280,9 +280,9 @@ def fill_step(runtime: Runtime, address: int, pitch: int, element: bytes, width:
     return step
 
 
-def find_variable(runtime: Runtime, symbol: int) -> Allocation:
+def find_variable(runtime: Runtime, symbol: int) -> ProgramAllocation:
     variable = runtime.handles.get(symbol)
-    if not isinstance(variable, Allocation):
+    if not isinstance(variable, ProgramAllocation):
         cure = "Give the variable itself, with no & and no quotes."
         raise CallFailed(Status.InvalidSymbol, "is given no `__device__` or `__constant__` variable", cure)
     return variable
@@ -328,7 +328,7 @@ def _check_direction(runtime: Runtime, to: CopySide, source: CopySide, direction
     cure = f"The destination comes first. For these pointers, the direction is cudaMemcpy{'To'.join(places)}."
     for role, side, told in zip(("source", "destination"), (source, to), name.split("To")):
         if told == "Device" and not side.allocation:
-            if isinstance(variable := runtime.handles.get(side.address), Allocation):
+            if isinstance(variable := runtime.handles.get(side.address), ProgramAllocation):
                 cure = f"`{variable.name}` is a device variable: use cudaMemcpyToSymbol or cudaMemcpyFromSymbol."
             elif "Device" not in places:
                 cure = "Pass the pointer that cudaMalloc gave, with no &."

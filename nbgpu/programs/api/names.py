@@ -7,7 +7,7 @@ from pathlib import Path
 from nbgpu.compiler.build import Entry
 from nbgpu.errors import Deadlock, Error, KernelFault, LocatedError, Quote
 from nbgpu.faults import BadAccess, Extent, Fault, Place, Site
-from nbgpu.programs.api.addresses import Allocation, words_of
+from nbgpu.programs.api.addresses import ProgramAllocation, words_of
 from nbgpu.programs.api.state import Runtime
 from nbgpu.programs.host_lines import Calls
 from nbgpu.programs.messages import FaultedLaunch
@@ -83,7 +83,7 @@ class ProgramNames(LaunchNames):
         runtime = self._runtime
         used = [quote._replace(text=f"used at {quote.text}") for quote in getattr(error, "quotes", ())[:1]]
         details: Sequence[str | Quote]
-        if isinstance(variable := runtime.handles.get(address), Allocation):
+        if isinstance(variable := runtime.handles.get(address), ProgramAllocation):
             what, details = f"the host's address of `{variable.name}`", ["Get the device's with cudaGetSymbolAddress."]
         elif not runtime.host_arrays.around(address) and (freed := runtime.addresses.freed_around(address)):
             what, details = "freed memory", runtime.history(freed)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NoReturn, Protocol, TypeVar
 from nbgpu.backend import DEFAULT_STREAM, Backend, Event, Memory, Queue, Step, Stream
 from nbgpu.errors import Error, KernelWarning, Quote, Unsupported
 from nbgpu.programs import messages
-from nbgpu.programs.api.addresses import AddressSpace, Allocation
+from nbgpu.programs.api.addresses import AddressSpace, ProgramAllocation
 from nbgpu.programs.api.table import FUNCTIONS, CallCorrupts, CallFailed, Status
 from nbgpu.programs.api.unwaited import UnwaitedMemory
 from nbgpu.programs.host_arrays import HostArrays
@@ -157,7 +157,7 @@ class Runtime:
         """Returns the host calls that led to the current call of the API."""
         return self.loader.stack().calls
 
-    def history(self, allocation: Allocation) -> list[Quote]:
+    def history(self, allocation: ProgramAllocation) -> list[Quote]:
         """Quotes the lines that allocated and freed it."""
         events = {"allocated at ": allocation.allocated_at, "freed at ": allocation.freed_at}
         return [quote for lead, calls in events.items() for quote in self.lines.quotes(calls, lead)[:1]]

@@ -40,7 +40,7 @@ def run(job: Job, ask: Ask) -> Finding:
         return ask(BytesWanted(region, offset, size_bytes))
 
     program, layout = parse(job.ptx), job.layout
-    sample, copies = sampling.Sample(layout.info), []
+    sample, copies = sampling.SampledLaunch(layout.info), []
     for number, (size_bytes, _, name) in enumerate(layout.regions):
         space = program.variables[name].space if name else "global"
         copies.append(sample.allocate(size_bytes, functools.partial(read, number), space, name))

@@ -10,7 +10,7 @@ from nbgpu.ptx.analysis.liveness import Liveness
 from nbgpu.ptx.analysis.loops import Loop, describe_loop
 from nbgpu.ptx.analysis.provenance import Provenance, stack_arrays
 from nbgpu.ptx.program import Function
-from nbgpu.ptx.syntax import Immediate, Instruction, Operand, Register, Symbol, Vector
+from nbgpu.ptx.syntax import FRAME_PREFIX, Immediate, Instruction, Operand, Register, Symbol, Vector
 from nbgpu.ptx.variables import immediate_bits
 from nbgpu.simulator.addresses import FRAME_ALIGNMENT
 from nbgpu.simulator.analysis.registers import allocate_slots, register_types
@@ -107,7 +107,7 @@ def _frame_layout(function: Function) -> tuple[dict[str, range], int]:
             start = round_up(end, variable.alignment)
             end = start + variable.size_bytes
             spans[variable.name] = range(start, end)
-            if variable.name.startswith("__local_depot"):
+            if variable.name.startswith(FRAME_PREFIX):
                 for offset, span in stack_arrays(function.body).items():
                     spans[STACK_ARRAY.format(offset)] = range(start + span.start, start + span.stop)
     return spans, round_up(end, FRAME_ALIGNMENT)

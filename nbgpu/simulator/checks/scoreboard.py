@@ -35,7 +35,7 @@ from nbgpu.simulator.native.c_library import memset
 from nbgpu.simulator.native.containers import Map, allocate, entry_for, push
 from nbgpu.simulator.native.containers import Vector as NativeVector
 from nbgpu.simulator.reports import Hazard
-from nbgpu.simulator.state.events import Event
+from nbgpu.simulator.state.events import LoggedEvent
 from nbgpu.simulator.state.instrumentation import Step
 from nbgpu.simulator.state.records import Block, Launch, Thread
 
@@ -118,7 +118,7 @@ def _report(thread: Thread, pc: U32, rule: U32, ticket: U32) -> None:
     pair = entry_for(launch.arena, board.found_pairs, U64(pc) + 1, product_pc)
     with when((pair.value == 0) & (launch.fault_count == 0)):
         pair.value, launch.fuel = 1, 0
-        event = Event(push(launch.arena, board.findings, Event.stride))
+        event = LoggedEvent(push(launch.arena, board.findings, LoggedEvent.stride))
         event.kind, event.pc, event.block, event.thread = rule, pc, thread.block.number, thread.index
         event.value, event.detail = ticket, product_pc
 
@@ -159,7 +159,7 @@ class Scoreboard(Plugin):
     def inspect(self, machine: Machine) -> None:
         if self._board is None:
             return
-        findings = items_of(self._board.findings, Event).tolist()
+        findings = items_of(self._board.findings, LoggedEvent).tolist()
         self._board.findings.length = 0
         for rule, pc, block, index, ticket, product_pc in findings:
             site, product = machine.kernel.locate(pc).site, machine.kernel.locate(product_pc).site

@@ -6,7 +6,7 @@ from nbgpu import errors
 from nbgpu.faults import Fault, Names, Place, Site, Thread, element
 from nbgpu.simulator.engine.machine import Machine, PoisonUse, items_of
 from nbgpu.simulator.engine.plugin import Plugin
-from nbgpu.simulator.state.events import Event, EventKind
+from nbgpu.simulator.state.events import EventKind, LoggedEvent
 from nbgpu.simulator.state.poison import COMPUTED, FIRST_ORIGIN, OFFSET_SHIFT, ORIGIN_SHIFT, Origin, PoisonCause, Use
 
 STORED = "is written to global memory"
@@ -93,7 +93,7 @@ class UninitializedChecker(Plugin):
 
     def _hold_first_use(self, machine: Machine) -> None:
         uses = []
-        for kind, pc, block, thread, poison, detail in items_of(machine.launch.events, Event).tolist():
+        for kind, pc, block, thread, poison, detail in items_of(machine.launch.events, LoggedEvent).tolist():
             if kind == EventKind.POISON_USED:
                 use = Use(detail).name.lower().replace("_", " ")
                 uses.append(PoisonUse(poison, pc, use, machine.thread_name(block, thread)))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nbgpu.ptx.syntax import Address, Symbol
 from nbgpu.simulator import addresses
 from nbgpu.simulator.codegen.emitter import Emitter
-from nbgpu.simulator.codegen.pointers import OWN_SPACES, Pointer, pointers_of, sole_root
+from nbgpu.simulator.codegen.pointers import OWN_SPACES, TlbPointer, pointers_of, sole_root
 from nbgpu.simulator.codegen.special import reads_clock
 from nbgpu.simulator.codegen.table import raw
 from nbgpu.simulator.memory import transfers
@@ -178,12 +178,12 @@ def _is_outside(offset: U64, kind: AccessType, limits: Items[U64] | U64) -> Bool
     return is_outside(offset, U64(shift), limits[shift] if isinstance(limits, Items) else limits)
 
 
-def _pointer(emitter: Emitter, operand: Address) -> Pointer | None:
+def _pointer(emitter: Emitter, operand: Address) -> TlbPointer | None:
     is_own = emitter.instruction.decoded.space in OWN_SPACES
     return None if is_own else emitter.kernel.derived(pointers_of).get(sole_root(emitter.routine, operand))
 
 
-def _tlb_index(pointer: Pointer | None, address: U64) -> U64:
+def _tlb_index(pointer: TlbPointer | None, address: U64) -> U64:
     return U64(pointer.tlb_index) if pointer else tlb_index(address)
 
 

@@ -11,7 +11,7 @@ from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.codegen import poison as rules
 from nbgpu.simulator.codegen import special
 from nbgpu.simulator.codegen.registers import Registers
-from nbgpu.simulator.codegen.symbols import address_of
+from nbgpu.simulator.codegen.symbols import address_form, address_of
 from nbgpu.simulator.codegen.table import Team, Unknown, native_type
 from nbgpu.simulator.engine.scheduler import STEPS_SHIFT
 from nbgpu.simulator.native import S32, S64, U32, U64, Bool, Value, Variable, integer_type, ret, when
@@ -121,10 +121,10 @@ class Emitter:
         return self.read(operand, kind)
 
     def address(self, operand: Address, space: str) -> U64:
-        """Returns a generic address. One of 32 bits wraps: a negative base may come with a large offset."""
+        """Returns a generic address."""
         base, offset = operand.base or Immediate(0), operand.offset
-        is_shared = space == "shared" or (isinstance(base, Symbol) and base.name in self.kernel.shared.addresses)
-        if is_shared or (isinstance(base, Register) and native_type(base.type).bits < 64):
+        is_shared, is_narrow = address_form(self.kernel, base, space)
+        if is_narrow:
             narrow = S32(self.demand(base, "u32", Use.GOES_INTO_AN_ADDRESS) + offset)
             if space == "local" and (array := self.routine.local_array(operand)):  # Triton cuts these to 32 bits.
                 start: U64 = self.read(Symbol(array), "u64")

@@ -10,7 +10,7 @@ from nbgpu.ptx.syntax import SINK, Address, Immediate, Operand, Register, Symbol
 from nbgpu.ptx.variables import immediate_bits
 from nbgpu.simulator.addresses import SHARED_BASE
 from nbgpu.simulator.analysis.linking import LinkedKernel, Location
-from nbgpu.simulator.codegen.symbols import address_of
+from nbgpu.simulator.codegen.symbols import address_form, address_of
 from nbgpu.simulator.codegen.table import Unknown, native_type
 from nbgpu.simulator.engine import register_file
 from nbgpu.simulator.engine.group import Group
@@ -86,7 +86,7 @@ class Form:
         return read_initialized
 
     def narrow_reader(self, operand: Address) -> Reader:
-        """Reads an address of 32 bits. The sum wraps: the compiler may pair a negative base with a large offset."""
+        """Reads an address of 32 bits, whose sum with its offset wraps."""
         read = self.reader(operand.base or Immediate(0), "u32", "goes into an address")
         offset = operand.offset % (1 << 32)
         return lambda group: read(group) + np.uint32(offset)
@@ -94,8 +94,8 @@ class Form:
     def address_reader(self, operand: Address, space: str) -> Reader:
         """Returns a function that gives each thread's generic address."""
         base = operand.base or Immediate(0)
-        is_shared = space == "shared" or (isinstance(base, Symbol) and base.name in self.kernel.shared.addresses)
-        if is_shared or (isinstance(base, Register) and native_type(base.type).bits < 64):
+        is_shared, is_narrow = address_form(self.kernel, base, space)
+        if is_narrow:
             read_narrow = self.narrow_reader(operand)
             return lambda group: read_narrow(group).view(np.int32).astype(np.int64) + SHARED_BASE * is_shared
         read = self.reader(base, "s64", "goes into an address")

@@ -12,7 +12,7 @@ from nbgpu.simulator.state.records import HASHED_TLB_ENTRIES, TLB_ENTRIES
 OWN_SPACES = ("shared", "local", "param")  # These need no TLB.
 
 
-class Pointer(NamedTuple):
+class TlbPointer(NamedTuple):
     """A root of addresses, such as a kernel's parameter, and its entry in the TLB."""
 
     tlb_index: int
@@ -24,11 +24,11 @@ def sole_root(routine: Routine, operand: Address | None) -> Root:
     return min(roots) if len(roots) == 1 else UNKNOWN
 
 
-def pointers_of(kernel: LinkedKernel) -> dict[Root, Pointer]:
+def pointers_of(kernel: LinkedKernel) -> dict[Root, TlbPointer]:
     is_written: dict[Root, bool] = {}
     for routine in kernel.routines.values():
         for instruction in (item for item in routine.instructions if item.decoded.space not in OWN_SPACES):
             if (root := sole_root(routine, instruction.address)) != UNKNOWN:
                 is_written[root] = is_written.get(root, False) or instruction.decoded.does(Effect.WRITES)
     indices = range(HASHED_TLB_ENTRIES, TLB_ENTRIES)
-    return {root: Pointer(index, writes) for index, (root, writes) in zip(indices, is_written.items())}
+    return {root: TlbPointer(index, writes) for index, (root, writes) in zip(indices, is_written.items())}

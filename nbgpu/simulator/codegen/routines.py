@@ -11,13 +11,22 @@ from nbgpu.simulator.analysis.registers import reads_argument
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.codegen.emitter import Emitter
 from nbgpu.simulator.codegen.operations import emit_operation
-from nbgpu.simulator.codegen.table import UNEXPECTED, Team, Unknown, emitted, find_operation, helper, native_type
+from nbgpu.simulator.codegen.table import (
+    UNEXPECTED,
+    Team,
+    Unknown,
+    emitted,
+    find_operation,
+    helper,
+    missing_feature,
+    native_type,
+)
 from nbgpu.simulator.engine.calls import clear_frame
 from nbgpu.simulator.engine.scheduler import RESUME, RESUME_LANES, resume_lanes
 from nbgpu.simulator.native import U64, Function, integer_type, when
 from nbgpu.simulator.native.control import jump, switch
 from nbgpu.simulator.native.functions import INLINE
-from nbgpu.simulator.native.module import Module, new_label, place
+from nbgpu.simulator.native.module import IrModule, new_label, place
 from nbgpu.simulator.native.records import Exclusive
 from nbgpu.simulator.state.instrumentation import Instrumentation, instrumentation
 from nbgpu.simulator.state.poison import PoisonCause, poison_from
@@ -33,9 +42,9 @@ def symbol_of(number: int) -> str:
 
 def write_kernel(
     kernel: LinkedKernel, plugins: Sequence[Instrumentation], imports: Mapping[str, str], *, is_optimized: bool
-) -> tuple[Module, Refusals]:
+) -> tuple[IrModule, Refusals]:
     """An unsupported instruction becomes a helper's, so that it is an error only if a thread reaches it."""
-    module, refusals = Module(imports, plugins), Refusals()
+    module, refusals = IrModule(imports, plugins), Refusals()
     for number, routine in enumerate(kernel.routines.values()):
         body = functools.partial(_write_routine, kernel, routine, refusals, is_optimized)
         resume = Function[Any](f"{symbol_of(number)}/thread", RESUME.parameters, U64, body, INLINE * is_optimized)
@@ -98,8 +107,7 @@ def _write_block(emitter: Emitter, block: BasicBlock, refusals: Refusals) -> Non
         try:
             _write_instruction(emitter, instruction)
         except UNEXPECTED as error:
-            reason = str(error) if isinstance(error, Unknown) else ""
-            refusals[instruction] = reason or f"`{instruction.opcode}` with these operands"
+            refusals[instruction] = missing_feature(error, instruction.opcode)
             emitter.call_helper()
 
 

@@ -1,12 +1,23 @@
-"""The address that a name stands for, in native code and in a helper alike."""
+"""The address that an operand stands for, in native code and in a helper alike."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+from nbgpu.ptx.syntax import Operand, Register, Symbol
 from nbgpu.simulator import addresses
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.routine import Routine
-from nbgpu.simulator.codegen.table import Unknown
+from nbgpu.simulator.codegen.table import Unknown, native_type
+
+
+class AddressForm(NamedTuple):
+    is_shared: bool  # It counts from `SHARED_BASE`.
+    is_narrow: bool  # It has 32 bits, and so wraps: the compiler may pair a negative base with a large offset.
+
+
+def address_form(kernel: LinkedKernel, base: Operand | None, space: str) -> AddressForm:
+    is_shared = space == "shared" or (isinstance(base, Symbol) and base.name in kernel.shared.addresses)
+    return AddressForm(is_shared, is_shared or (isinstance(base, Register) and native_type(base.type).bits < 64))
 
 
 def address_of(

@@ -21,6 +21,11 @@ class Unknown(Exception):
 UNEXPECTED = (Unknown, KeyError, IndexError, ValueError)
 
 
+def missing_feature(error: Exception, opcode: str) -> str:
+    """Says what is not simulated, given the `UNEXPECTED` error that an instruction raised."""
+    return (isinstance(error, Unknown) and str(error)) or f"`{opcode}` with these operands"
+
+
 class Operation(NamedTuple):
     """An instruction that only computes: it takes a value for each source, and returns its result or a list of them."""
 
@@ -42,7 +47,7 @@ class Team(enum.Enum):
     WARPGROUP = 128
 
 
-class Table:
+class OpcodeTable:
     """Maps patterns of opcodes to functions, which take the groups without their dots. It is used as a decorator."""
 
     def __init__(self) -> None:
@@ -63,9 +68,9 @@ class Table:
         return None
 
 
-operation = Table()  # Each returns an `Operation`.
-emitted = Table()  # Each takes the `Emitter` first.
-helper = Table()  # Each takes a `Form` first, and returns a function that runs a `Group`.
+operation = OpcodeTable()  # Each returns an `Operation`.
+emitted = OpcodeTable()  # Each takes the `Emitter` first.
+helper = OpcodeTable()  # Each takes a `Form` first, and returns a function that runs a `Group`.
 
 
 @functools.lru_cache(maxsize=4096)

@@ -93,9 +93,8 @@ def _leave_calls(launch: Launch, thread: Thread, number: U32) -> None:
 def _start_block(block: Block) -> None:
     launch = block.launch
     block.phase, block.live_warps, block.is_queued = SlotState.RUNNING, launch.warps_per_block, 0
-    block.has_lost_threads = block.has_mismatched_barriers = block.pending_barriers = block.spin_limit = (
-        block.rounds
-    ) = 0
+    block.has_lost_threads = block.has_mismatched_barriers = block.pending_barriers = 0
+    block.spin_limit = block.rounds = 0
     clock = launch.finish_times[block.number % launch.resident_limit]
     for index in count(launch.warps_per_block):
         warp = block.warps[index]

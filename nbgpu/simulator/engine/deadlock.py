@@ -76,7 +76,7 @@ def diagnose(machine: Machine, slot: int | None = None) -> Fault:
             waiting = _in_launch_order(machine, np.concatenate([machine.threads_in(state) for state in states]))
         slot = int(waiting[0]) // machine.launch.threads_per_block
     parties, cure = _waiting_parties(machine, slot)
-    services = list(dict.fromkeys(machine.services.values()))
+    services = machine.running_services
     others = parties[:1] + [party for service in services for party in service.suspects()]
     if fault := _short_warpgroup(machine, slot, bool(len(spinning))):
         return fault

@@ -16,9 +16,7 @@ from nbgpu.simulator.reports import LaneFault
 from nbgpu.simulator.state.access import AccessType, Mode, Outcome, Space
 from nbgpu.simulator.state.poison import ALL_BYTES
 from nbgpu.simulator.state.records import State
-from nbgpu.sizes import ceil_div
-
-WORD_BYTES = 4
+from nbgpu.sizes import WORD_BYTES, ceil_div
 
 
 class Group:

@@ -16,7 +16,7 @@ from nbgpu.simulator.engine import scheduler
 from nbgpu.simulator.engine.workspace import Workspace
 from nbgpu.simulator.memory.heap import Heap, bytes_at
 from nbgpu.simulator.native import Function, Record
-from nbgpu.simulator.native.jit import Code
+from nbgpu.simulator.native.jit import MachineCode
 from nbgpu.simulator.settings import SETTINGS
 from nbgpu.simulator.state.instrumentation import Instrumentation
 from nbgpu.simulator.state.records import State
@@ -63,7 +63,7 @@ class Machine:
     def __init__(
         self,
         kernel: LinkedKernel,
-        library: Code,
+        library: MachineCode,
         workspace: Workspace,
         heap: Heap,
         plugins: Sequence[Instrumentation],
@@ -100,6 +100,11 @@ class Machine:
             self.services[kind] = self.services[chosen] = self.services.get(chosen) or chosen(self)
             self.launch.has_helper_state |= chosen.remembers_blocks
         return self.services[kind]
+
+    @property
+    def running_services(self) -> list[Any]:
+        """Each once: a plugin's subclass is also listed under the kind that it stands for."""
+        return list(dict.fromkeys(self.services.values()))
 
     def point_at_heap(self) -> None:
         """Must follow any change to the heap's tables."""

@@ -27,7 +27,7 @@ from nbgpu.simulator.native.containers import free_all
 from nbgpu.simulator.native.records import Exclusive
 from nbgpu.simulator.state.access import Storage
 from nbgpu.simulator.state.instrumentation import instrumentation
-from nbgpu.simulator.state.records import Block, Launch, SlotState, State, Status, Thread, Warp
+from nbgpu.simulator.state.records import Block, Launch, SchedulerStatus, SlotState, State, Thread, Warp
 
 # A routine's signature. It takes the thread and its registers; and its launch, block, warp and lane, to save loads.
 # It returns `steps << STEPS_SHIFT | State`.
@@ -90,9 +90,8 @@ def _run_group(launch: Launch, warp: Warp, position: U32) -> None:
     preempted = warp.lanes[State.PREEMPTED]
     with when(preempted != 0, unlikely=True):
         waits.move(warp, preempted, State.PREEMPTED, State.READY)
-        with when(
-            launch.detects_livelock != 0
-        ):  # The whole warp pauses, or lanes that have left the loop would run ahead.
+        # The whole warp pauses, or lanes that have left the loop would run ahead.
+        with when(launch.detects_livelock != 0):
             waits.move(warp, warp.lanes[State.READY], State.READY, State.SPINNING)
 
 
@@ -201,12 +200,12 @@ def _wake(block: Block, state: U32) -> U32:
 
 @function
 def run(launch: Launch) -> U32:
-    """Runs the launch until Python is needed, and returns a `Status`."""
+    """Runs the launch until Python is needed, and returns a `SchedulerStatus`."""
     with loop() as turns:
         with when(launch.queue_length != 0):
             block = launch.block(launch.queue[launch.queue_head])
             with when(~_run_block(launch, block)):
-                ret(select(launch.is_paused != 0, U32(Status.PAUSED), Status.OUT_OF_FUEL))
+                ret(select(launch.is_paused != 0, U32(SchedulerStatus.PAUSED), SchedulerStatus.OUT_OF_FUEL))
             block.is_queued, launch.queue_length = 0, launch.queue_length - 1
             launch.queue_head = select(launch.queue_head + 1 == launch.capacity, 0, launch.queue_head + 1)
             with when(launch.has_cluster_barriers != 0):
@@ -217,12 +216,14 @@ def run(launch: Launch) -> U32:
         may_start = has_room & (launch.stuck_slot == 0)
         launch.is_filling = may_start & ((launch.helper_count == 0) | (launch.is_filling != 0))
         with when((launch.finished != 0) & ((launch.is_filling != 0) | (launch.helper_count == 0))):
-            ret(U32(Status.RETIRING))
+            ret(U32(SchedulerStatus.RETIRING))
         turns.leave_if(launch.is_filling == 0)
         start_cluster(launch)
         turns.leave_if(launch.arena.is_exhausted != 0)
     return select(
-        launch.helper_count != 0, Status.HELPERS, select(launch.resident == 0, U32(Status.DONE), Status.STALLED)
+        launch.helper_count != 0,
+        SchedulerStatus.HELPERS,
+        select(launch.resident == 0, U32(SchedulerStatus.DONE), SchedulerStatus.STALLED),
     )
 
 

@@ -26,12 +26,13 @@ from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.records import ALL_LANES, BARRIER_COUNT, Block, Launch, State, Thread, Warp
 from nbgpu.simulator.state.reporting import log_event
-from nbgpu.sizes import LINE_SHIFT, WARP_SIZE, WARPGROUP_WARPS
+from nbgpu.sizes import WARP_SIZE, WARPGROUP_WARPS
 
 RESOLVER: Function[None] = Function("resolver", [Warp], None)  # Fills the results of the lanes in `warp.participants`.
 FAST_PATH: Function[Bool] = Function("fast_path", [Warp, U64], Bool)  # Returns whether it has done a helper's work.
 # The key of a wait at a barrier holds, from the lowest bit: the barrier's number, these flags, and its line in the PTX.
 IS_ALIGNED, HAS_VOTE, HAS_COUNT = 16, 32, 64
+PTX_LINE_SHIFT = 7
 
 
 def move(warp: Warp, lanes: U32, source: State, destination: State) -> None:
@@ -222,7 +223,7 @@ def _check_in_step(block: Block) -> None:
 
 
 def _line(thread: Thread) -> U32:
-    return thread.warp.keys[thread.lane] >> LINE_SHIFT
+    return thread.warp.keys[thread.lane] >> PTX_LINE_SHIFT
 
 
 def _log_pair(first: Thread, second: Thread, kind: EventKind) -> None:

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import mmap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,9 +12,10 @@ from nbgpu.faults import Dim
 from nbgpu.info import Info
 from nbgpu.simulator import addresses
 from nbgpu.simulator.analysis.linking import LinkedKernel
+from nbgpu.simulator.memory.heap import sparse_zeros
 from nbgpu.simulator.state.access import WIDEST_BYTES, Region, Space
 from nbgpu.simulator.state.instrumentation import Instrumentation, state_end
-from nbgpu.simulator.state.records import Block, Launch, LocalVariable, Thread, Warp
+from nbgpu.simulator.state.records import Block, Launch, StackArray, Thread, Warp
 from nbgpu.sizes import round_up, warps_for
 
 PART_ALIGNMENT = 128
@@ -61,7 +61,7 @@ class Workspace:
             finish_times=(np.uint64, min(resident_limit, max(capacity, 1))),
             code=(np.uint64, len(kernel.routines)),
             symbols=(np.uint64, len(kernel.variables)),
-            local_variables=(LocalVariable.dtype, len(kernel.local_numbers)),
+            local_variables=(StackArray.dtype, len(kernel.local_numbers)),
             parameters=(Region.dtype, len(kernel.function.parameters)),
             arguments=(np.uint8, offsets[-1] + WIDEST_BYTES),
             queue=(np.uint32, capacity),
@@ -117,10 +117,7 @@ class Workspace:
         dtypes: list[DType] = [np.dtype(dtype) for dtype, _ in shapes.values()]
         sizes = [dtype.itemsize * length for dtype, (_, length) in zip(dtypes, shapes.values())]
         starts = np.cumsum([0, *(round_up(size, PART_ALIGNMENT) for size in sizes)]).tolist()
-        try:  # NumPy would ask for huge pages, which make a small launch clear megabytes.
-            self._memory = np.frombuffer(mmap.mmap(-1, starts[-1], access=mmap.ACCESS_COPY), np.uint8)
-        except OSError:
-            raise MemoryError from None
+        self._memory = sparse_zeros(starts[-1])
         return {
             name: self._memory[start:][:size].view(dtype)
             for name, dtype, start, size in zip(shapes, dtypes, starts, sizes)

@@ -16,7 +16,7 @@ from nbgpu.simulator.analysis.routine import Call
 from nbgpu.simulator.codegen.form import Form, Run
 from nbgpu.simulator.codegen.table import Unknown
 from nbgpu.simulator.engine.group import Accesses, Group, MemoryOperation
-from nbgpu.simulator.libc.output import Output
+from nbgpu.simulator.libc.output import PrintfOutput
 from nbgpu.simulator.memory.bulk import describe_address
 from nbgpu.simulator.reports import LaneFault, PlainFault
 from nbgpu.simulator.state.access import POISONED, Mode, Storage
@@ -26,7 +26,7 @@ SMALLEST_BLOCK_BYTES = 16
 LONGEST_STRING = 1 << 16
 
 
-class Caller:
+class CallingThread:
     """One thread that makes a call."""
 
     def __init__(self, group: Group, place: int) -> None:
@@ -61,7 +61,7 @@ class Caller:
         raise self.fail(functools.partial(BadAccess, verb="reads", place=machine.place(self.group.pc, "", address)))
 
 
-def print_formatted(caller: Caller, template: int, arguments: int) -> int:
+def print_formatted(caller: CallingThread, template: int, arguments: int) -> int:
     count = 0
 
     def take(size_bytes: int) -> bytes:
@@ -70,7 +70,7 @@ def print_formatted(caller: Caller, template: int, arguments: int) -> int:
         arguments, count = start + size_bytes, count + 1
         return caller.read(start, size_bytes)
 
-    output = caller.machine.service(Output)
+    output = caller.machine.service(PrintfOutput)
     if not template:
         return -1
     if output.is_full:
@@ -82,12 +82,12 @@ def print_formatted(caller: Caller, template: int, arguments: int) -> int:
     return count
 
 
-def fail_assert(caller: Caller, condition: int) -> int:
+def fail_assert(caller: CallingThread, condition: int) -> int:
     text = caller.read(condition, None).decode(errors="replace")
     raise LaneFault(np.ones(caller.group.count, bool), functools.partial(FailedAssert, condition=text))
 
 
-def allocate(caller: Caller, size_bytes: int) -> int:
+def allocate(caller: CallingThread, size_bytes: int) -> int:
     heap = caller.machine.heap
     if not 0 < size_bytes <= heap.malloc_limit - heap.malloc_bytes:
         return 0
@@ -98,7 +98,7 @@ def allocate(caller: Caller, size_bytes: int) -> int:
     return allocation.address
 
 
-def free(caller: Caller, address: int) -> int:
+def free(caller: CallingThread, address: int) -> int:
     heap = caller.machine.heap
     if allocation := heap.from_malloc.pop(address, None):
         heap.malloc_bytes -= max(allocation.size_bytes, SMALLEST_BLOCK_BYTES)
@@ -140,7 +140,7 @@ def system_call(form: Form) -> Run | None:
         values = [_numbers(locate(group).read()[0]) for locate in arguments]
         outcomes = np.zeros(group.count, np.int64)
         for place in np.argsort(group.machine.workspace.blocks["number"][group.slots], kind="stable").tolist():
-            outcomes[place] = function(Caller(group, place), *(column[place] for column in values))
+            outcomes[place] = function(CallingThread(group, place), *(column[place] for column in values))
         for accesses in (locate(group) for locate in results):
             accesses.write(outcomes.astype(f"i{accesses.operation.width}"))
         group.machine.launch.changes += 1  # A loop that prints is doing something.

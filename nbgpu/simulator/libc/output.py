@@ -6,7 +6,7 @@ from nbgpu.simulator.engine.plugin import Service
 MOST_CHARACTERS = 1 << 20
 
 
-class Output(Service):
+class PrintfOutput(Service):
     """Prints, up to a limit for each launch, and counts the calls beyond it."""
 
     remembers_blocks = False
@@ -32,7 +32,7 @@ class Output(Service):
             print(f"\n[printf was cut at {MOST_CHARACTERS:,} characters: {self._dropped:,} more calls are not shown]")
 
 
-class Silence(Output):
+class Silence(PrintfOutput):
     """Discards the output, for a launch that is made only to be checked or measured."""
 
     def write(self, text: str) -> None:

@@ -4,6 +4,7 @@ import bisect
 import collections
 import ctypes
 import itertools
+import mmap
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -25,6 +26,14 @@ MALLOC_BYTES = 8 << 20  # The driver's default.
 
 def bytes_at(address: int, size_bytes: int) -> Array:
     return np.frombuffer(memoryview((ctypes.c_uint8 * size_bytes).from_address(address)), np.uint8)
+
+
+def sparse_zeros(size_bytes: int) -> Array:
+    """For memory that is touched in few places. `np.zeros` asks for huge pages, so a touch clears megabytes."""
+    try:
+        return np.frombuffer(mmap.mmap(-1, size_bytes, access=mmap.ACCESS_COPY), np.uint8)
+    except OSError:
+        raise MemoryError from None
 
 
 class Buffer:

@@ -1,7 +1,6 @@
 """A private copy of a heap, for a launch that must leave no trace. It is filled as threads come to touch it."""
 
 import ctypes
-import mmap
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,13 +8,13 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.simulator import addresses
-from nbgpu.simulator.memory.heap import Allocation, Buffer, Heap, drop_validity
+from nbgpu.simulator.memory.heap import Allocation, Buffer, Heap, drop_validity, sparse_zeros
 from nbgpu.simulator.state.access import PAGE_SHIFT, Storage
 
 COPIED_WHOLE_BYTES = 16 << 20
 
 
-class Content(NamedTuple):
+class DeferredBytes(NamedTuple):
     """Bytes that belong in an allocation, but have not been brought there."""
 
     allocation: Allocation
@@ -32,10 +31,10 @@ class _Copy:
             pages=self._is_filled.ctypes.data, size_bytes=original.record.size_bytes, space=original.record.space
         )
 
-    def fill(self, offsets: Array, contents: Sequence[Content]) -> None:
+    def fill(self, offsets: Array, contents: Sequence[DeferredBytes]) -> None:
         size_bytes = self.original.size_bytes
-        if not self.record.data:  # NumPy asks for huge pages, so that scattered touches would make all of it resident.
-            self._data = np.frombuffer(mmap.mmap(-1, self.record.size_bytes + 1, access=mmap.ACCESS_COPY), np.uint8)
+        if not self.record.data:
+            self._data = sparse_zeros(self.record.size_bytes + 1)
             self.record.data = self._data.ctypes.data
         is_small = size_bytes <= COPIED_WHOLE_BYTES
         pages = np.arange(len(self._is_filled)) if is_small else np.unique(offsets >> PAGE_SHIFT)
@@ -54,7 +53,7 @@ class _Copy:
 class PrivateHeap(Heap):
     """Has the same arrays at the same addresses as another heap, which never sees its changes."""
 
-    def __init__(self, original: Heap, contents: Sequence[Content]) -> None:
+    def __init__(self, original: Heap, contents: Sequence[DeferredBytes]) -> None:
         super().__init__()
         self._copies = {ctypes.addressof(buffer.record): _Copy(buffer) for buffer in original.buffers()}
         self._contents = contents

@@ -10,7 +10,7 @@ A `Value` stands for a number that native code will compute, and Python's operat
             result.value += Items(U32, numbers)[index]
         return result.value
 
-The body runs once, when a `Module` first needs it, and leaves a loop in the module's text. `jit.build` compiles the
+The body runs once, when an `IrModule` first needs it, and leaves a loop in the module's text. `jit.build` compiles the
 module, or finds it in the cache on disk. Called on [1, 2, 3], the machine code returns 6.
 """
 

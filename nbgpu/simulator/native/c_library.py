@@ -10,19 +10,8 @@ from nbgpu.simulator.native.values import F64, S32, U32, U64
 LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
 # LLVM calls these by itself, where a processor lacks an instruction.
 IMPLIED = (
-    "memcpy",
-    "memset",
-    "memmove",
-    "fma",
-    "fmaf",
-    "rint",
-    "rintf",
-    "trunc",
-    "truncf",
-    "floor",
-    "floorf",
-    "ceil",
-    "ceilf",
+    *("memcpy", "memset", "memmove"),
+    *(name + suffix for name in ("fma", "rint", "trunc", "floor", "ceil") for suffix in ("", "f")),
 )
 
 _FUNCTIONS: list[str] = []
@@ -37,9 +26,8 @@ calloc = _declare("calloc", U64, U64, U64)
 free = _declare("free", None, U64)
 memset = _declare("memset", U64, U64, U32, U64)
 memmove = _declare("memmove", U64, U64, U64, U64)
-memcmp = _declare("memcmp", S32, U64, U64, U64)
 madvise = _declare("madvise", S32, U64, U64, U32) if sys.platform == "linux" else None
-MATH = {name: _declare(name, F64, F64) for name in ("sin", "cos", "tanh", "exp2", "log2")}
+MATH = {name: _declare(name, F64, F64) for name in ("sin", "cos", "exp2", "log2")}
 
 # The same two, for Python to share memory with native code.
 allocate_zeros = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint64)(("calloc", LIBRARY))

@@ -72,7 +72,7 @@ def otherwise() -> Iterator[None]:
     emit(ending)
 
 
-class Loop:
+class LoopLabels:
     """The labels of a `loop`: `leave` is `break`, and `repeat_if` is `continue`."""
 
     def __init__(self) -> None:
@@ -89,9 +89,9 @@ class Loop:
 
 
 @contextlib.contextmanager
-def loop() -> Iterator[Loop]:
+def loop() -> Iterator[LoopLabels]:
     """Repeats until it is left."""
-    labels = Loop()
+    labels = LoopLabels()
     place(labels.head)
     yield labels
     terminate(f"br label %{labels.head}", labels.end)

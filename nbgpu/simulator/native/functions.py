@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from nbgpu.simulator.native.control import ret
-from nbgpu.simulator.native.module import Body, Module, compute, current_body, emit, writing
+from nbgpu.simulator.native.module import FunctionBody, IrModule, compute, current_body, emit, writing
 from nbgpu.simulator.native.records import Exclusive
 from nbgpu.simulator.native.values import U64, Value
 
@@ -37,7 +37,7 @@ class Function(Generic[Result]):
         """Calls whichever function of this signature lies at `address`."""
         return self._call(compute(f"inttoptr {address.typed} to {self._pointer_type}"), arguments)
 
-    def export(self, module: Module) -> None:
+    def export(self, module: IrModule) -> None:
         """Defines it in `module`, for Python or other modules to call."""
         self._require(module)
         module.definitions[self.name] = module.definitions[self.name].replace("define internal", "define", 1)
@@ -51,7 +51,7 @@ class Function(Generic[Result]):
         call = f"call {self._returned} {callee}({typed})"
         return emit(call) if self.result is None else self.result.named(compute(call))
 
-    def _require(self, module: Module) -> str:
+    def _require(self, module: IrModule) -> str:
         symbol = f'@"{module.imports.get(self.name, self.name)}"'
         if self.name in module.definitions:
             return symbol
@@ -61,7 +61,7 @@ class Function(Generic[Result]):
         header = f"{self._returned} {symbol}({parameters}) nounwind"
         module.definitions[self.name] = f"declare {header}"  # A function may call itself.
         if self._body and self.name not in module.imports:
-            with writing(body := Body(module)):
+            with writing(body := FunctionBody(module)):
                 result = self._body(*(kind.named(f"%p{number}") for number, kind in enumerate(self.parameters)))
                 if result is not None or self.result is None:
                     ret(None if result is None else self.result(result))
@@ -73,8 +73,7 @@ class Function(Generic[Result]):
 def function(body: Callable[..., Result], attributes: str = "") -> Function[Result]:
     """Makes a native function, with the types of the annotations."""
     *parameters, result = body.__annotations__.values()
-    name = f"{body.__module__.rpartition('.')[2]}.{body.__name__}"
-    return Function(name, parameters, result, body, attributes)
+    return Function(f"{body.__module__}.{body.__name__}", parameters, result, body, attributes)
 
 
 def inline(body: Callable[..., Result]) -> Function[Result]:

@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 from nbgpu.compiler import cache
 from nbgpu.simulator.native import c_library
 from nbgpu.simulator.native.functions import Function
-from nbgpu.simulator.native.module import Module
+from nbgpu.simulator.native.module import IrModule
 
 # What writes the IR. A change in any of these files makes the cache miss.
 SOURCE_FOLDERS = ("simulator", "ptx", "measure/profiling", "measure/estimating", "measure/debugging/instrumentation")
@@ -24,7 +24,7 @@ Arguments = ParamSpec("Arguments")
 Made = TypeVar("Made")
 
 
-class Code:
+class MachineCode:
     """Owns the machine code of one module."""
 
     def __init__(self, object_file: bytes) -> None:
@@ -57,8 +57,8 @@ class Standalone:
     """Owns one small function that depends on no other module."""
 
     def __init__(self, function: Function[Any]) -> None:
-        def write() -> Module:
-            function.export(module := Module({}))
+        def write() -> IrModule:
+            function.export(module := IrModule({}))
             return module
 
         self._code = build(("standalone", function.name), write, is_optimized=True)
@@ -77,22 +77,22 @@ def once(make: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
     return made
 
 
-def cached(key: object) -> Code | None:
+def cached(key: object) -> MachineCode | None:
     parts = cache.load_parts(_cache_key(key))
-    return Code(parts[0]) if parts else None
+    return MachineCode(parts[0]) if parts else None
 
 
-def build(key: object, write: Callable[[], Module], *, is_optimized: bool) -> Code:
+def build(key: object, write: Callable[[], IrModule], *, is_optimized: bool) -> MachineCode:
     """`key` must tell apart all the modules that `write` can give."""
     if code := cached(key):
         return code
     if not is_optimized:
-        return Code(_compile(key, write().text, is_optimized))
+        return MachineCode(_compile(key, write().text, is_optimized))
     # LLVM cannot be interrupted, but a wait for it can.
     thread = concurrent.futures.ThreadPoolExecutor(1)
     compiling = thread.submit(_compile, key, write().text, is_optimized)
     thread.shutdown(wait=False)
-    return Code(compiling.result())
+    return MachineCode(compiling.result())
 
 
 def _compile(key: object, text: str, is_optimized: bool) -> bytes:

@@ -10,7 +10,7 @@ INVARIANT = "!invariant.load !1"
 METADATA = '!0 = !{!"branch_weights", i32 1, i32 4096}\n!1 = !{}'
 
 
-class Module:
+class IrModule:
     """Owns the functions that have been written so far."""
 
     def __init__(self, imports: Mapping[str, str], options: Any = None) -> None:
@@ -23,10 +23,10 @@ class Module:
         return "\n".join([*self.definitions.values(), METADATA])
 
 
-class Body:
+class FunctionBody:
     """Owns the instructions of one function."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: IrModule) -> None:
         self.module = module
         self.allocas: list[str] = []
         self.lines: list[str] = []
@@ -37,12 +37,12 @@ class Body:
         return f"{prefix}{self._count}"
 
 
-_BODY: contextvars.ContextVar[Body] = contextvars.ContextVar("body")
+_BODY: contextvars.ContextVar[FunctionBody] = contextvars.ContextVar("body")
 current_body = _BODY.get
 
 
 @contextlib.contextmanager
-def writing(body: Body) -> Iterator[None]:
+def writing(body: FunctionBody) -> Iterator[None]:
     token = _BODY.set(body)
     try:
         yield

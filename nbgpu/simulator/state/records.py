@@ -8,7 +8,7 @@ from nbgpu.simulator.addresses import SHARED_TAGS
 from nbgpu.simulator.native import U8, U32, U64, Bool, Embedded, Field, Indirect, Inline, Items, Record
 from nbgpu.simulator.native.containers import Arena, Map, Vector
 from nbgpu.simulator.state.access import Access, Region, Storage, Translation
-from nbgpu.simulator.state.events import Event
+from nbgpu.simulator.state.events import LoggedEvent
 from nbgpu.sizes import WARP_SIZE
 
 ALL_LANES = 0xFFFFFFFF
@@ -35,7 +35,7 @@ class State(enum.IntEnum):
     EXITED = 11
 
 
-class Status(enum.IntEnum):
+class SchedulerStatus(enum.IntEnum):
     """Why the scheduler has returned to Python."""
 
     DONE = 0
@@ -54,7 +54,7 @@ class SlotState(enum.IntEnum):
     FINISHED = 2
 
 
-class LocalVariable(Record):
+class StackArray(Record):
     """The bounds of an array in a thread's stack."""
 
     start = Field(U32)  # In its frame.
@@ -93,7 +93,7 @@ class Launch(Record):
     code = Indirect(U64)  # Of each routine.
     fast_paths = Indirect(U64)  # For each pc: a plan that starts with its function, or null.
     symbols = Indirect(U64)  # The address of each module variable.
-    local_variables = Indirect(LocalVariable)
+    local_variables = Indirect(StackArray)
     local_variable_count = Field(U32)
     parameter_count = Field(U32)
     parameters = Indirect(Region)
@@ -143,7 +143,7 @@ class Launch(Record):
     pager = Field(U64)  # Null, or a `PAGER` that fills a missing page while the thread waits.
     copy_queues = Field(U64)  # A `CopyQueue` for each thread, once some thread has started a `cp.async`.
     fault_count = Field(U64)
-    fault = Embedded(Event)  # The lowest thread's.
+    fault = Embedded(LoggedEvent)  # The lowest thread's.
     fault_details = Inline(U64, 2 * MOST_AXES)
     events = Embedded(Vector)
     origins = Embedded(Vector)

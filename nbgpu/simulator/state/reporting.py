@@ -1,14 +1,14 @@
-"""Native code's ways of leaving an `Event`."""
+"""Native code's ways of leaving an `LoggedEvent`."""
 
 from typing import Any
 
 from nbgpu.simulator.native import U32, U64, rare, ret, when
 from nbgpu.simulator.native.containers import push
-from nbgpu.simulator.state.events import Event, EventKind
+from nbgpu.simulator.state.events import EventKind, LoggedEvent
 from nbgpu.simulator.state.records import Thread
 
 
-def _fill(event: Event, thread: Thread, *fields: Any) -> None:
+def _fill(event: LoggedEvent, thread: Thread, *fields: Any) -> None:
     event.kind, event.pc, event.value, event.detail = fields
     event.block, event.thread = thread.block.number, thread.index
 
@@ -16,7 +16,7 @@ def _fill(event: Event, thread: Thread, *fields: Any) -> None:
 @rare
 def log_event(thread: Thread, kind: U32, pc: U32, value: U64, detail: U64) -> None:
     launch = thread.launch
-    _fill(Event(push(launch.arena, launch.events, Event.stride)), thread, kind, pc, value, detail)
+    _fill(LoggedEvent(push(launch.arena, launch.events, LoggedEvent.stride)), thread, kind, pc, value, detail)
 
 
 @rare

@@ -12,7 +12,7 @@ from nbgpu.faults import Extent
 from nbgpu.simulator.memory.heap import Allocation
 
 
-class Use(enum.IntFlag):
+class ByteUse(enum.IntFlag):
     """How an operation used some bytes."""
 
     READS = 0
@@ -23,7 +23,7 @@ class Use(enum.IntFlag):
 class AccessSet(NamedTuple):
     """The ranges of one array that were used in one way. They are in order, and given as the host's own addresses."""
 
-    use: Use
+    use: ByteUse
     low: int  # The bounds of them all.
     high: int
     ranges: Array  # A row for their starts, one for their ends, and one for the pc of an instruction that used each.
@@ -33,7 +33,7 @@ class AccessSet(NamedTuple):
     origin: int = 0  # The host's address of the extent's start.
 
     def conflicts_with(self, other: "AccessSet") -> bool:
-        return bool((self.use | other.use) & Use.WRITES and not self.use & other.use & Use.STRONG)
+        return bool((self.use | other.use) & ByteUse.WRITES and not self.use & other.use & ByteUse.STRONG)
 
     def overlaps(self, other: "AccessSet") -> Array:
         """Returns a column for each range that meets the other's: the first common byte, and the pc on each side."""
@@ -47,7 +47,7 @@ class AccessSet(NamedTuple):
         return np.array([np.maximum(starts[own], other_starts[theirs]), pcs[own], other_pcs[theirs]])
 
 
-def in_allocation(allocation: Allocation, use: Use, ranges: Array) -> AccessSet:
+def in_allocation(allocation: Allocation, use: ByteUse, ranges: Array) -> AccessSet:
     """`ranges` count from the allocation's start."""
     origin, buffer = allocation.position, allocation.buffer
     ranges[:2] += origin
@@ -55,7 +55,7 @@ def in_allocation(allocation: Allocation, use: Use, ranges: Array) -> AccessSet:
     return AccessSet(use, *bounds, ranges, weakref.ref(buffer), buffer.is_borrowed, allocation.extent, origin)
 
 
-def whole(memory: Allocation | Array, use: Use) -> AccessSet:
+def whole(memory: Allocation | Array, use: ByteUse) -> AccessSet:
     """Returns the access set of a whole array. One on the host must be flat, and of bytes."""
     if isinstance(memory, Allocation):
         return in_allocation(memory, use, np.array([[0], [memory.size_bytes], [0]]))

@@ -15,23 +15,33 @@ from nbgpu.dtypes import Array
 from nbgpu.faults import Names
 from nbgpu.guarding.reports import PythonCaller
 from nbgpu.simulator.memory.heap import Allocation, Heap, bytes_at
-from nbgpu.simulator.streams.access_set import AccessSet, Use, whole
+from nbgpu.simulator.streams.access_set import AccessSet, ByteUse, whole
 from nbgpu.simulator.streams.facts import LaunchFacts
 from nbgpu.simulator.streams.recorder import Recorder, ShadowKeeper
-from nbgpu.simulator.streams.report import DEPENDENT, HOST, STREAMS, UNWAITED, Cause, Clock, Operation, Side, race_error
+from nbgpu.simulator.streams.report import (
+    DEPENDENT,
+    HOST,
+    STREAMS,
+    UNWAITED,
+    Cause,
+    Clock,
+    StreamOperation,
+    StreamSide,
+    race_error,
+)
 from nbgpu.simulator.streams.written import WriteShadow
 
 MOST_ACCESS_SETS, MOST_RANGES = 4096, 1 << 22  # The most that one stream remembers.
 MOST_OVERLAPPING = 8  # Dependent launches.
 HANDLES = itertools.count(0x1000, 0x10)  # No two devices share one.
 
-Earlier = tuple[Operation, AccessSet]
+Earlier = tuple[StreamOperation, AccessSet]
 
 
 class _Predecessor(NamedTuple):
     """A launch that a dependent one may overlap."""
 
-    operation: Operation
+    operation: StreamOperation
     access_sets: Sequence[AccessSet]
     shadow: WriteShadow | None
 
@@ -46,7 +56,7 @@ class _StreamState:
     range_count: int = 0
     predecessors: list[_Predecessor] = field(default_factory=list)
 
-    def remember(self, operation: Operation, access_set: AccessSet) -> None:
+    def remember(self, operation: StreamOperation, access_set: AccessSet) -> None:
         key = (*access_set[:3], hash(access_set.ranges[:2].tobytes()))
         self.range_count += access_set.ranges.shape[1] * (self.pending.pop(key, None) is None)
         self.pending[key] = operation, access_set
@@ -108,9 +118,9 @@ class StreamChecker:
         """Checks a copy, or with no source a fill."""
         stream = self._known(stream)
         if not waits or self._may_be_concurrent(stream):
-            operation = Operation("a fill" if source is None else "a copy", stream, self.find_caller())
+            operation = StreamOperation("a fill" if source is None else "a copy", stream, self.find_caller())
             self._begin(operation).keep_predecessors(0)
-            sides = ((destination, Use.WRITES), (source, Use.READS))
+            sides = ((destination, ByteUse.WRITES), (source, ByteUse.READS))
             self._add(operation, [whole(memory, use) for memory, use in sides if memory is not None and _size(memory)])
         if waits:
             self.synchronize(stream)
@@ -125,7 +135,7 @@ class StreamChecker:
         may_trigger: bool,
     ) -> None:
         """Has `run` make the launch with one more plugin, and checks what that found."""
-        launch = Operation("a launch", self._known(stream), self.find_caller(), names, heeds_comments)
+        launch = StreamOperation("a launch", self._known(stream), self.find_caller(), names, heeds_comments)
         state = self._begin(launch)
         is_dependent &= self._has_dependent_launches
         state.keep_predecessors(MOST_OVERLAPPING * is_dependent)
@@ -146,21 +156,21 @@ class StreamChecker:
 
     def unwaited_on_host(self) -> list[tuple[range, bool]]:
         with self._lock:
-            return [(range(item.low, item.high), bool(item.use & Use.WRITES)) for _, item in self._on_host()]
+            return [(range(item.low, item.high), bool(item.use & ByteUse.WRITES)) for _, item in self._on_host()]
 
     def check_host(self, array: Array, *, writes: bool) -> None:
         if not self._streams or not array.size:
             return
         with self._lock:
             low, high = byte_bounds(array)
-            own = whole(bytes_at(low, high - low), Use(writes))
+            own = whole(bytes_at(low, high - low), ByteUse(writes))
             concurrent = [item for item in self._on_host() if own.overlaps(item[1]).size]
             if not array.flags.forc:  # Its bounds hold other bytes too.
                 concurrent = [
                     x for x in concurrent if np.shares_memory(array, bytes_at(x[1].low, x[1].high - x[1].low))
                 ]
             if concurrent:
-                self._check(Operation("the host", HOST, self.find_caller()), [own], concurrent, UNWAITED)
+                self._check(StreamOperation("the host", HOST, self.find_caller()), [own], concurrent, UNWAITED)
 
     def _known(self, stream: Stream) -> Stream:
         """Another library's stream counts as the default one, since its waits are not seen."""
@@ -181,12 +191,12 @@ class StreamChecker:
         state.clock[stream] = next(self._numbers)
         return state
 
-    def _begin(self, operation: Operation) -> _StreamState:
+    def _begin(self, operation: StreamOperation) -> _StreamState:
         state = self._advance(operation.stream)
         operation.clock, operation.number = state.clock, state.clock[operation.stream]
         return state
 
-    def _add(self, operation: Operation, access_sets: Sequence[AccessSet]) -> None:
+    def _add(self, operation: StreamOperation, access_sets: Sequence[AccessSet]) -> None:
         if access_sets:
             clock, streams = operation.clock, self._streams.items()
             unordered = [item for handle, state in streams for item in state.after(clock.get(handle, 0))]
@@ -203,14 +213,14 @@ class StreamChecker:
     def _in_flight(self, predecessor: _Predecessor, early: Sequence[AccessSet]) -> list[Earlier]:
         """Returns a predecessor's accesses that may overlap. If it has no trigger, those are only its writes."""
         launch, access_sets, shadow = predecessor
-        found = [item for item in access_sets if item.use & Use.WRITES or (launch.facts and launch.facts.triggers)]
+        found = [item for item in access_sets if item.use & ByteUse.WRITES or (launch.facts and launch.facts.triggers)]
         for own in early:
             if shadow and own.extent and (allocation := self._heap.find(own.extent.start)):
                 found += shadow.access_sets(allocation, range(own.low, own.high))
         return [(launch, item) for item in found]
 
     def _check(
-        self, later: Operation, access_sets: Sequence[AccessSet], concurrent: Sequence[Earlier], cause: Cause
+        self, later: StreamOperation, access_sets: Sequence[AccessSet], concurrent: Sequence[Earlier], cause: Cause
     ) -> None:
         """Raises the first race, and then counts all work as waited for, so that the next cell can go on."""
         near = [
@@ -220,14 +230,16 @@ class StreamChecker:
             if own.low < other.high and other.low < own.high
         ]
         for own, earlier, other in near:
-            is_flag = own.use & Use.STRONG and other.use == Use.STRONG | Use.WRITES and own.overlaps(other).size
+            is_flag = (
+                own.use & ByteUse.STRONG and other.use == ByteUse.STRONG | ByteUse.WRITES and own.overlaps(other).size
+            )
             if is_flag and earlier.facts and earlier.facts.releases:
                 _merge(later.clock, earlier.clock)
                 near = [item for item in near if item[1].number > earlier.clock.get(item[1].stream, 0)]
         for own, earlier, other in (item for item in near if item[0].conflicts_with(item[2])):
             addresses, *pcs = own.overlaps(other)
             for index in sorted(np.unique(pcs[0] << 32 | pcs[1], return_index=True)[1]):
-                sides = Side(later, own, int(pcs[0][index])), Side(earlier, other, int(pcs[1][index]))
+                sides = StreamSide(later, own, int(pcs[0][index])), StreamSide(earlier, other, int(pcs[1][index]))
                 if not (later.heeds_comments and earlier.heeds_comments and any(side.is_waived for side in sides)):
                     self.synchronize()
                     raise race_error(*sides, int(addresses[index]), cause)

@@ -26,7 +26,7 @@ from nbgpu.simulator.native.containers import Arena, Map, Vector, allocate, entr
 from nbgpu.simulator.state.access import Region
 from nbgpu.simulator.state.records import TLB_ENTRIES
 
-EARLY, KINDS = 4, 8  # A kind is a `Use`, and whether the access comes before a dependent launch's wait.
+EARLY, KINDS = 4, 8  # A kind is a `ByteUse`, and whether the access comes before a dependent launch's wait.
 PAGE_SHIFT = 7
 
 

@@ -28,7 +28,7 @@ from nbgpu.simulator.native.control import jump_if
 from nbgpu.simulator.state.access import WIDTHS, Mode, Region, Space
 from nbgpu.simulator.state.instrumentation import InlineAccess, Step
 from nbgpu.simulator.state.records import Block, Launch, Thread, Warp
-from nbgpu.simulator.streams.access_set import AccessSet, Use, in_allocation
+from nbgpu.simulator.streams.access_set import AccessSet, ByteUse, in_allocation
 from nbgpu.simulator.streams.facts import WAIT, LaunchFacts, Sites
 from nbgpu.simulator.streams.planes import EARLY, ArrayPlanes, PlaneRuns, Planes, Run, array_for, list_runs, mark_bytes
 from nbgpu.simulator.streams.written import WriteShadow
@@ -130,7 +130,7 @@ class Recorder(ShadowKeeper):
         runs = items_of(planes.runs, Run).view(np.int64).reshape(-1, 3).T
         for address, kind, start, end in sorted(items_of(planes.groups, PlaneRuns).tolist()):
             if start < end and (allocation := machine.heap.find(address)):
-                access_set = in_allocation(allocation, Use(kind & ~EARLY), runs[:, start:end].copy())
+                access_set = in_allocation(allocation, ByteUse(kind & ~EARLY), runs[:, start:end].copy())
                 self.access_sets += [access_set] * self._wants_all
                 self.early_access_sets += [access_set] * (kind >= EARLY)
 
@@ -170,8 +170,8 @@ def _is_early(state: RecorderState, thread: Thread) -> Bool:
 
 def _use(writes: Bool, is_strong: Bool, has_block_scope: Bool, is_early: Bool) -> U64:
     """Returns a plane's kind."""
-    strong = select(is_strong & ~(has_block_scope & writes), U64(Use.STRONG), 0)
-    return select(writes, U64(Use.WRITES), 0) | strong | select(is_early, U64(EARLY), 0)
+    strong = select(is_strong & ~(has_block_scope & writes), U64(ByteUse.STRONG), 0)
+    return select(writes, U64(ByteUse.WRITES), 0) | strong | select(is_early, U64(EARLY), 0)
 
 
 @function

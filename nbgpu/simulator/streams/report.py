@@ -9,7 +9,7 @@ from nbgpu.backend import Caller, Stream
 from nbgpu.faults import Names, Place, Site, element
 from nbgpu.ptx.program import argument_offsets
 from nbgpu.simulator.analysis.linking import LinkedKernel
-from nbgpu.simulator.streams.access_set import AccessSet, Use
+from nbgpu.simulator.streams.access_set import AccessSet, ByteUse
 from nbgpu.simulator.streams.facts import LaunchFacts
 
 Clock = dict[Stream, int]  # The number of the latest operation on each stream that happens before.
@@ -43,7 +43,7 @@ DEPENDENT = Cause(
 
 
 @dataclass(eq=False)
-class Operation:
+class StreamOperation:
     """A launch, a copy or a fill; or an access by the host."""
 
     noun: str
@@ -57,10 +57,10 @@ class Operation:
     clock: Clock = field(default_factory=dict)
 
 
-class Side(NamedTuple):
+class StreamSide(NamedTuple):
     """One of the two accesses of a race."""
 
-    operation: Operation
+    operation: StreamOperation
     access_set: AccessSet
     pc: int
 
@@ -75,7 +75,7 @@ class Side(NamedTuple):
         return bool(names and site and names().waives(site, "race"))
 
 
-def race_error(later: Side, earlier: Side, address: int, cause: Cause) -> errors.DataRace:
+def race_error(later: StreamSide, earlier: StreamSide, address: int, cause: Cause) -> errors.DataRace:
     own, other = (names().kernel if (names := side.operation.names) else "" for side in (later, earlier))
     subjects = own or later.operation.noun, other or earlier.operation.noun
     subjects = (f"this launch of {own}", "the earlier one") if own and own == other else subjects
@@ -103,13 +103,13 @@ def race_error(later: Side, earlier: Side, address: int, cause: Cause) -> errors
     return error
 
 
-def _verb(side: Side) -> str:
+def _verb(side: StreamSide) -> str:
     if side.operation.stream == HOST and not side.access_set.use:
         return "uses"  # A protected page does not tell how.
-    return {Use.WRITES: "writes", Use.WRITES | Use.STRONG: "updates"}.get(side.access_set.use, "reads")
+    return {ByteUse.WRITES: "writes", ByteUse.WRITES | ByteUse.STRONG: "updates"}.get(side.access_set.use, "reads")
 
 
-def _element(address: int, *sides: Side) -> str:
+def _element(address: int, *sides: StreamSide) -> str:
     """Names the element at an address, as one of the kernels does."""
     for side in sides:
         names, site, extent, kernel = side.operation.names, side.site, side.access_set.extent, side.operation.kernel

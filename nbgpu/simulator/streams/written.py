@@ -22,10 +22,10 @@ from nbgpu.simulator.checks.races.records import (
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.memory.heap import Allocation, Buffer, bytes_at
 from nbgpu.simulator.native.containers import Arena, MapEntry, free_all
-from nbgpu.simulator.streams.access_set import AccessSet, Use, in_allocation
+from nbgpu.simulator.streams.access_set import AccessSet, ByteUse, in_allocation
 
 KINDS = int(Kind.WRITES | Kind.STRONG)
-USES = {Use.WRITES: int(Kind.WRITES), Use.WRITES | Use.STRONG: KINDS}
+USES = {ByteUse.WRITES: int(Kind.WRITES), ByteUse.WRITES | ByteUse.STRONG: KINDS}
 MOST_SEARCHED = 256  # Of the cells whose own word is no write, but which remember more.
 
 

@@ -7,7 +7,7 @@ from nbgpu.simulator.checks.races.facts import KernelFacts
 from nbgpu.simulator.checks.races.operations import OperationTracker
 from nbgpu.simulator.checks.races.patterns import Pattern, relation_in_code
 from nbgpu.simulator.checks.races.records import PC_SHIFT, THREAD_BITS, THREAD_SHIFT, Kind, Relation
-from nbgpu.simulator.checks.races.report import Race, Side
+from nbgpu.simulator.checks.races.report import Race, RaceSide
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.sizes import WARP_SIZE
 
@@ -90,13 +90,13 @@ def _is_reversed_on_gpu(machine: Machine, later: ShadowAccess, earlier: ShadowAc
     return (earlier.pc < barrier_pc, earlier.pc) > (later.pc < barrier_pc, later.pc)
 
 
-def _side(machine: Machine, access: ShadowAccess) -> Side:
+def _side(machine: Machine, access: ShadowAccess) -> RaceSide:
     location, word = machine.kernel.locate(access.pc), access.word
     is_write = word & Kind.WRITES or word & (Kind.SUBSUMES | Kind.STRONG) == Kind.SUBSUMES
     is_atomic = location.instruction.decoded.verb == "updates" and word & Kind.STRONG
     verb = "updates" if is_atomic else "writes" if is_write else "reads"
     activity = None if access.operation is None else machine.service(OperationTracker).activity(access.operation)
-    return Side(machine.thread_name(access.block, access.thread), location.site, verb, activity)
+    return RaceSide(machine.thread_name(access.block, access.thread), location.site, verb, activity)
 
 
 def _cause(machine: Machine, later: ShadowAccess, earlier: ShadowAccess, relation: int, space: str) -> str:

@@ -10,7 +10,7 @@ from nbgpu.simulator.checks.races.happens_before import Actor
 from nbgpu.simulator.checks.races.records import Races
 from nbgpu.simulator.checks.races.vector_clock import advance, merge
 from nbgpu.simulator.engine.machine import Machine
-from nbgpu.simulator.instructions.async_copy.tracking import Activity, Tracker
+from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity, Tracker
 from nbgpu.simulator.memory.bulk import thread_in_its_block
 from nbgpu.simulator.native import U32, U64, Function, Items, count, function
 from nbgpu.simulator.state.records import Launch
@@ -64,17 +64,17 @@ EXPORTS = (_start, _accumulate, _release, _acquire, _has_acquired, _signal)
 
 
 class OperationTracker(Tracker):
-    """The race checker's `Tracker`. It owns each asynchronous operation's block and `Activity`, for reports."""
+    """The race checker's `Tracker`. It owns each asynchronous operation's block and `AsyncActivity`, for reports."""
 
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
         self._address = next(machine.state_of(plugin) for plugin in machine.plugins if type(self) in plugin.services)
         self._races = Races.struct.from_address(self._address)
         self._firsts: list[int] = []  # The number of the first operation of each batch.
-        self._batches: list[tuple[Activity, Array]] = []  # With each issuer's block number.
+        self._batches: list[tuple[AsyncActivity, Array]] = []  # With each issuer's block number.
         self._count = self._helper_call = 0
 
-    def start(self, issuers: Array, activity: Activity, earlier: Array | None = None) -> tuple[Array, Array]:
+    def start(self, issuers: Array, activity: AsyncActivity, earlier: Array | None = None) -> tuple[Array, Array]:
         operations, machine = np.arange(len(issuers)) + self._count, self.machine
         if self._helper_call != machine.helper_calls:
             self._helper_call, self._races.first_operation = machine.helper_calls, self._count
@@ -103,7 +103,7 @@ class OperationTracker(Tracker):
         place = bisect.bisect_right(self._firsts, operation) - 1
         return int(self._batches[place][1][operation - self._firsts[place]])
 
-    def activity(self, operation: int) -> Activity:
+    def activity(self, operation: int) -> AsyncActivity:
         return self._batches[bisect.bisect_right(self._firsts, operation) - 1][0]
 
     def _on_copy(self, native: Function[None], numbers: Array, tokens: Array) -> Array:

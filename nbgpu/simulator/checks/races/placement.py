@@ -9,7 +9,7 @@ from nbgpu.ptx.syntax import SourceLine
 LOOPS = ("for", "while", "do")
 
 
-class Access(NamedTuple):
+class SourceAccess(NamedTuple):
     site: Site
     verb: str
     alike: set[SourceLine]  # The lines that do the same to the same kind of memory.
@@ -17,7 +17,7 @@ class Access(NamedTuple):
 
 class Placement(NamedTuple):
     after: int  # A line.
-    next: Access  # The one that must wait.
+    next: SourceAccess  # The one that must wait.
     before: int | None  # Its line, or None if it belongs to the loop's next round.
     within: Statement | None  # An `if` that some threads may skip, or a loop that has no braces.
 
@@ -31,7 +31,9 @@ class Split(NamedTuple):
     is_condition: bool  # Whether the first is the condition's.
 
 
-def place_barrier(names: Names, earlier: Access, later: Access, barriers: set[SourceLine]) -> Placement | Split | None:
+def place_barrier(
+    names: Names, earlier: SourceAccess, later: SourceAccess, barriers: set[SourceLine]
+) -> Placement | Split | None:
     """Tries the function in which the two accesses part ways, and then each of its callers."""
     frames = []
     for pair in zip(reversed(earlier.site.trace), reversed(later.site.trace)):
@@ -51,8 +53,8 @@ def _place_in(
     body: Statement,
     file: str,
     lines: list[int],
-    upper: Access,
-    lower: Access,
+    upper: SourceAccess,
+    lower: SourceAccess,
     is_backward: bool,
     barriers: set[SourceLine],
 ) -> Placement | Split | None:

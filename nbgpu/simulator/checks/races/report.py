@@ -9,9 +9,9 @@ from nbgpu.faults import Names, Place, Site, Thread, element
 from nbgpu.ptx.syntax import Instruction, SourceLine
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.checks.races.patterns import Pattern
-from nbgpu.simulator.checks.races.placement import Access, Placement, Split, place_barrier
-from nbgpu.simulator.instructions.async_copy.tracking import Activity
-from nbgpu.simulator.reports import Conflict
+from nbgpu.simulator.checks.races.placement import Placement, SourceAccess, Split, place_barrier
+from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity
+from nbgpu.simulator.reports import Conflict, party_lines
 
 PAST = {"reads": "read", "writes": "wrote", "updates": "updated"}
 CURES = {
@@ -38,13 +38,13 @@ OTHER_BLOCKS = " If other blocks touch it too, no barrier will do: write to a se
 START_LATER = "Start it only once the other thread has said that it is done, at a barrier or an mbarrier."
 
 
-class Side(NamedTuple):
+class RaceSide(NamedTuple):
     """One of the two accesses."""
 
     thread: Thread
     site: Site
     verb: str
-    activity: Activity | None = None
+    activity: AsyncActivity | None = None
 
 
 @dataclass(eq=False)
@@ -52,8 +52,8 @@ class Race(Conflict):
     """A data race between two threads of one launch."""
 
     place: Place
-    later: Side
-    earlier: Side
+    later: RaceSide
+    earlier: RaceSide
     relation: str  # A key of CURES, or "warp" or "block".
     pattern: Pattern
     has_other_blocks: bool  # Other blocks can reach the same memory.
@@ -97,10 +97,8 @@ class Race(Conflict):
             cure = CURES["grid"] if self.relation == "grid" else activity.cure
         lines = [
             f"{names.kernel} has a race on {subject}",
-            f"{self.later.thread} {later}",
-            *(f"  {text}" for text in names.quote(self.later.site)),
-            f"{self.earlier.thread} {action}",
-            *(f"  {text}" for text in names.quote(self.earlier.site)),
+            *party_lines(names, [(self.later.thread, later, self.later.site)]),
+            *party_lines(names, [(self.earlier.thread, action, self.earlier.site)]),
             *[IN_LOCKSTEP if self.counts_on_lockstep else NOT_A_FLAG] * self.are_volatile,
             cure,
             "If the algorithm tolerates this race, end either line with `// race: ok`.",
@@ -128,8 +126,8 @@ class Race(Conflict):
         return cure + ONLY_IN_WARPS * self.is_only_in_warps + OTHER_BLOCKS * self.has_other_blocks
 
     def _placement(self, names: Names) -> Placement | Split | None:
-        def access(side: Side) -> Access:
-            return Access(side.site, side.verb, _lines(item for item in nearby if item.decoded.verb == side.verb))
+        def access(side: RaceSide) -> SourceAccess:
+            return SourceAccess(side.site, side.verb, _lines(item for item in nearby if item.decoded.verb == side.verb))
 
         nearby = list(_accesses_to(self.place.extent.space, self.kernel))
         kinds = ("barrier", "barrier.warp") if self.is_only_in_warps else ("barrier",)

@@ -30,7 +30,7 @@ FAN_OUT = 1 << DIGIT_BITS
 WAS_COPIED = 1 << 31
 
 
-class Node(Record):
+class ClockNode(Record):
     """An actor's digits, lowest first, lead from the root to its epoch."""
 
     children = Inline(U32, FAN_OUT)
@@ -46,8 +46,8 @@ class Clocks(Record):
     frozen = Field(U32)  # How many nodes can no longer change.
     last_merge = Inline(U32, 3)  # The last two clocks merged, and the result: neighbouring threads repeat it.
 
-    def node(self, number: U32) -> Node:
-        return Items(Node, self.nodes.data)[number]
+    def node(self, number: U32) -> ClockNode:
+        return Items(ClockNode, self.nodes.data)[number]
 
     def freeze(self) -> None:
         self.frozen = U32(self.nodes.length)
@@ -56,12 +56,12 @@ class Clocks(Record):
 @function
 def _copy(clocks: Clocks, original: U32) -> U32:
     with when(clocks.nodes.length == 0):
-        push(clocks.arena, clocks.nodes, Node.stride)
-    new = Node(push(clocks.arena, clocks.nodes, Node.stride))
+        push(clocks.arena, clocks.nodes, ClockNode.stride)
+    new = ClockNode(push(clocks.arena, clocks.nodes, ClockNode.stride))
     with when(clocks.arena.is_exhausted != 0):
         ret(U32(0))
     number, old = U32(clocks.nodes.length) - 1, clocks.node(original)
-    memmove(new, old, Node.stride)
+    memmove(new, old, ClockNode.stride)
     new.lineage = select((original == 0) | old.lineage.has(WAS_COPIED), number, old.lineage)
     old.lineage |= WAS_COPIED
     return number

@@ -14,7 +14,7 @@ from nbgpu.simulator.codegen.form import Form, Run, numpy_type
 from nbgpu.simulator.codegen.table import Unknown, address_operand, constant, flatten, helper, native_type
 from nbgpu.simulator.engine.group import Group, MemoryOperation, locate_units
 from nbgpu.simulator.instructions.async_copy import mbarrier
-from nbgpu.simulator.instructions.async_copy.tracking import Activity, Task, queue
+from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity, Task, queue
 from nbgpu.simulator.instructions.memory.atomic import update_function
 from nbgpu.simulator.memory.bulk import UPDATE
 from nbgpu.simulator.native import U32, U64, Function, Items, count, jit
@@ -31,25 +31,25 @@ MOST_BYTES = 1 << 18  # No GPU has so much shared memory.
 WAIT_AT_BARRIER = "Wait at its mbarrier first. Check that the wait names the same barrier, and the right phase."
 
 
-class Wording(NamedTuple):
+class CopyWording(NamedTuple):
     """What reports call the operations of one family of copies."""
 
-    load: Activity
-    store_reading: Activity
-    store_writing: Activity
+    load: AsyncActivity
+    store_reading: AsyncActivity
+    store_writing: AsyncActivity
 
 
-def wording(load: str, store: str) -> Wording:
+def wording(load: str, store: str) -> CopyWording:
     first = "The thread that started it must first call `gpu::tma::commit()` and"
-    return Wording(
-        Activity(load, WAIT_AT_BARRIER, True),
-        Activity(store, f"{first} `wait_read<0>()`, and any other thread must then wait for that one.", True),
-        Activity(store, f"{first} `wait<0>()`; `wait_read` is not enough."),
+    return CopyWording(
+        AsyncActivity(load, WAIT_AT_BARRIER, True),
+        AsyncActivity(store, f"{first} `wait_read<0>()`, and any other thread must then wait for that one.", True),
+        AsyncActivity(store, f"{first} `wait<0>()`; `wait_read` is not enough."),
     )
 
 
 BULK = wording("a bulk copy", "a bulk copy")
-REMOTE_STORE = Activity("an asynchronous store", WAIT_AT_BARRIER)
+REMOTE_STORE = AsyncActivity("an asynchronous store", WAIT_AT_BARRIER)
 
 
 def refuse(is_bad: Array, kind: type[errors.LocatedError], text: Callable[[int], str]) -> None:
@@ -98,7 +98,7 @@ class Delivery:
             mbarrier.signal_later(accesses, writing.tokens[takes_part], sizes[takes_part])
 
 
-def start_store(group: Group, words: Wording) -> tuple[Task, Task]:
+def start_store(group: Group, words: CopyWording) -> tuple[Task, Task]:
     """A store has read its source before it has written its destination, and threads may wait for either."""
     reading, writing = Task(group, words.store_reading), Task(group, words.store_writing)
     queue(group, READS).add(reading)

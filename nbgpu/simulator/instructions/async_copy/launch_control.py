@@ -8,11 +8,11 @@ from nbgpu.simulator.codegen.table import Operation, address_operand, helper, op
 from nbgpu.simulator.engine.group import Group, MemoryOperation
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.instructions.async_copy import mbarrier
-from nbgpu.simulator.instructions.async_copy.tracking import Activity, Task
+from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity, Task
 from nbgpu.simulator.instructions.scalar.packing import unpack
 from nbgpu.simulator.state.access import Mode
 
-REQUEST = Activity("a request to cancel a cluster", "Wait at its mbarrier before touching the response.")
+REQUEST = AsyncActivity("a request to cancel a cluster", "Wait at its mbarrier before touching the response.")
 # The response is opaque to kernels, so the layout is ours: x, y, z, and whether a cluster was canceled.
 RESPONSE_BYTES = 16
 

@@ -37,7 +37,7 @@ class BarrierUse(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Signal:
+class BarrierSignal:
     """A `complete_tx` or an arrival that an asynchronous operation owes an mbarrier."""
 
     cell: int  # The barrier's place among the 8-byte cells of all shared memory.
@@ -56,10 +56,10 @@ class Phases(Service):
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine)
         self.cells, self._tracker = machine.workspace.shared.view(STATE), machine.service(Tracker)
-        self._bytes: dict[int, list[Signal]] = {}  # By barrier.
+        self._bytes: dict[int, list[BarrierSignal]] = {}  # By barrier.
         # By sender, whose arrivals keep their order.
-        self._arrivals: dict[tuple[int, int], collections.deque[Signal]] = {}
-        self._delivered: dict[int, list[Signal]] = {}  # Those of a phase that still lacks some bytes.
+        self._arrivals: dict[tuple[int, int], collections.deque[BarrierSignal]] = {}
+        self._delivered: dict[int, list[BarrierSignal]] = {}  # Those of a phase that still lacks some bytes.
         self._announcers: dict[int, BarrierUse] = {}  # Who last arrived or expected bytes at each barrier.
         self._waiters: dict[int, BarrierUse] = {}  # Whose wait has failed at each barrier, in this round of polling.
         self._starved: dict[int, BarrierUse] = {}  # Who has waited at each barrier since anything last changed.
@@ -71,7 +71,7 @@ class Phases(Service):
         columns = cells_of(barriers), np.zeros_like(tokens) if sizes is None else sizes, tokens
         senders = _uses(barriers, slice(None))
         for cell, size_bytes, token, sender in zip(*(item.tolist() for item in columns), senders):
-            signal = Signal(cell, size_bytes, token, sender)
+            signal = BarrierSignal(cell, size_bytes, token, sender)
             if size_bytes:
                 self._bytes.setdefault(cell, []).append(signal)
             elif sizes is None:
@@ -162,7 +162,7 @@ class Phases(Service):
     def _state(self, cell: int) -> BarrierState:
         return BarrierState.of(self.cells.item(cell))
 
-    def _apply(self, cell: int, arrivals: int, signals: list[Signal]) -> None:
+    def _apply(self, cell: int, arrivals: int, signals: list[BarrierSignal]) -> None:
         phase = self._state(cell).phase
         self.cells[cell] = advance(self.cells.item(cell), arrivals, 0, -_total(signals))
         self.machine.launch.changes += 1
@@ -170,7 +170,7 @@ class Phases(Service):
         for signal in signals:
             self._tracker.signal(cell * STATE.itemsize, signal.token, ends_phase=has_ended and signal is signals[-1])
 
-    def _complete_arrivals(self, cell: int, phase: Array, signals: collections.deque[Signal]) -> None:
+    def _complete_arrivals(self, cell: int, phase: Array, signals: collections.deque[BarrierSignal]) -> None:
         while (
             self._state(cell).phase == phase
             and self._state(cell).pending
@@ -189,8 +189,8 @@ class Phases(Service):
         if signals:
             self._apply(cell, 0, signals)
 
-    def _miscount(self, cell: int, expected: int, signals: list[Signal]) -> SyncFault:
-        delivered, by_line = _total(signals), dict[Site, list[Signal]]()
+    def _miscount(self, cell: int, expected: int, signals: list[BarrierSignal]) -> SyncFault:
+        delivered, by_line = _total(signals), dict[Site, list[BarrierSignal]]()
         for signal in signals:
             by_line.setdefault(self.machine.kernel.locate(signal.sender.pc).site, []).append(signal)
         parties = [self._party(own[0].sender, f"copies {_total(own)} bytes at") for own in by_line.values()]
@@ -204,7 +204,7 @@ class Phases(Service):
         return self.machine.thread_name(*use.rank), doing, self.machine.kernel.locate(use.pc).site
 
 
-def _total(signals: list[Signal]) -> int:
+def _total(signals: list[BarrierSignal]) -> int:
     return sum(signal.size_bytes for signal in signals)
 
 

@@ -102,7 +102,7 @@ def _check_maps(group: Group, maps: Array, rank: int) -> None:
     swizzle = np.take(tensor_maps.SWIZZLES, maps["swizzle_mode"])
     is_bad = ((box < 1) | (box > 256) | (steps < 1) | (steps > 8)).any(axis=1) | (swizzle > 0) & (row_bytes > swizzle)
     is_bad |= (row_bytes | maps["global_address"] | np.bitwise_or.reduce(maps["global_stride"], axis=1)) % 16 != 0
-    is_bad |= row_bytes * (box // np.maximum(steps, 1))[:, 1:].prod(axis=1) > 1 << 18
+    is_bad |= row_bytes * (box // np.maximum(steps, 1))[:, 1:].prod(axis=1) > bulk_copy.MOST_BYTES
     text = "uses a tensor map that was edited beyond TMA's limits\nThey are those that `nbgpu.TensorMap` checks."
     refuse(is_bad, errors.KernelFault, lambda _: text)
 

@@ -10,15 +10,16 @@ import numpy as np
 from nbgpu.dtypes import Array
 from nbgpu.simulator.codegen import array_poison
 from nbgpu.simulator.codegen.form import Tagged
-from nbgpu.simulator.engine.group import WORD_BYTES, Accesses, Group, MemoryOperation, locate_units
+from nbgpu.simulator.engine.group import Accesses, Group, MemoryOperation, locate_units
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.engine.plugin import Service
 from nbgpu.simulator.state.access import Mode
+from nbgpu.sizes import WORD_BYTES
 
 EVERY_GROUP = 1 << 62
 
 
-class Activity(NamedTuple):
+class AsyncActivity(NamedTuple):
     """What a report says of one kind of operation."""
 
     name: str  # Such as "a TMA load".
@@ -29,7 +30,7 @@ class Activity(NamedTuple):
 class Tracker(Service):
     """Follows which tokens each thread has acquired. This base allows everything; the race checker subclasses it."""
 
-    def start(self, issuers: Array, activity: Activity, earlier: Array | None = None) -> tuple[Array, Array]:
+    def start(self, issuers: Array, activity: AsyncActivity, earlier: Array | None = None) -> tuple[Array, Array]:
         """Returns the number and the token of an operation for each issuer. A token stands for the `earlier` too."""
         return np.zeros(len(issuers), np.int64), np.zeros(len(issuers), np.int64)
 
@@ -60,7 +61,12 @@ class Task:
     tokens: Array
 
     def __init__(
-        self, group: Group, activity: Activity, issuers: Group | None = None, team: int = 1, after: "Task | None" = None
+        self,
+        group: Group,
+        activity: AsyncActivity,
+        issuers: Group | None = None,
+        team: int = 1,
+        after: "Task | None" = None,
     ) -> None:
         """The tokens of these operations stand for those of `after` too."""
         self.group, self.activity, self.issuers, self.team = group, activity, issuers or group, team

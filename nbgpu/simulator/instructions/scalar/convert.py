@@ -8,7 +8,16 @@ from typing import Any
 from nbgpu.simulator.codegen.poison import follows_bits
 from nbgpu.simulator.codegen.table import Operation, native_type, operation, raw
 from nbgpu.simulator.instructions.scalar import rounding
-from nbgpu.simulator.instructions.scalar.formats import FORMATS, clip, decode, encode, flush, rectify, saturate
+from nbgpu.simulator.instructions.scalar.formats import (
+    FORMATS,
+    TF32_KEPT_BITS,
+    clip,
+    decode,
+    encode,
+    flush,
+    rectify,
+    saturate,
+)
 from nbgpu.simulator.instructions.scalar.integer import clamp, limits
 from nbgpu.simulator.instructions.scalar.packing import pack, unpack
 from nbgpu.simulator.native import (
@@ -30,7 +39,6 @@ from nbgpu.simulator.native import (
 INTEGER = r"\.([su](?:8|16|32|64))"
 FLOAT = r"\.(f16|bf16|f32|f64)"
 PAIR_SOURCES = r"\.(f32|f16x2|bf16x2)"
-TF32_BITS = 0xFFFFE000
 SCALE_NAN = 0xFF
 
 
@@ -110,7 +118,7 @@ def keep_bits(source: str) -> Operation:
 @operation(r"cvt\.rna(\.satfinite)?\.tf32\.f32")
 def to_tensor_float_by_adding(saturates: str) -> Operation:
     def compute(value: F32) -> U32:
-        rounded = select(abs(value) < math.inf, raw(value) + 0x1000, raw(value)) & TF32_BITS
+        rounded = select(abs(value) < math.inf, raw(value) + 0x1000, raw(value)) & TF32_KEPT_BITS
         return select(abs(rounded.view(F32)) < math.inf, rounded, rounded - 0x2000) if saturates else rounded
 
     return Operation(compute, ["b32"], ["f32"])
@@ -124,7 +132,7 @@ def float_to_float(mode: str, modifiers: str, result: str, source: str) -> Opera
 @operation(r"cvt\.(rn|rz)((?:\.(?:relu|satfinite))*)\.tf32\.f32")
 def to_tensor_float(mode: str, modifiers: str) -> Operation:
     convert = _converter(mode, modifiers, "tf32", "f32")
-    return Operation(lambda value: raw(convert(value)) & TF32_BITS, ["b32"], ["f32"])
+    return Operation(lambda value: raw(convert(value)) & TF32_KEPT_BITS, ["b32"], ["f32"])
 
 
 def _from_two(convert: Callable[[Any], Any], result: str, source: str) -> Operation:

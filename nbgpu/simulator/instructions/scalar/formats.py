@@ -71,6 +71,7 @@ FORMATS = {
     "e2m1": _format(ml_dtypes.float4_e2m1fn, has_infinity=False, has_nan=False),
 }
 SINGLE = FORMATS["f32"]
+TF32_KEPT_BITS = 0xFFFFE000  # Of a float32. The tensor cores drop the rest without rounding.
 
 
 def decode(code: Any, source: Format) -> Any:

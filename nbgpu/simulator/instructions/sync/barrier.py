@@ -2,18 +2,17 @@
 
 from nbgpu.simulator.codegen.emitter import Emitter
 from nbgpu.simulator.codegen.table import emitted
-from nbgpu.simulator.engine.waits import HAS_COUNT, HAS_VOTE, IS_ALIGNED, arrive_at_cluster
+from nbgpu.simulator.engine.waits import HAS_COUNT, HAS_VOTE, IS_ALIGNED, PTX_LINE_SHIFT, arrive_at_cluster
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.native import U32
 from nbgpu.simulator.state.poison import Use
 from nbgpu.simulator.state.records import BARRIER_COUNT, State
-from nbgpu.sizes import LINE_SHIFT
 
 
 @emitted(r"(bar|barrier)(?:\.cta)?\.(sync|arrive|red)(\.popc|\.and|\.or)?(\.aligned)?(?:\.u32|\.pred)?")
 def barrier(emitter: Emitter, family: str, action: str, reduction: str, aligned: str) -> None:
     warp, lane, operands = emitter.warp, emitter.lane, emitter.operands
-    key = emitter.instruction.line << LINE_SHIFT
+    key = emitter.instruction.line << PTX_LINE_SHIFT
     if action == "red":
         warp.values[lane] = emitter.demand(operands[-1], "pred", Use.IS_COUNTED_AT_A_BARRIER)
         key, operands = key | HAS_VOTE, operands[1:-1]

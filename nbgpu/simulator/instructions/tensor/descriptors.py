@@ -13,18 +13,18 @@ import numpy as np
 from nbgpu import errors
 from nbgpu.dtypes import Array
 from nbgpu.faults import BadAccess, Names, Place, Site, Thread, ThreadFault
+from nbgpu.ptx.matrices import PIECE_BYTES
 from nbgpu.simulator.addresses import SHARED_BASE, SHARED_TAG_SHIFT, in_block
 from nbgpu.simulator.codegen.form import Form
 from nbgpu.simulator.engine.group import MemoryOperation
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.exemptions import Exemption
-from nbgpu.simulator.instructions.async_copy.tracking import Activity, Task
+from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity, Task
 from nbgpu.simulator.instructions.tensor import elements
 from nbgpu.simulator.reports import LaneFault
 from nbgpu.simulator.state.access import Mode
 from nbgpu.sizes import ceil_div
 
-PIECE_BYTES = 16
 FIELD = 0x3FFF  # The start and the two offsets count pieces.
 # For each code: the span of the swizzle, and the size of what it moves.
 WGMMA_SWIZZLES = {0: (0, 16), 1: (128, 16), 2: (64, 16), 3: (32, 16)}
@@ -86,9 +86,9 @@ def pieces(descriptor: Descriptor, operand: MatrixShape) -> Array:
     return plain ^ ((plain >> 7) - base_offset) * atom_bytes & swizzle_bytes - 1
 
 
-def activity_of(form: Form, name: str, cure: str) -> Activity:
+def activity_of(form: Form, name: str, cure: str) -> AsyncActivity:
     is_exempt = "cp.async" in form.kernel.opcode_names and Exemption.COPIED_OPERAND.applies_under(form.plugins)
-    return Activity(name, cure, needs_fence=not is_exempt)
+    return AsyncActivity(name, cure, needs_fence=not is_exempt)
 
 
 def reading(bits: int) -> MemoryOperation:

@@ -10,6 +10,7 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.simulator.codegen import array_poison
+from nbgpu.simulator.instructions.scalar.formats import TF32_KEPT_BITS
 
 # Each format's width in bits, and a type whose lowest bits are the same code.
 FORMATS: dict[str, tuple[int, type]] = {
@@ -33,7 +34,6 @@ FORMATS: dict[str, tuple[int, type]] = {
     "b1": (1, np.uint8),
 }
 BITS = {kind: bits for kind, (bits, _) in FORMATS.items()}
-TF32_KEPT_BITS = 0xFFFFE000  # The tensor cores drop the rest without rounding.
 
 
 def split(packed: Array, bits: int) -> Array:

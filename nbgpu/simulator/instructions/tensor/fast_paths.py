@@ -13,11 +13,12 @@ from nbgpu.dtypes import Array
 from nbgpu.ptx.syntax import Address, Immediate, Operand, Register, Symbol
 from nbgpu.simulator.addresses import SHARED_BASE
 from nbgpu.simulator.codegen.form import Form
-from nbgpu.simulator.codegen.table import flatten, native_type
+from nbgpu.simulator.codegen.symbols import address_form
+from nbgpu.simulator.codegen.table import flatten
 from nbgpu.simulator.engine import waits
 from nbgpu.simulator.engine.group import MemoryOperation
 from nbgpu.simulator.instructions.scalar import rounding
-from nbgpu.simulator.instructions.scalar.formats import FORMATS, encode
+from nbgpu.simulator.instructions.scalar.formats import FORMATS, TF32_KEPT_BITS, encode
 from nbgpu.simulator.instructions.tensor import elements
 from nbgpu.simulator.instructions.tensor.fragments import FragmentLayout
 from nbgpu.simulator.memory.transfers import copy_bytes, fetch, observe
@@ -284,7 +285,7 @@ def offer_product(form: Form, layouts: list[FragmentLayout]) -> None:
         if not (is_plain and len(order) <= MOST_ELEMENTS and _describe(matrix.fragment, form, flatten([operand]))):
             return
         matrix.coding = Coding.INTEGERS if layout.kind == "s32" else (8, 16, 32).index(bits)
-        matrix.kept_bits = elements.TF32_KEPT_BITS if layout.kind == "tf32" else 0xFFFFFFFF
+        matrix.kept_bits = TF32_KEPT_BITS if layout.kind == "tf32" else 0xFFFFFFFF
         matrix.size, matrix.order = len(order), order.ctypes.data
         matrix.values = elements.values_of(layout.kind).ctypes.data if bits < 32 else 0
         tables.append(order)
@@ -301,12 +302,11 @@ def offer_load(
         unit_bytes, order = 2 * unit_bytes, order[::2] // 2  # Neighbours that stay together move as one.
     tables = [np.ascontiguousarray(item, np.int64) for item in (*places, order)]
     is_named = isinstance(base, Symbol) and base.name in shared
-    is_shared = is_named or form.opcode.space == "shared"
     plan = LoadPlan.struct(lanes=lanes, piece_count=len(tables[0]), unit_bytes=unit_bytes)
     plan.type = PackedType.struct.from_buffer_copy(operation.type.word.to_bytes(8, "little"))
     plan.lines, plan.bytes, plan.order = (table.ctypes.data for table in tables)
     plan.base_constant = offset + (shared[base.name] + base.offset if isinstance(base, Symbol) and is_named else 0)
-    plan.is_narrow = is_shared or (isinstance(base, Register) and native_type(base.type).bits < 64)
+    is_shared, plan.is_narrow = address_form(form.kernel, base, form.opcode.space)
     plan.narrow_origin, plan.is_wmma, plan.element_bits = SHARED_BASE * is_shared, bool(wmma), bits
     plan.step_constant = int(stride.value) if isinstance(stride, Immediate) else 0
     parts: tuple[tuple[Any, list[Operand]], ...] = (

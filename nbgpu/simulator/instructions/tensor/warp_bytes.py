@@ -10,8 +10,8 @@ from nbgpu.ptx.syntax import Operand
 from nbgpu.simulator.codegen import array_poison
 from nbgpu.simulator.codegen.form import Form, numpy_type
 from nbgpu.simulator.codegen.table import Unknown, flatten
-from nbgpu.simulator.engine.group import WORD_BYTES, Accesses, Group
-from nbgpu.sizes import WARP_SIZE
+from nbgpu.simulator.engine.group import Accesses, Group
+from nbgpu.sizes import WARP_SIZE, WORD_BYTES
 
 
 class WarpBytes(NamedTuple):

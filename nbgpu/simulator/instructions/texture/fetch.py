@@ -12,13 +12,14 @@ from nbgpu.ptx.syntax import Address, Register, Vector
 from nbgpu.ptx.textures import FACES, TextureUse
 from nbgpu.simulator.codegen.form import Form, Run, Tagged
 from nbgpu.simulator.codegen.table import Unknown, flatten, helper
-from nbgpu.simulator.engine.group import WORD_BYTES, Accesses, Group, MemoryOperation
+from nbgpu.simulator.engine.group import Accesses, Group, MemoryOperation
 from nbgpu.simulator.instructions.texture import filtering
 from nbgpu.simulator.instructions.texture.coordinates import OUTSIDE, footprint, on_cube
 from nbgpu.simulator.memory.textures import LIVE, SimulatedTexture
 from nbgpu.simulator.reports import LaneFault
 from nbgpu.simulator.state.access import Mode
 from nbgpu.simulator.state.poison import ALL_BYTES, COMPUTED
+from nbgpu.sizes import WORD_BYTES
 
 CHANNELS = "rgba"
 GATHER_ORDER = [2, 3, 1, 0]  # `tld4` goes counterclockwise from the lower left.
@@ -65,9 +66,7 @@ def gather(form: Form, channel: str) -> Run:
 
 def _for_each_texture(form: Form, operand_count: int, read_texture: Sample) -> Run:
     match form.operands:
-        case Vector(results, "{"), Address(Register() as handle, 0, (given,)), *_ if (
-            len(form.operands) == operand_count
-        ):
+        case Vector(results, "{"), Address(Register() as handle, 0, (given,)), *rest if 2 + len(rest) == operand_count:
             use = TextureUse.of(form.opcode)
         case _:
             raise Unknown

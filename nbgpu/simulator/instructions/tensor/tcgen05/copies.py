@@ -10,15 +10,15 @@ from nbgpu.simulator.codegen.form import Form, Run
 from nbgpu.simulator.codegen.table import helper
 from nbgpu.simulator.engine.group import Group
 from nbgpu.simulator.instructions.async_copy import mbarrier
-from nbgpu.simulator.instructions.async_copy.tracking import Activity, queue
+from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity, queue
 from nbgpu.simulator.instructions.tensor import descriptors
-from nbgpu.simulator.instructions.tensor.tcgen05.jobs import QUEUE, Job, issues
+from nbgpu.simulator.instructions.tensor.tcgen05.jobs import QUEUE, CoreJob, issues
 from nbgpu.simulator.instructions.tensor.tcgen05.patches import Issuers, split_address, tensor_address_reader
 from nbgpu.simulator.instructions.tensor.tcgen05.tensor_memory import TensorMemory
 from nbgpu.simulator.instructions.tensor.tcgen05.uses import AFTER_COMMIT, TensorUse, UseKind
 from nbgpu.sizes import WARP_SIZE
 
-SHIFT = Activity("a shift", AFTER_COMMIT)
+SHIFT = AsyncActivity("a shift", AFTER_COMMIT)
 COPYING = TensorUse(UseKind.CORE_WRITE, "starts a copy to", "started a copy to")
 SHIFTING = TensorUse(UseKind.CORE_WRITE, "starts to shift", "started to shift")
 SHIFTED_COLUMNS = 8
@@ -37,7 +37,7 @@ def copy(form: Form, blocks: str, early: str, rows: str, row_bits: str, late: st
 
     def run(group: Group) -> None:
         for issuers, (address, word) in issues(group, int(blocks), [read_address(group), read_descriptor(group)]):
-            job = Job(issuers, int(blocks), activity)
+            job = CoreJob(issuers, int(blocks), activity)
             data, bad = job.read_rows(word, int(rows), 4 * columns, int(packed_bits or 8))
             data = np.ascontiguousarray(data << 2 if packed_bits == "4" else data)  # Into the middle of its byte.
             cells = data.view(np.uint32).reshape(len(data), -1, lanes, columns)
@@ -58,7 +58,7 @@ def shift(form: Form, blocks: str) -> Run:
         for issuers, (address,) in issues(group, int(blocks), [read_address(group)]):
             if split_address(address)[0] in (32, 64, 96):
                 raise NotSimulated(issuers.site, "a `tcgen05.shift` from a lane other than 0")
-            job = Job(issuers, int(blocks), SHIFT)
+            job = CoreJob(issuers, int(blocks), SHIFT)
             patch = job.patch(address, SHIFTED_COLUMNS, SHIFTING)
             job.write(patch, *(table[..., sources] for table in job.read(patch)))
 

@@ -11,12 +11,13 @@ import numpy as np
 from nbgpu import errors
 from nbgpu.dtypes import Array
 from nbgpu.faults import NotSimulated
+from nbgpu.ptx.matrices import PIECE_BYTES
 from nbgpu.simulator.addresses import in_block
 from nbgpu.simulator.codegen.form import Tagged
 from nbgpu.simulator.engine.group import Group
-from nbgpu.simulator.instructions.async_copy.tracking import Activity, queue
+from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity, queue
 from nbgpu.simulator.instructions.tensor import descriptors, elements
-from nbgpu.simulator.instructions.tensor.descriptors import PIECE_BYTES, Descriptor, MatrixShape
+from nbgpu.simulator.instructions.tensor.descriptors import Descriptor, MatrixShape
 from nbgpu.simulator.instructions.tensor.tcgen05.patches import (
     QUARTERS,
     Issuers,
@@ -44,10 +45,10 @@ def issues(group: Group, blocks: int, operands: list[Array]) -> Iterator[tuple[I
         yield issuers, values[1:]
 
 
-class Job:
+class CoreJob:
     """One `tcgen05.mma`, `cp` or `shift` of some issuers. It owns their asynchronous operations."""
 
-    def __init__(self, issuers: Issuers, blocks: int, activity: Activity) -> None:
+    def __init__(self, issuers: Issuers, blocks: int, activity: AsyncActivity) -> None:
         self.issuers, self._machine = issuers, issuers.group.machine
         self.memory, self._task = self._machine.service(TensorMemory), issuers.start(activity)
         self._served = (issuers.blocks // blocks * blocks)[:, None] + np.arange(blocks)

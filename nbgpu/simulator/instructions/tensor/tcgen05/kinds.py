@@ -32,7 +32,7 @@ class Factor(NamedTuple):
     scale_byte: int
 
 
-class Product(NamedTuple):
+class DecodedProduct(NamedTuple):
     """A decoded instruction descriptor."""
 
     m: int
@@ -46,7 +46,7 @@ class Product(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def decode_product(descriptor: int, kind: str, blocks: int, scales_per_row: int) -> Product:
+def decode_product(descriptor: int, kind: str, blocks: int, scales_per_row: int) -> DecodedProduct:
     """`blocks` is 1, or 2 for a pair."""
 
     def field(first: int, width: int = 1) -> int:
@@ -67,7 +67,7 @@ def decode_product(descriptor: int, kind: str, blocks: int, scales_per_row: int)
     )
     sums = "f32" if is_scaled else named("D", field(4, 2), others)
     scales = named("the scales", field(23), others) if is_scaled else ""
-    product = Product(field(24, 5) << 4, field(17, 6) << 3, a, b, sums, bool(field(3)), scales, is_dense)
+    product = DecodedProduct(field(24, 5) << 4, field(17, 6) << 3, a, b, sums, bool(field(3)), scales, is_dense)
     for bit in (3, 6, 31) if is_scaled else (6, 23, 29) if kind == "i8" else (3, 6, 23, 29):
         _require(not field(bit), f"Bit {bit} must be zero in the kind {kind}.")
     _check_shape(product, kind, blocks)
@@ -75,7 +75,7 @@ def decode_product(descriptor: int, kind: str, blocks: int, scales_per_row: int)
     return product
 
 
-def _check_shape(product: Product, kind: str, blocks: int) -> None:
+def _check_shape(product: DecodedProduct, kind: str, blocks: int) -> None:
     who = f"the kind {kind} on {'a pair of blocks' if blocks == 2 else 'one block'}"
     heights = [128] if product.scales and blocks == 1 else [64 * blocks, 128 * blocks]
     _require(product.m in heights, f"M is {product.m}, but {who} takes {' or '.join(map(str, heights))}.")
@@ -88,7 +88,7 @@ def _check_shape(product: Product, kind: str, blocks: int) -> None:
     _require(is_allowed, f"N is {product.n}, but {who} takes multiples of {step} up to 256.")
 
 
-def _check_types(product: Product, scales_per_row: int) -> None:
+def _check_types(product: DecodedProduct, scales_per_row: int) -> None:
     a, b = product.a, product.b
     _require(product.sums != "f16" or "bf16" not in (a.element, b.element), "Products of bf16 need f32 sums.")
     _require(product.sums != "s32" or not (a.is_negated or b.is_negated), "Integers cannot be negated.")

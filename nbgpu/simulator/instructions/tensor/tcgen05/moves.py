@@ -13,7 +13,7 @@ from nbgpu.simulator.codegen.form import Form, Run
 from nbgpu.simulator.codegen.table import Team, Unknown, constant, flatten, helper
 from nbgpu.simulator.engine.group import Group
 from nbgpu.simulator.exemptions import Exemption
-from nbgpu.simulator.instructions.async_copy.tracking import Activity, queue
+from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity, queue
 from nbgpu.simulator.instructions.tensor.tcgen05.patches import (
     QUARTERS,
     Issuers,
@@ -73,7 +73,7 @@ def _mover(
         addresses = _warp_addresses(everyone, read_address(group), height, use.doing, may_omit_lanes)
         for warps, (within_quarter,) in everyone.alike(addresses & 0x1FFFFF):
             lane, column = split_address(within_quarter)
-            task, quarters = warps.start(Activity(use.doing, ""), WARP_SIZE), warps.own_quarters
+            task, quarters = warps.start(AsyncActivity(use.doing, ""), WARP_SIZE), warps.own_quarters
             start = started(task)
             for first in (column + offset for offset in offsets):
                 patch = Patch(warps, quarters, slice(first, first + width), slice(lane, lane + height))

@@ -11,7 +11,7 @@ from nbgpu.faults import Site, Thread
 from nbgpu.ptx.syntax import Address, Operand
 from nbgpu.simulator.codegen.form import Form, Reader
 from nbgpu.simulator.engine.group import Group
-from nbgpu.simulator.instructions.async_copy.tracking import Activity, Task, Tracker
+from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity, Task, Tracker
 from nbgpu.simulator.reports import PlainFault
 from nbgpu.sizes import WARP_SIZE
 from nbgpu.wording import counted
@@ -62,7 +62,7 @@ class Issuers(NamedTuple):
         for number in np.argsort(first):
             yield self.only(which.reshape(-1) == number), table[first[number]].tolist()
 
-    def start(self, activity: Activity, team: int = 1) -> Task:
+    def start(self, activity: AsyncActivity, team: int = 1) -> Task:
         return Task(self.group, activity, self.group.part(self.places), team)
 
     def thread(self, index: int = 0) -> Thread:

@@ -15,8 +15,14 @@ from nbgpu.simulator.engine.group import Group
 from nbgpu.simulator.engine.plugin import plugins_of
 from nbgpu.simulator.instructions.tensor import descriptors, elements
 from nbgpu.simulator.instructions.tensor.elements import BITS
-from nbgpu.simulator.instructions.tensor.tcgen05.jobs import Job, issues
-from nbgpu.simulator.instructions.tensor.tcgen05.kinds import KINDS, BadDescriptor, Factor, Product, decode_product
+from nbgpu.simulator.instructions.tensor.tcgen05.jobs import CoreJob, issues
+from nbgpu.simulator.instructions.tensor.tcgen05.kinds import (
+    KINDS,
+    BadDescriptor,
+    DecodedProduct,
+    Factor,
+    decode_product,
+)
 from nbgpu.simulator.instructions.tensor.tcgen05.patches import QUARTERS, split_address, tensor_address_reader
 from nbgpu.simulator.instructions.tensor.tcgen05.tensor_memory import with_origin
 from nbgpu.simulator.instructions.tensor.tcgen05.uses import AFTER_COMMIT, TensorUse, UseKind
@@ -48,7 +54,7 @@ class Multiplier:
         self._blocks, self._scales_per_row = blocks, scales_per_row
         self._is_a_in_tensor_memory = isinstance(form.operands[1], Address)
 
-    def multiply(self, job: Job, product: Product, operands: Operands) -> None:
+    def multiply(self, job: CoreJob, product: DecodedProduct, operands: Operands) -> None:
         # With 64 rows, one block uses half of each quarter's lanes; each of a pair folds D's right half under its left.
         is_short = product.m == 64 * self._blocks
         is_folded, lanes = is_short and self._blocks == 2, 16 if is_short and self._blocks == 1 else WARP_SIZE
@@ -86,7 +92,7 @@ class Multiplier:
             cells, bad = np.where(is_skipped, old, cells), np.where(is_skipped, old_bad, 0 if bad is None else bad)
         job.write(patch, cells, bad)
 
-    def _a(self, job: Job, product: Product, operands: Operands, lanes: int) -> Tagged:
+    def _a(self, job: CoreJob, product: DecodedProduct, operands: Operands, lanes: int) -> Tagged:
         """Returns values by block, quarter, lane and depth."""
         if not self._is_a_in_tensor_memory:
             rows = product.m // self._blocks
@@ -106,7 +112,7 @@ class Multiplier:
         row_poison = with_origin(bad.max(axis=2)[..., None], job.issuers, PoisonCause.UNWRITTEN_OPERAND)
         return elements.decode(codes, product.a.element), row_poison
 
-    def _b(self, job: Job, product: Product, operands: Operands, is_folded: bool) -> Tagged:
+    def _b(self, job: CoreJob, product: DecodedProduct, operands: Operands, is_folded: bool) -> Tagged:
         """Returns values by block, quarter (or one for all), column and depth."""
 
         def arrange(table: Array) -> Array:
@@ -117,7 +123,7 @@ class Multiplier:
         values, bad = self._from_shared(job, product, product.b, operands.b, product.n // self._blocks)
         return arrange(values), None if bad is None else arrange(bad)
 
-    def _from_shared(self, job: Job, product: Product, factor: Factor, word: int, count: int) -> Tagged:
+    def _from_shared(self, job: CoreJob, product: DecodedProduct, factor: Factor, word: int, count: int) -> Tagged:
         bits = _container_bits(product, factor)
         if bits > BITS[factor.element]:
             codes, bad = job.read_rows(word, count, DEPTH_BYTES, BITS[factor.element])
@@ -127,7 +133,7 @@ class Multiplier:
             codes, bad = job.read_operand(word, operand)
         return elements.decode(codes, factor.element), bad
 
-    def _scales(self, job: Job, product: Product, factor: Factor, address: int, count: int) -> Tagged:
+    def _scales(self, job: CoreJob, product: DecodedProduct, factor: Factor, address: int, count: int) -> Tagged:
         """Returns each element's scale, by block, quarter, column, lane and depth."""
         cells, bad = job.read(job.patch(address, ceil_div(count, WARP_SIZE), READING))
         chosen = factor.scale_byte + np.arange(self._scales_per_row)
@@ -137,11 +143,11 @@ class Multiplier:
         return values.repeat(covered, axis=-1), with_origin(bad, job.issuers, PoisonCause.UNWRITTEN_OPERAND)
 
 
-def _container_bits(product: Product, factor: Factor) -> int:
+def _container_bits(product: DecodedProduct, factor: Factor) -> int:
     return 4 if product.is_dense else max(BITS[factor.element], 8)
 
 
-def _depth(product: Product) -> int:
+def _depth(product: DecodedProduct) -> int:
     return 8 * DEPTH_BYTES // _container_bits(product, product.a)
 
 
@@ -182,7 +188,7 @@ def multiply(form: Form, blocks_text: str, kind: str, vector: str) -> Run:
             operands = Operands(d, a, b, descriptor, accumulates, more[: len(scales)], more[len(scales) :], halvings)
             try:
                 product = decode_product(descriptor, kind, blocks, scales_per_row)
-                multiplier.multiply(Job(issuers, blocks, activity), product, operands)
+                multiplier.multiply(CoreJob(issuers, blocks, activity), product, operands)
             except BadDescriptor as complaint:
                 headline = f"starts an MMA with the bad instruction descriptor {descriptor:#010x}"
                 raise issuers.fault(errors.KernelFault, headline, str(complaint)) from None
