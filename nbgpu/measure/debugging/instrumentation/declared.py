@@ -66,7 +66,7 @@ def _declaration(words: Sequence[str], start: int) -> Iterator[Declared]:
 def _name_after_type(words: Sequence[str], start: int) -> int | None:
     """Returns the index of `x` in such as `const Tile<4, 4>* x =`."""
     angles, index = 0, start
-    while index + 1 < len(words) and (word := words[index]) not in (";", "{", "}", *NOT_TYPES):
+    while angles >= 0 and index + 1 < len(words) and (word := words[index]) not in (";", "{", "}", *NOT_TYPES):
         if word in ("alignas", "__align__", "decltype"):
             index = next(outermost(words, index + 2, CLOSERS), len(words))
         elif word in ("<", ">"):

@@ -9,7 +9,7 @@ A `-G` build does not describe a function's shared arrays at all. So each also g
 
 import collections
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from nbgpu.compiler.build import CppBuild
 from nbgpu.compiler.dwarf import DebugInfo
@@ -35,20 +35,21 @@ extern "C" constexpr __device__ void {PIN}(const volatile void* __address) {{
 #endif
 """
 DECLARATOR = re.compile(r"(\w+|[*>,]) \w+ [=;,(){:]")
-MOST_ATTEMPTS = 4
+MOST_ATTEMPTS = 6
 
 
 def pinned_build(build: CppBuild, functions_in: Callable[[Program], list[Function]]) -> DebugInfo:
     """One compilation will do, unless it shows variables that the guess missed, such as a header's.
 
-    A macro may hide some of the syntax. A line on which a call does not compile then goes without.
+    A macro may hide some of the syntax. A line that then does not compile goes without guesses, and next without calls.
     """
-    wanted, skipped, info = collections.defaultdict[str, set[tuple[int, str]]](set), set[int](), None
+    wanted, info = collections.defaultdict[str, set[tuple[int, str]]](set), None
+    failures = collections.Counter[int]()  # By line.
     for _ in range(MOST_ATTEMPTS):
         try:
-            info = build.describe_edited(lambda key, text: _with_pins(text, wanted[key], key == MAIN_FILE, skipped))
+            info = build.describe_edited(lambda key, text: _with_pins(text, wanted[key], key == MAIN_FILE, failures))
         except CompileError as error:
-            skipped.update(map(int, re.findall(r", line (\d+):", str(error))))
+            failures.update(set(map(int, re.findall(r", line (\d+):", str(error)))))
             continue
         if not _add_missed(wanted, build, info, functions_in(info.program)):
             break
@@ -67,7 +68,7 @@ def _add_missed(
     return sum(map(len, wanted.values())) > count
 
 
-def _with_pins(text: str, wanted: Collection[tuple[int, str]], guesses: bool, skipped: set[int]) -> str:
+def _with_pins(text: str, wanted: Collection[tuple[int, str]], guesses: bool, failures: Mapping[int, int]) -> str:
     """`wanted` has the line and the name of each variable, besides those that it `guesses`. No line moves."""
     matches = [match for match in TOKEN.finditer(text) if not match["comment"]] if wanted or guesses else []
     words, openers, line, position = [match[0] for match in matches], [-1], 1, 0
@@ -79,19 +80,17 @@ def _with_pins(text: str, wanted: Collection[tuple[int, str]], guesses: bool, sk
             openers.append(index)
         elif word in CLOSERS and openers[1:]:
             openers.pop()
-        elif guessed.get(index):
-            if found := _place_for_pin(words, index, openers[-1]):
-                additions[matches[found[0]].end()] += f" decltype({word})* {TYPE_OF_SHARED}{word};"
-        elif (index in guessed or (line, word) in left) and DECLARATOR.fullmatch(
-            " ".join(words[index - 1 : index + 2])
-        ):
-            left.discard((line, word))
-            if found := _place_for_pin(words, index, openers[-1]):
-                call = f" {PIN}((const volatile void*)__builtin_addressof({word}))"
-                additions[matches[found[0]].end()] += call + found[1]
-    for position in sorted(additions, reverse=True):
-        if text.count("\n", 0, position) + 1 not in skipped:
-            text = text[:position] + additions[position] + text[position:]
+        elif (index in guessed or (line, word) in left) and (found := _place_for_pin(words, index, openers[-1])):
+            end, is_described = matches[found[0]].end(), (line, word) in left
+            if failures.get(line + text.count("\n", position, end), 0) > is_described:
+                continue
+            if guessed.get(index):
+                additions[end] += f" decltype({word})* {TYPE_OF_SHARED}{word};"
+            elif DECLARATOR.fullmatch(" ".join(words[index - 1 : index + 2])):
+                left.discard((line, word))
+                additions[end] += f" {PIN}((const volatile void*)__builtin_addressof({word})){found[1]}"
+    for end in sorted(additions, reverse=True):
+        text = text[:end] + additions[end] + text[end:]
     return f"{DEFINITION}#line 1\n{text}" if additions else text
 
 
