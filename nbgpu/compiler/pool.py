@@ -37,6 +37,28 @@ class CompilerCrash(CompileError):
     """The worker died in the middle of a job."""
 
 
+def start_child(command: list[str], variables: dict[str, str], folder: str | None = None) -> subprocess.Popen[bytes]:
+    """Starts a process that takes its jobs through one pipe, and replies through another."""
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | variables,
+        cwd=folder,
+        process_group=0,  # Ctrl-C goes to a whole process group, and an idle child should outlive it.
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+    )
+
+
+def end_child(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    process.wait()
+    for pipe in filter(None, (process.stdin, process.stdout)):
+        with contextlib.suppress(OSError):
+            pipe.close()
+
+
 class Worker:
     """Owns one child process, and the precompiled headers that only that process can use."""
 
@@ -45,16 +67,8 @@ class Worker:
         # On Windows, a virtual environment's Python is only a launcher, which we could neither measure nor kill.
         python = getattr(sys, "_base_executable", sys.executable) if sys.platform == "win32" else sys.executable
         try:
-            self._process = subprocess.Popen(
-                [python, "-P", "-S", worker.__file__],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env=os.environ | KEEP_FREED_MEMORY,
-                cwd=os.path.dirname(worker.__file__) if sys.platform == "win32" else None,
-                process_group=0,  # Ctrl-C goes to a whole process group, and an idle worker should outlive it.
-                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-            )
+            folder = os.path.dirname(worker.__file__) if sys.platform == "win32" else None
+            self._process = start_child([python, "-P", "-S", worker.__file__], KEEP_FREED_MEMORY, folder)
         except OSError as error:
             raise DeviceError(f"the compiler's process does not start: {error}") from None
 
@@ -84,11 +98,7 @@ class Worker:
         return replies[0]
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        for pipe in filter(None, (self._process.stdin, self._process.stdout)):
-            with contextlib.suppress(OSError):
-                pipe.close()
+        end_child(self._process)
         self.precompiled.remove()
 
     def _exchange(self, job: object, replies: list[Reply | OSError]) -> None:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import nbgpu
+from nbgpu.compiler import nvrtc
 
 SOURCE = r"""
 #include <cuda_bf16.h>
@@ -342,6 +343,26 @@ def test_a_fragment_is_its_matrix_and_a_product_can_make_a_nan():
     assert launch(grid_dim=1, block_dim=32).first_nan.line == line_of("mma_sync", PRODUCTS)
     left[9, 2] = np.nan
     assert launch(grid_dim=1, block_dim=32).first_nan is None
+
+
+def test_a_trace_takes_one_compilation_whatever_the_declarations(monkeypatch):
+    kernel = nbgpu.compile("""template <typename T, int N> __global__ void odd(gpu::Tensor<const T, N> x, T* y) {
+      static __shared__ float tile[2][32], last;
+      struct Local { int p; } local{1};
+      const unsigned t = threadIdx.x, *none = nullptr, next = t + 1;
+      auto scale = [&](float by) -> float { bool is_large = by > 1; return by * x(t); };
+      switch (t % 2) { case 0: int dropped; dropped = 4; break; }
+      tile[1][t] = scale(2), last = 0;
+      y[t] = tile[1][t ^ 1] + last;
+    }""", options=["-w"]).odd[np.float32, 1]  # fmt: skip
+    x, attempt, texts = np.arange(32, dtype=np.float32), nvrtc.attempt, set()
+    kernel.entry().parameters  # noqa: B018  (A launch with a tensor needs them too.)
+    monkeypatch.setattr(
+        nvrtc, "attempt", lambda unit, *rest: texts.add((str(unit.texts), rest[0])) or attempt(unit, *rest)
+    )
+    trace = nbgpu.debug(kernel, x, x.copy(), grid_dim=1, block_dim=32)
+    assert (trace.value("tile", 7)[1] == 2 * x).all() and (trace.value("next", 7) == x + 1).all()
+    assert trace.value("is_large", 5).all() and len(texts) == 1
 
 
 def test_tensor_memory_has_a_row_for_each_lane():

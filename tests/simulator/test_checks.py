@@ -150,6 +150,12 @@ UNSYNCHRONIZED = {
         "__syncthreads",
         4 * X[::-1] + 6,
     ),
+    "a loop's condition": (
+        128,
+        "if (!t) s[0] = 3; __syncthreads();\nwhile (s[0] > 0) {\ny[t]++;\nif (!t) s[0]--;\n__syncthreads();\n}",
+        "__syncthreads",
+        X + 3,
+    ),
     "helpers": (
         128,
         "put(s, y[t]);\ny[t] = get(s);",
@@ -224,6 +230,19 @@ def test_a_race_with_a_condition_is_told_to_work_it_out_first():
     with pytest.raises(nbgpu.DataRace, match="condition of line 5 in a variable"):
         compiled("s[t] = y[t]; __syncthreads();\nif (s[127 - t] > 0) {\ns[t] = 0;\n}\n__syncthreads(); y[t] = s[t];")(
             X.copy(), grid_dim=1, block_dim=128
+        )
+
+
+def test_a_race_between_cases_is_told_to_split_the_switch():
+    with pytest.raises(nbgpu.DataRace, match=r"`switch` of line 4 .* one for line 5, then .* one for line 6"):
+        body = "switch (t / 64) {\ncase 0: s[t] = y[t]; break;\ndefault: y[t] = s[t - 64];\n}"
+        compiled(body)(X.copy(), grid_dim=1, block_dim=128)
+
+
+def test_a_division_by_zero_is_named_before_the_race_that_it_causes():
+    with pytest.raises(nbgpu.KernelFault, match="by zero"):
+        compiled("y[128 + 2 * t * (t != 7) + 1 % (y[t] - 7)] = 1;")(
+            np.arange(512, dtype=np.int32), grid_dim=1, block_dim=128
         )
 
 

@@ -74,6 +74,8 @@ class Trace:
         in `point.x`, or through a pointer into shared memory, as in `tile[]`. `line` is a number, or some of its text.
         """
         stops, (stem, *members) = self.stops_on(line), str(name).strip().replace("->", ".").split(".")
+        if functions := {stop.function for stop in stops if stem in stop.variables}:  # A line may hold a lambda too.
+            stops = [stop for stop in stops if stop.function in functions]
         steps = self.steps_of(Pass(stops, _whole(visit)))
         found: list[tuple[int, Held]] = []
 

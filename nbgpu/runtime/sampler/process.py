@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable
 
 from nbgpu.backend import NamesFor
+from nbgpu.compiler.pool import end_child, start_child
 from nbgpu.errors import Error
 from nbgpu.runtime.sampler.messages import BytesWanted, Finding, Job, NameWanted, send
 
@@ -51,18 +52,11 @@ class Sampler:
             self._running()
         importlib.import_module("nbgpu.compiler.dwarf")  # A report's names need it, and it is slow to import.
 
-    def _running(self) -> "subprocess.Popen[bytes]":
+    def _running(self) -> subprocess.Popen[bytes]:
         if not self._process or self._process.poll() is not None:
             self._close()
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "nbgpu.runtime.sampler.child"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                process_group=0,  # Ctrl-C goes to a whole process group, and is not meant for the child.
-                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-            )
+            paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+            self._process = start_child([sys.executable, "-P", "-m", "nbgpu.runtime.sampler.child"], paths)
             atexit.register(self._close)
         return self._process
 
@@ -70,12 +64,11 @@ class Sampler:
         atexit.unregister(self._close)
         process, self._process = self._process, None
         if process:
-            with contextlib.suppress(OSError), process:
-                process.kill()
+            end_child(process)
 
 
 def _converse(
-    process: "subprocess.Popen[bytes]", job: Job, read: Callable[[int, int, int], bytes | None], names_for: NamesFor
+    process: subprocess.Popen[bytes], job: Job, read: Callable[[int, int, int], bytes | None], names_for: NamesFor
 ) -> Finding:
     assert process.stdin and process.stdout
     reply: object = job

@@ -84,14 +84,18 @@ class UninitializedChecker(Plugin):
     """Native code spreads the poison, and logs its uses. The first is deferred, in case a race explains it."""
 
     def inspect(self, machine: Machine) -> None:
-        if not machine.held_fault and (machine.launch.events.length or machine.poison_uses):
-            self._hold_first_use(machine)
+        held = machine.held_fault
+        if not isinstance(held, UninitializedUse) and (machine.launch.events.length or machine.poison_uses):
+            use = self._first_use(machine)
+            # A quotient with no value, used as an index, is the cause of that thread's race and not its effect.
+            if not held or (use and use.source is PoisonCause.DIVIDED_BY_ZERO and use.thread == held.culprit):
+                machine.held_fault = use
         if isinstance(machine.held_fault, UninitializedUse) and machine.held_fault.site in machine.tolerated_sites:
             # The read only came before the write that it races with.
             machine.held_fault, machine.poison_uses = None, []
             machine.launch.has_used_poison = 0
 
-    def _hold_first_use(self, machine: Machine) -> None:
+    def _first_use(self, machine: Machine) -> UninitializedUse | None:
         uses = []
         for kind, pc, block, thread, poison, detail in items_of(machine.launch.events, LoggedEvent).tolist():
             if kind == EventKind.POISON_USED:
@@ -100,7 +104,7 @@ class UninitializedChecker(Plugin):
             elif kind == EventKind.POISON_STORED and _spoils_a_result(machine, pc, poison, detail):
                 uses.append(PoisonUse(poison, pc, STORED, machine.thread_name(block, thread)))
         faults = (_trace(machine, item) for item in uses + machine.poison_uses)
-        machine.held_fault = max(faults, key=lambda fault: fault.site not in machine.tolerated_sites, default=None)
+        return max(faults, key=lambda fault: fault.site not in machine.tolerated_sites, default=None)
 
 
 def _spoils_a_result(machine: Machine, pc: int, poison: int, address: int) -> bool:

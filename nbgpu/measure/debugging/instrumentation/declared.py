@@ -7,6 +7,7 @@ from typing import NamedTuple
 OPENERS, CLOSERS = ("(", "[", "{"), (")", "]", "}")
 NOT_TYPES = {"return", "else", "do", "case", "goto", "new", "delete", "using", "typedef", "extern", "asm", "template"}
 TYPE_KEYWORDS = {"struct", "class", "union", "enum", "namespace"}
+BEFORE_TYPE = {"::", *TYPE_KEYWORDS}
 BEFORE_BODY = {")", "]", "const", "noexcept", "mutable", "override"}
 NAME = re.compile(r"[A-Za-z_]\w*")
 
@@ -29,7 +30,7 @@ def declared_in(words: Sequence[str]) -> Iterator[Declared]:
                 yield from _parameters(words, start, index)
         elif word == "}" and in_function[1:]:
             in_function.pop()
-        if word in ("{", "}", ";") or word.startswith("#"):
+        if word in ("{", "}", ";") or word.startswith("#") or (word == ":" and words[start] in ("case", "default")):
             start = index + 1
         if in_function[-1] and (start == index + 1 or (word == "(" and words[index - 1] in ("for", "if"))):
             yield from _declaration(words, index + 1)
@@ -71,7 +72,7 @@ def _name_after_type(words: Sequence[str], start: int) -> int | None:
             index = next(outermost(words, index + 2, CLOSERS), len(words))
         elif word in ("<", ">"):
             angles += 1 if word == "<" else -1
-        elif not angles and index > start and words[index - 1] != "::" and _is_declarator(words, index):
+        elif not angles and index > start and words[index - 1] not in BEFORE_TYPE and _is_declarator(words, index):
             return index
         elif not angles and not (NAME.fullmatch(word) or word in ("::", "*", "&")):
             break

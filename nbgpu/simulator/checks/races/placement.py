@@ -23,7 +23,7 @@ class Placement(NamedTuple):
 
 
 class Split(NamedTuple):
-    """An `if` that holds both accesses, in its two arms or in its condition and an arm."""
+    """An `if` or a `switch` that holds both accesses, in two arms or in its condition and an arm."""
 
     branch: Statement
     first: int  # The line that must come before the barrier.
@@ -77,6 +77,8 @@ def _place_in(
             (inner,) = loop.parts
             has_braces = inner.keyword == "{" and inner.parts
             return Placement((inner.parts[-1] if has_braces else inner).last, upper, None, None if has_braces else loop)
+    if common[-1].keyword == "{" and common[-2:][0].keyword == "switch":
+        common, branch = common[:-1], common[-2]
     if common[-1] is branch and top is not bottom:
         is_write_second = top is not branch and upper.verb == "reads"
         first, second = reversed(lines) if is_write_second else lines
@@ -98,6 +100,10 @@ def _path(statement: Statement, line: int) -> Iterator[Statement]:
         yield statement
         if part := next((item for item in statement.parts if _holds(item, line)), None):
             yield from _path(part, line)
+        elif statement.keyword in LOOPS and (body := statement.parts[0]).keyword == "{":
+            # Its condition runs in each round, like a statement at one end of its body.
+            edge = body.last if statement.keyword == "do" else body.first
+            yield from (body, Statement("", edge, edge, ()))
 
 
 def _holds(statement: Statement, line: int) -> bool:

@@ -154,10 +154,10 @@ def _advice(barrier: str, placement: Placement | Split | None) -> str:
     if isinstance(placement, Split):
         branch, first, second, is_condition = placement
         if is_condition:
-            return f"Work out the condition of line {first} in a variable, and put {barrier} between that and the `if`."
+            return f"Work out the condition of line {first} in a variable, and put {barrier} just after that."
         return (
-            f"The arms of the `if` of line {branch.first} run side by side. Make two `if`s of it: first one for "
-            f"line {first}, then {barrier}, and then one for line {second}."
+            f"The arms of the `{branch.keyword}` of line {branch.first} run side by side. Make two of it: first one "
+            f"for line {first}, then {barrier}, and then one for line {second}."
         )
     after, access, before, within = placement
     if before is None:
