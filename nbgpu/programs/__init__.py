@@ -14,7 +14,7 @@ The user's process calls `entry.run`, and `runner` then builds the program and w
 
 The child runs `child`, which loads `loader.cpp` and then the program. Each `cuda...` call arrives in `api/`:
 
-    loader       the Python side of `loader.cpp`
+    loader       the Python side of `loader.cpp`, and of `launches.cpp`, which repeats safe launches without Python
     host_arrays  finds the bounds of the host's side of a copy
     device_code  the user's names for the kernels' parameters and variables
     api/         the runtime API, on any `Backend`
