@@ -17,6 +17,7 @@ from nbgpu.dtypes import Array
 from nbgpu.faults import Names
 from nbgpu.info import Info
 from nbgpu.ptx.program import parse
+from nbgpu.simulator.checks.races.checker import RaceChecker
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.libc.output import Silence
@@ -105,6 +106,7 @@ class SampledLaunch(Plugin):
         if machine.held_fault and not self._has_fault:
             self._last_step, self._has_fault = machine.launch.warp_steps + WARP_STEPS_AFTER_FAULT, True
         if machine.launch.warp_steps > self._last_step:
+            next(item for item in machine.plugins if isinstance(item, RaceChecker)).finish(machine)  # It may warn.
             raise machine.held_fault or _Abandoned
 
     def _fill_page(self, address: int) -> int:

@@ -66,6 +66,16 @@ def test_a_race_that_shows_first_within_a_warp_still_gets_the_blocks_barrier(gpu
         kernel(np.arange(64, dtype=np.int32), np.zeros(64, np.int32), **BLOCK)
 
 
+def test_a_sample_that_is_cut_short_still_warns_of_counting_on_lockstep(gpu_like):
+    source = """__global__ void k(int* y, int rounds) { __shared__ volatile int s[64]; int t = threadIdx.x, sum = 0;
+      for (int i = 0; i < rounds; i++) { s[t] = i + t;
+        sum += s[t ^ 1]; }
+      y[t] = sum; }"""
+    with pytest.warns(nbgpu.KernelWarning) as caught:
+        nbgpu.compile(source).k(np.zeros(64, np.int32), 30_000, **BLOCK)
+    assert any("first launch" in str(item.message) and "__syncwarp" in str(item.message) for item in caught)
+
+
 def test_a_correct_kernel_runs_once_and_prints_once(gpu_like, capsys):
     values = gpu_like.to_device(np.arange(256, dtype=np.int32))
     reverse('__syncthreads(); if (!i) printf("hello");')(values, values, grid_dim=4, block_dim=64)
