@@ -9,13 +9,13 @@ from pygments.lexers import CppLexer, CudaLexer
 from pygments.token import Keyword, Name, Text
 from sphinx.application import Sphinx
 
-MAGIC = "%%gpu_kernel"
+MAGICS = ("%%gpu_kernel", "%%gpu_program")
 
 
 class KernelLexer(CppLexer):
     """C++, with CUDA's words and the magic's line."""
 
-    tokens: ClassVar = {"root": [(rf"\A({MAGIC})(.*\n)", bygroups(Name.Decorator, Text)), inherit]}
+    tokens: ClassVar = {"root": [(rf"\A({'|'.join(MAGICS)})(.*\n)", bygroups(Name.Decorator, Text)), inherit]}
     words: ClassVar = {
         **dict.fromkeys(CudaLexer.function_qualifiers | CudaLexer.variable_qualifiers, Keyword),
         **dict.fromkeys(CudaLexer.vector_types, Keyword.Type),
@@ -31,7 +31,7 @@ class KernelLexer(CppLexer):
 def dress_cells(app: Sphinx, page: nodes.document) -> None:
     for cell in page.findall(lambda node: isinstance(node, nodes.container) and "exec_count" in node):
         source = cell.next_node(nodes.literal_block)
-        if source.astext().lstrip().startswith(MAGIC):
+        if source.astext().lstrip().startswith(MAGICS):
             source["language"], source["linenos"] = "cuda", True
         label = f'<div class="prompt">In [{cell["exec_count"]}]</div>'
         cell.insert(0, nodes.raw("", label, format="html"))
