@@ -6,6 +6,7 @@ import pytest
 
 import nbgpu
 from nbgpu.compiler import nvrtc
+from tests.lines import line_with
 
 SOURCE = r"""
 #include <cuda_bf16.h>
@@ -156,7 +157,7 @@ def compiled(source=SOURCE):
 
 
 def line_of(text, source=SOURCE):
-    return source[: source.index(text)].count("\n") + 1
+    return line_with(source, text)
 
 
 @pytest.fixture(scope="module")

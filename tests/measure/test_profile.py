@@ -12,6 +12,7 @@ from nbgpu.compiler.source import Source
 from nbgpu.measure.profiling.report import Counts
 from nbgpu.runtime.module import compile_source
 from nbgpu.simulator.memory import paging
+from tests.lines import marked_line
 
 SOURCE = """\
 __device__ int calls;
@@ -89,8 +90,7 @@ def module():
 
 
 def line(mark):
-    (number,) = [number for number, text in enumerate(SOURCE.splitlines(), 1) if text.endswith(f"// {mark}")]
-    return number
+    return marked_line(SOURCE, mark)
 
 
 def floats(count=1024):

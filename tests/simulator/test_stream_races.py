@@ -11,6 +11,7 @@ import pytest
 
 import nbgpu
 from nbgpu.simulator.streams import checker
+from tests.lines import marked_line
 
 SOURCE = """#include <nbgpu/grid_controls.cuh>
 __device__ int level;
@@ -70,7 +71,7 @@ def bug(pattern, marked=None):
 
 
 def line_of(marked):
-    return marked and next(n for n, text in enumerate(SOURCE.splitlines(), 1) if text.endswith(f"// {marked}"))
+    return marked and marked_line(SOURCE, marked)
 
 
 @bug(r"get has a race on x\[0\] with a launch of put on another stream", "get")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import nbgpu
+from tests.lines import marked_line
 
 SOURCE = """
 #include <mma.h>
@@ -70,7 +71,7 @@ class Bug(NamedTuple):
 
     @property
     def line(self):
-        return SOURCE[: SOURCE.index(f"// {self.mark}\n")].count("\n") + 1
+        return marked_line(SOURCE, self.mark)
 
     def run(self):
         arrays = np.ones(256, np.float16), np.zeros(256, np.float32)

@@ -1,11 +1,11 @@
 import collections
 import enum
-import inspect
 
 import numpy as np
 import pytest
 
 import nbgpu
+from tests.lines import python_line_with
 
 pytest.importorskip("numba_cuda")
 cuda = pytest.importorskip("numba.cuda")
@@ -15,8 +15,7 @@ TILE = 8
 
 
 def line_of(function, text):
-    lines, first = inspect.getsourcelines(function.py_func)
-    return first + next(index for index, line in enumerate(lines) if text in line)
+    return python_line_with(function.py_func, text)
 
 
 @cuda.jit(device=True)

@@ -1,18 +1,16 @@
-import inspect
-
 import ml_dtypes
 import numpy as np
 import pytest
 
 import nbgpu
+from tests.lines import python_line_with
 
 triton = pytest.importorskip("triton")
 tl = triton.language
 
 
 def line_of(kernel, text):
-    lines, first = inspect.getsourcelines(kernel.fn)
-    return first + next(index for index, line in enumerate(lines) if text in line)
+    return python_line_with(kernel.fn, text)
 
 
 @triton.jit
