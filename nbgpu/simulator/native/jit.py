@@ -19,6 +19,7 @@ from nbgpu.simulator.native.module import IrModule
 
 # What writes the IR. A change in any of these files makes the cache miss.
 SOURCE_FOLDERS = ("simulator", "ptx", "measure/profiling", "measure/estimating", "measure/debugging/instrumentation")
+SOURCE_FILES = ("sizes.py",)
 _LOCK = threading.RLock()
 Arguments = ParamSpec("Arguments")
 Made = TypeVar("Made")
@@ -143,6 +144,7 @@ def _cache_key(key: object) -> str:
 @functools.cache
 def _source_digest() -> str:
     package, digest = Path(__file__).parents[2], hashlib.sha256()
-    for path in sorted(path for folder in SOURCE_FOLDERS for path in (package / folder).rglob("*.py")):
+    paths = [path for folder in SOURCE_FOLDERS for path in (package / folder).rglob("*.py")]
+    for path in sorted([*paths, *(package / name for name in SOURCE_FILES)]):
         digest.update(path.read_bytes())
     return digest.hexdigest()
