@@ -1,4 +1,8 @@
-"""How messages and reports spell counts and figures, and lay out rows."""
+"""How messages and reports spell values, counts and figures, and lay out rows."""
+
+import numbers
+
+import numpy as np
 
 DIVIDER = " ¦ "  # All that depends on the device comes after it.
 
@@ -6,6 +10,20 @@ DIVIDER = " ¦ "  # All that depends on the device comes after it.
 def with_cure(problem: str, cure: str) -> str:
     """Returns a message whose second line is the cure, if there is one."""
     return f"{problem}\n  {cure}" if cure else problem
+
+
+def describe(value: object) -> str:
+    """Returns what a message calls a value that it was given, as in "but got a list"."""
+    if isinstance(value, np.ndarray):
+        return f"an array of {value.dtype} with shape {value.shape}"
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"a number of {value.bit_length()} bits"
+    if value is None or isinstance(value, numbers.Number | np.generic):
+        return str(value)
+    if isinstance(value, str):
+        return f"the string {value[:40]!r}"
+    name = type(value).__name__
+    return f"{'an' if name[0] in 'AEIOaeio' else 'a'} {name}"
 
 
 def plural(count: int, noun: str) -> str:

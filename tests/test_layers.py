@@ -13,21 +13,11 @@ PACKAGE = Path(nbgpu.__file__).parent
 LAYERS = [
     *("__main__", "cli", "__init__", "notebook", "views", "exercises", "measure", "programs", "wrapping"),
     *("kernels", "runtime", "cuda", "simulator", "guarding", "backend", "compiler", "faults", "printf", "ptx", "info"),
-    *("errors", "dtypes", "sizes", "wording"),
+    *("errors", "dtypes", "sizes", "wording", "host"),
 ]
 SIMULATOR_LAYERS = [
-    *(
-        "device",
-        "sampling",
-        "module",
-        "hidden_locals",
-        "memoization",
-        "streams",
-        "launch",
-        "executable",
-        "checks",
-        "instructions",
-    ),
+    *("device", "sampling", "module", "hidden_locals", "memoization", "streams", "launch", "executable"),
+    *("checks", "instructions"),
     *("libc", "codegen", "engine", "memory", "state", "analysis", "limits", "settings", "exemptions", "reports"),
     *("addresses", "native"),
 ]

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nbgpu.errors import ArgumentError
+from nbgpu.host import core_count
 
 COLUMNS = ("file", "exercise", "passed", "result", "message")
 TIME_LIMIT_SECONDS = 10.0
@@ -52,7 +53,7 @@ def grade(course: Path, given: Sequence[Path], jobs: int | None, time_limit: flo
         sys.stdout.reconfigure(encoding="utf-8", newline="")
     table = csv.writer(sys.stdout, lineterminator="\n")
     table.writerow(COLUMNS)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = core_count()
     with contextlib.closing(mark_all(course, exercises, paths, jobs or cores, time_limit)) as marked:
         progress = tqdm(marked, total=len(paths), unit="file", leave=False, disable=sys.stdout.isatty() or None)
         for marks, path in zip(progress, paths):

@@ -38,6 +38,11 @@ def function_name(symbol: str) -> str:
     return re.split(r"[<(]", demangle(symbol).removeprefix("void "))[0]
 
 
+def is_compilers_own(symbol: str) -> bool:
+    """Says whether a variable is one that the compiler made, such as a string, or has a reserved name."""
+    return symbol.startswith(("$", "__"))
+
+
 def unqualified(name: str) -> str:
     """Returns `scale` for `ns::scale`."""
     return name.rpartition("::")[2]

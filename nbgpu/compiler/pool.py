@@ -18,10 +18,11 @@ from nbgpu.compiler import worker
 from nbgpu.compiler.precompiled import PrecompiledHeaders
 from nbgpu.compiler.worker import Reply
 from nbgpu.errors import CompileError, DeviceError
+from nbgpu.host import core_count
 
 Arguments = ParamSpec("Arguments")
 
-MOST_WORKERS = min(os.cpu_count() or 1, 8)
+MOST_WORKERS = min(core_count(), 8)
 POLL_SECONDS = 0.1
 # glibc would give memory back after each job, and fault it in again: a quarter of a small kernel's time.
 KEEP_FREED_MEMORY = {

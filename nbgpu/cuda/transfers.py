@@ -10,7 +10,6 @@ they are ready, and nobody waits for a thread to wake: that can take longer than
 
 import ctypes
 import functools
-import os
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ from cuda.bindings import driver as api
 from nbgpu.cuda.gpu import Gpu
 from nbgpu.cuda.memory import Allocator
 from nbgpu.cuda.queues import GpuQueue
+from nbgpu.host import core_count
 from nbgpu.sizes import ceil_div
 
 SMALLEST_SHARE_BYTES, MOST_SHARES = 2 << 20, 8
@@ -88,7 +88,7 @@ class Stager:
 
     def __init__(self, gpu: Gpu, allocator: Allocator) -> None:
         self._gpu, self._new_slot = gpu, functools.partial(StagingBuffer, gpu, allocator)
-        self._most_threads = min(os.cpu_count() or 1, MOST_THREADS)
+        self._most_threads = min(core_count(), MOST_THREADS)
         self._helpers: list[CopyThread] = []
         self._pairs: list[tuple[StagingBuffer, StagingBuffer]] = []
         self._lock = threading.Lock()

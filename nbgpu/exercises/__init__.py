@@ -12,7 +12,7 @@ from nbgpu.exercises.judge import judge
 from nbgpu.exercises.trial import Trial
 from nbgpu.exercises.verdict import Verdict
 from nbgpu.runtime.kernel import Kernel
-from nbgpu.runtime.scalars import describe
+from nbgpu.wording import describe
 
 __all__ = ["Exercise", "Trial", "Verdict", "check", "exercise", "find", "hint", "solution"]
 

@@ -15,7 +15,7 @@ from nbgpu.compiler.mangling import unqualified
 from nbgpu.errors import ArgumentError
 from nbgpu.exercises import chapters
 from nbgpu.runtime.kernel import Kernel
-from nbgpu.runtime.scalars import describe
+from nbgpu.wording import describe
 
 AWKWARD_SIZES = (33, 1, 31, 256, 1000)  # Either side of a warp, a whole block, and several with a ragged end.
 HINT_WIDTH = 100

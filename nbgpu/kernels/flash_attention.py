@@ -23,7 +23,7 @@ from nbgpu.kernels.plans import (
 )
 from nbgpu.kernels.staging import after_copies, with_aligned_rows, zeros
 from nbgpu.runtime.buffer import DeviceBuffer
-from nbgpu.runtime.scalars import describe
+from nbgpu.wording import describe
 
 WIDTHS = (64, 128)
 MOST_ROWS = 2**31 - 1024  # The kernels count a tile past the edge in an `int`.

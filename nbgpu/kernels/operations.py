@@ -24,7 +24,7 @@ from nbgpu.kernels.plans import (
 from nbgpu.kernels.staging import after_copies, contiguous, repacker, word_type, zeros
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.context import context
-from nbgpu.runtime.scalars import describe
+from nbgpu.wording import describe
 
 THREADS = 256
 SUM_THREADS, SUM_LOADS = 1024, 4

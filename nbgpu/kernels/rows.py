@@ -12,7 +12,7 @@ from nbgpu.kernels.operand import DOUBLE, FLOAT, Operand, require_floats
 from nbgpu.kernels.plans import WARP, Place, Plan, ceiling, compute, instance, of_one_array, one_launch, power_of_two
 from nbgpu.kernels.staging import after_copies, contiguous
 from nbgpu.runtime.buffer import DeviceBuffer
-from nbgpu.runtime.scalars import describe
+from nbgpu.wording import describe
 
 THREADS, MOST_THREADS, MOST_CLUSTER = 256, 1024, 8
 SHORTEST_RAGGED = 160  # Below this, narrower loads cost less than the elements at the ends.

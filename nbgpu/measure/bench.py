@@ -22,7 +22,7 @@ from nbgpu.runtime.arguments.packing import split_keywords
 from nbgpu.runtime.context import DeviceContext, context
 from nbgpu.runtime.device_array import DeviceArray
 from nbgpu.runtime.kernel import Kernel
-from nbgpu.runtime.scalars import describe
+from nbgpu.wording import describe
 
 Amount = float | Callable[[Any], float] | None
 PRECISIONS = {"float64": "fp64", "complex128": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}

@@ -13,7 +13,7 @@ from nbgpu.compiler.options import FOR_THE_COMPILER, cpp_text, make_options
 from nbgpu.errors import ArgumentError
 from nbgpu.measure.variants import unit_of
 from nbgpu.runtime.kernel import Kernel
-from nbgpu.runtime.scalars import describe
+from nbgpu.wording import describe
 
 # Each may be a function of those before it.
 SHAPE_KEYWORDS = ("block_dim", "cluster_dim", "shared_mem_bytes", "cooperative", "grid_dim")

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from nbgpu.backend import DEFAULT_STREAM, Backend, Memory, Stream
+from nbgpu.compiler.mangling import is_compilers_own
 from nbgpu.dtypes import Array
 from nbgpu.measure.arguments import array_of, leaves_of, map_leaves
 from nbgpu.runtime.arguments.arena import uninterrupted
@@ -75,7 +76,7 @@ class KernelReplay(Replay):
         self.variables = {
             symbol: launch.kernel.image.variable(symbol)
             for symbol in sorted(reachable & program.variables.keys())
-            if program.variables[symbol].space in ("global", "const") and not symbol.startswith(("$", "__"))
+            if program.variables[symbol].space in ("global", "const") and not is_compilers_own(symbol)
         }
         written = [buffer.memory for slot, buffer in borrowed + staged if launch.packing.may_write(slot)]
         written += [memory for symbol, memory in self.variables.items() if program.variables[symbol].space == "global"]

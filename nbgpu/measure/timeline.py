@@ -14,7 +14,7 @@ from nbgpu.measure.replay import KernelReplay, read
 from nbgpu.measure.stopwatch import ONE_AT_A_TIME
 from nbgpu.runtime.context import context
 from nbgpu.runtime.kernel import Kernel, launch_given_to
-from nbgpu.runtime.scalars import describe
+from nbgpu.wording import describe
 
 RECORDS, COUNTERS = "gpu::detail::region_records", "gpu::detail::region_counters"
 SHARES = 1024

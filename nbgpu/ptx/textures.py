@@ -112,8 +112,8 @@ class TextureUse(NamedTuple):
 def uses_of(program: Program, kernel: Function) -> dict[int | None, tuple[TextureUse, ...]]:
     """Returns how a kernel reads each texture, by its offset among the arguments, or by None if that is unknown."""
     uses: dict[int | None, dict[TextureUse, None]] = {}
-    for name in sorted(program.reachable(kernel.name) & program.functions.keys()):
-        if (function := program.functions[name]).mentions.isdisjoint(FAMILIES):
+    for function in program.functions_reached(kernel.name):
+        if function.mentions.isdisjoint(FAMILIES):
             continue
         provenance = Provenance(function.body)
         for instruction in (item for item in function.body.instructions if item.family in FAMILIES):

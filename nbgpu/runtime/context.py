@@ -22,8 +22,8 @@ from nbgpu.runtime.devices import count_gpus, open_backend
 from nbgpu.runtime.host_arrays import device_form
 from nbgpu.runtime.interop.stream_order import refuse_in_capture
 from nbgpu.runtime.launch.prepare import check_mode
-from nbgpu.runtime.scalars import describe
 from nbgpu.runtime.streams import DeviceEvent, DeviceGraph, DeviceStream
+from nbgpu.wording import describe
 
 
 class MemoryInfo(NamedTuple):

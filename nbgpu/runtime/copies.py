@@ -14,7 +14,8 @@ from nbgpu.runtime.host_arrays import device_form, unmasked
 from nbgpu.runtime.host_buffer import is_pinned
 from nbgpu.runtime.interop import frameworks
 from nbgpu.runtime.interop.stream_order import Loan, MemoryUses, Route, not_capturable
-from nbgpu.runtime.scalars import Mismatch, describe, scalar_bytes
+from nbgpu.runtime.scalars import Mismatch, scalar_bytes
+from nbgpu.wording import describe
 
 PATTERN_ELEMENTS = 4096
 

@@ -23,9 +23,8 @@ from nbgpu.runtime.launch.fast_path import FastPath
 from nbgpu.runtime.launch.fixed import fixed_launch
 from nbgpu.runtime.launch.prepare import PreparedLaunch
 from nbgpu.runtime.launch.shape import dimensions
-from nbgpu.runtime.scalars import describe
 from nbgpu.runtime.tensor_map import TensorMap
-from nbgpu.wording import with_cure
+from nbgpu.wording import describe, with_cure
 
 LaunchFunction = Callable[..., None]
 # Each takes a kernel, its fault, and the arguments and keywords of the call.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nbgpu.compiler.build import Build
-from nbgpu.compiler.mangling import demangle
+from nbgpu.compiler.mangling import demangle, is_compilers_own, unqualified
 from nbgpu.compiler.options import Options, make_options
 from nbgpu.compiler.source import Source
 from nbgpu.compiler.unit import snapshot
@@ -18,8 +18,8 @@ from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.code import HEADER_CELLS, Code
 from nbgpu.runtime.context import DeviceContext, context
 from nbgpu.runtime.kernel import Kernel, KernelModule
-from nbgpu.runtime.scalars import describe
 from nbgpu.runtime.variables import variable_layout
+from nbgpu.wording import describe
 
 
 class NoSuchName(ArgumentError, AttributeError, KeyError):
@@ -42,7 +42,7 @@ class Module:
         variables = {
             demangle(symbol): variable
             for symbol, variable in build.binary.program.variables.items()
-            if variable.space != "shared" and not symbol.startswith(("$", "__"))
+            if variable.space != "shared" and not is_compilers_own(symbol)
         }
         variable = variables[_lookup(name, _index(variables), "variable")]
         return DeviceBuffer(backend, code.variable(backend, build, variable), *variable_layout(build, variable.name))
@@ -65,7 +65,7 @@ class Module:
         return iter(self._names())
 
     def __dir__(self) -> list[str]:
-        return list({*super().__dir__(), *(name.rpartition("::")[2] for name in self._names())})
+        return list({*super().__dir__(), *map(unqualified, self._names())})
 
     def __repr__(self) -> str:
         return f"<module with {', '.join(self._names()) or 'no kernels'}>"

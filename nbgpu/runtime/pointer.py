@@ -9,8 +9,8 @@ import numpy as np
 
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.runtime.interop.extractors import Bounds, Extractor
-from nbgpu.runtime.scalars import describe
 from nbgpu.runtime.strides import c_strides
+from nbgpu.wording import describe
 
 
 class ArrayPointer(NamedTuple):

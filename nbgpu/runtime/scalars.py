@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbgpu.compiler.cpp_types import Scalar
-from nbgpu.wording import with_cure
+from nbgpu.wording import describe, with_cure
 
 NUMPY_INTEGERS = frozenset(np.dtype(code).type for code in np.typecodes["AllInteger"])
 
@@ -18,19 +18,6 @@ class Mismatch(Exception):
     def __init__(self, problem: str, cure: str = "", path: str = "") -> None:
         super().__init__(with_cure(problem, cure))
         self.path = path  # The field within the parameter, such as `.corner[2]`.
-
-
-def describe(value: object) -> str:
-    if isinstance(value, np.ndarray):
-        return f"an array of {value.dtype} with shape {value.shape}"
-    if isinstance(value, int) and value.bit_length() > 128:
-        return f"a number of {value.bit_length()} bits"
-    if value is None or isinstance(value, numbers.Number | np.generic):
-        return str(value)
-    if isinstance(value, str):
-        return f"the string {value[:40]!r}"
-    name = type(value).__name__
-    return f"{'an' if name[0] in 'AEIOaeio' else 'a'} {name}"
 
 
 def integer_range(bits: int, is_signed: bool, either_sign: bool = False) -> range:

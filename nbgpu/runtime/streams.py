@@ -14,7 +14,7 @@ from nbgpu.runtime.interop.stream_order import (
     recording,
     refuse_in_capture,
 )
-from nbgpu.runtime.scalars import describe
+from nbgpu.wording import describe
 
 
 class DeviceEvent:

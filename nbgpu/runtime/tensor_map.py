@@ -14,10 +14,9 @@ from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.ptx.tensor_maps import MOST_DIMENSIONS, UNIT_BYTES, Tiling
 from nbgpu.runtime.copies import take
 from nbgpu.runtime.device_array import DeviceArray
-from nbgpu.runtime.scalars import describe
 from nbgpu.runtime.strides import c_strides, reach
 from nbgpu.sizes import round_up
-from nbgpu.wording import with_cure
+from nbgpu.wording import describe, with_cure
 
 LONGEST_BOX, LONGEST_STEP = 256, 8
 LONGEST_SIDE, STRIDE_LIMIT_BYTES, LARGEST_BOX_BYTES = 1 << 31, 1 << 40, 227 << 10

@@ -12,8 +12,8 @@ from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.ptx.textures import ADDRESS_MODES, CHANNEL_TYPES, Sampler, TexelLayout, TextureUse, most_size
 from nbgpu.runtime import copies
 from nbgpu.runtime.device_array import DeviceArray
-from nbgpu.runtime.scalars import Mismatch, describe
-from nbgpu.wording import with_cure
+from nbgpu.runtime.scalars import Mismatch
+from nbgpu.wording import describe, with_cure
 
 TextureUses = tuple[TextureUse, ...]
 CHANNEL_COUNTS = (1, 2, 4)

@@ -8,12 +8,11 @@ from nbgpu.info import Info
 from nbgpu.runtime.context import context
 from nbgpu.runtime.kernel import Kernel
 from nbgpu.runtime.launch.shape import dimensions
-from nbgpu.runtime.scalars import describe
 from nbgpu.views import markup, plots
 from nbgpu.views.kernels import kernel_name
 from nbgpu.views.live import View
 from nbgpu.views.markup import Html
-from nbgpu.wording import counted
+from nbgpu.wording import counted, describe
 
 LABELS = {
     "threads_per_block": "Threads per block",

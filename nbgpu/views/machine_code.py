@@ -9,12 +9,11 @@ from nbgpu.compiler.disassembler import AssemblyLine, disassemble
 from nbgpu.compiler.mangling import demangle
 from nbgpu.errors import ArgumentError, DeviceError, entry_point
 from nbgpu.runtime.kernel import Kernel, require_kernel
-from nbgpu.runtime.scalars import describe
 from nbgpu.views import listing, markup
 from nbgpu.views.kernels import kernel_name
 from nbgpu.views.live import View
 from nbgpu.views.markup import Html, tag
-from nbgpu.wording import counted
+from nbgpu.wording import counted, describe
 
 MOST_ROWS = 1000
 BANDS = (markup.BLUE, markup.ORANGE, markup.GREEN, markup.PURPLE, markup.TEAL, markup.RED)

@@ -27,8 +27,8 @@ from nbgpu.errors import ArgumentError, CompileError, DeviceError, Unsupported
 from nbgpu.ptx.program import parse
 from nbgpu.runtime.arguments.packing import split_keywords
 from nbgpu.runtime.kernel import Kernel
-from nbgpu.runtime.scalars import describe
 from nbgpu.runtime.strides import c_strides
+from nbgpu.wording import describe
 from nbgpu.wrapping.arrays import ArrayArgument, as_array
 from nbgpu.wrapping.front_end import FrontEnd, Translation
 from nbgpu.wrapping.numba_linking import GRID_SYNC, linked_ptx

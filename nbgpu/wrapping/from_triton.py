@@ -29,9 +29,9 @@ from nbgpu.runtime.arguments.packing import split_keywords
 from nbgpu.runtime.device_array import layout_of
 from nbgpu.runtime.kernel import Kernel
 from nbgpu.runtime.launch.shape import dimensions
-from nbgpu.runtime.scalars import describe
 from nbgpu.runtime.tensor_map import TensorMap
 from nbgpu.sizes import WARP_SIZE
+from nbgpu.wording import describe
 from nbgpu.wrapping.arrays import ArrayArgument, as_array
 from nbgpu.wrapping.front_end import FrontEnd, Translation
 from nbgpu.wrapping.redundant_loads import with_barriers

@@ -5,9 +5,9 @@ stores it. In `x[i] += 1` the others then race with that store, but they drop wh
 store changes no result, and leaves every other race to be found.
 """
 
-import collections
 from collections.abc import Callable, Iterable
 
+from nbgpu.ptx.analysis.def_use import readers_of
 from nbgpu.ptx.analysis.provenance import Provenance
 from nbgpu.ptx.program import Function
 from nbgpu.ptx.syntax import Immediate, Instruction, Symbol
@@ -18,10 +18,7 @@ THREAD_ARITHMETIC = ("mov", "and", "or", "shr", "bfe", "cvt", "shfl")
 def with_barriers(ptx: str, kernel: Function, has_aliases: bool) -> str:
     """If the launch `has_aliases`, any store may be to the array that a load reads."""
     instructions, provenance = kernel.body.instructions, Provenance(kernel.body)
-    readers: dict[str, list[Instruction]] = collections.defaultdict(list)
-    for instruction in instructions:
-        for name in instruction.reads:
-            readers[name].append(instruction)
+    readers = readers_of(instructions)
 
     def downstream(starts: Iterable[Instruction], passes: Callable[[Instruction], bool]) -> set[Instruction]:
         """Returns the instructions that use these results, directly or through others that `passes` accepts."""

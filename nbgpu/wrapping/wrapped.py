@@ -12,8 +12,8 @@ from nbgpu.compiler.build import Entry
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.runtime.context import context
 from nbgpu.runtime.kernel import Kernel, KernelModule, LaunchFunction
-from nbgpu.runtime.scalars import describe
 from nbgpu.sizes import ceil_div
+from nbgpu.wording import describe
 from nbgpu.wrapping.fast_path import TranslationCache
 from nbgpu.wrapping.front_end import FrontEnd
 

@@ -12,7 +12,7 @@ from nbgpu.dtypes import Array
 from nbgpu.errors import ArgumentError
 from nbgpu.measure.arguments import array_of, download, map_leaves
 from nbgpu.runtime.device_array import DeviceArray
-from nbgpu.runtime.scalars import describe
+from nbgpu.wording import describe
 
 THE_OUTPUT = ""  # Stands for the name of the one array that a kernel writes.
 RELATIVE_TOLERANCES = {64: 1e-9, 32: 1e-4, 16: 2e-2, 8: 0.25}  # By a float's bits. A sum's order may differ.

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from nbgpu.errors import Error
+from nbgpu.host import core_count
 from nbgpu.info import Info
 from nbgpu.measure import counts
 from nbgpu.measure.arguments import Snapshot
@@ -82,7 +83,7 @@ class Estimator:
         import psutil  # It is slow to import.
 
         self._children = []
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = core_count()
         if (wanted := min(self._expected_count // FEWEST_ESTIMATES_EACH, cores, MOST_PROCESSES)) < 2:
             return
         with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):  # A local class does not pickle.

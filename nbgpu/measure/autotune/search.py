@@ -5,13 +5,13 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import numbers
-import os
 import pickle
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
-from nbgpu.errors import ArgumentError, entry_point
+from nbgpu.errors import ArgumentError, entry_point, require_count
+from nbgpu.host import core_count
 from nbgpu.measure import counts
 from nbgpu.measure.autotune import remembering
 from nbgpu.measure.autotune.choosing import Chooser
@@ -25,8 +25,7 @@ from nbgpu.runtime.arguments.packing import LAUNCH_KEYWORDS, in_order
 from nbgpu.runtime.context import context
 from nbgpu.runtime.kernel import Kernel, launch_given_to
 from nbgpu.runtime.launch.shape import dimensions
-from nbgpu.runtime.scalars import describe
-from nbgpu.wording import counted
+from nbgpu.wording import counted, describe
 
 MOST_COMPILERS = 8
 BAR_WIDTH = 80
@@ -74,8 +73,8 @@ def autotune(
     kernel, args, named = launch_given_to("autotune", kernel, args, named)
     _check_options(executor, rank_by, rtol=rtol, atol=atol, timeout=timeout)
     check_runs(runs)
-    if budget is not None and (not isinstance(budget, numbers.Integral) or budget < 1):
-        raise ArgumentError(f"budget must be a whole number from 1 up, but got {describe(budget)}")
+    if budget is not None:
+        require_count("budget", budget, 1)
     for keyword in ("grid_dim", "block_dim"):
         if named.get(keyword) is None:
             dimensions(kernel.name, keyword, None)
@@ -84,7 +83,7 @@ def autotune(
     candidates = list_candidates(kernel, defines, template, shape, where)
     names = _parameter_names(kernel)
     if len(args) > len(names):
-        raise ArgumentError(f"{kernel.name} takes {len(names)} arguments, but got {len(args)}")
+        raise ArgumentError(f"{kernel.name} takes {counted(len(names), 'argument')}, but got {len(args)}")
     arguments = Arguments(in_order(kernel.name, names, args, named))
     search = _Search(candidates, arguments, executor)
 
@@ -220,7 +219,7 @@ class _Search:
 @contextlib.contextmanager
 def _compilers() -> Iterator[concurrent.futures.Executor]:
     """Threads that wait for the compiler's processes. Work that has not begun by the end is dropped."""
-    threads = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_COMPILERS))
+    threads = concurrent.futures.ThreadPoolExecutor(min(core_count(), MOST_COMPILERS))
     try:
         yield threads
     finally:

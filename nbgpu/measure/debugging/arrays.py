@@ -11,7 +11,7 @@ import numpy as np
 from nbgpu.compiler.build import DescribedBuild
 from nbgpu.compiler.cpp_types import KNOWN, CppType, FixedArray, Pointer, View, dtype_of
 from nbgpu.compiler.dwarf import DebugInfo
-from nbgpu.compiler.mangling import function_name, unqualified, variable_name
+from nbgpu.compiler.mangling import function_name, is_compilers_own, unqualified, variable_name
 from nbgpu.compiler.scopes import Scope
 from nbgpu.dtypes import Array, DType
 from nbgpu.errors import ArgumentError
@@ -199,7 +199,7 @@ def _copied_arguments(target: CopiedTarget) -> Iterator[tuple[str, GlobalArray]]
 
 def is_users(symbol: str) -> bool:
     """The compiler's own variables, such as strings and virtual tables, differ from build to build."""
-    return not symbol.startswith(("$", "__", "_ZT"))
+    return not is_compilers_own(symbol) and not symbol.startswith("_ZT")
 
 
 def _shared_arrays(kernel: LinkedKernel, dynamic_bytes: int) -> Iterator[SharedArray]:

@@ -3,7 +3,6 @@
 import functools
 import math
 import numbers
-import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -62,10 +61,7 @@ class ProfileTarget:
             *((slot, array) for slot, array, _ in self._packing.host_arguments),
             *self._packing.buffers,
         ]
-        starts = (
-            slot.map.address if slot.map else struct.unpack_from("<Q", self._packing.bytes, slot.offset)[0]
-            for slot, _ in arrays
-        )
+        starts = (self._packing.address_in(slot) for slot, _ in arrays)
         shape = next((tuple(array.shape) for start, (_, array) in zip(starts, arrays) if start == address), ())
         is_image = len(shape) > 2 and shape[-1] <= MOST_CHANNELS
         return (*shape[:-2], shape[-2] * shape[-1]) if is_image else shape

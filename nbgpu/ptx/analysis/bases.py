@@ -7,6 +7,7 @@ if an array were moved.
 import collections
 from collections.abc import Collection
 
+from nbgpu.ptx.analysis.def_use import readers_of
 from nbgpu.ptx.analysis.provenance import Aliases
 from nbgpu.ptx.program import Function
 from nbgpu.ptx.syntax import Address, Immediate, Instruction, Operand, Register, Symbol, Vector
@@ -28,10 +29,7 @@ class Bases:
         self._pointers, self._aliases = pointers, Aliases(kernel.body)
         self._offsets = kernel.offset_of
         self._bases: dict[str, Base] = {}
-        users: dict[str, list[Instruction]] = collections.defaultdict(list)
-        for instruction in kernel.body.instructions:
-            for name in instruction.reads:
-                users[name].append(instruction)
+        users = readers_of(kernel.body.instructions)
         written = {name for instruction in kernel.body.instructions for name in instruction.writes}
         self._bases.update(dict.fromkeys(users.keys() - written, NUMBER))
         pending = collections.deque(kernel.body.instructions)

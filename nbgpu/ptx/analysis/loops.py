@@ -1,10 +1,10 @@
 """Finds out which loops may be waiting for other threads, and what decides whether a loop ends."""
 
-import collections
 from collections.abc import Callable
 from typing import NamedTuple
 
 from nbgpu.ptx.analysis.control_flow import BasicBlock
+from nbgpu.ptx.analysis.def_use import writers_of
 from nbgpu.ptx.opcode import Effect
 from nbgpu.ptx.syntax import Instruction, Symbol
 
@@ -40,10 +40,7 @@ def describe_loop(blocks: list[BasicBlock], callee_polls: Callable[[Instruction]
     instructions = [instruction for block in blocks for instruction in block.instructions]
     branches = [block for block in blocks if len(block.successors) > 1]
     all_conditions = [name for block in branches for name in block.instructions[-1].reads]
-    definitions = collections.defaultdict(list)
-    for instruction in instructions:
-        for name in instruction.writes:
-            definitions[name].append(instruction)
+    definitions = writers_of(instructions)
 
     # A count of attempts that only sets a sleep's length is left out. With writes in the loop, anything may matter.
     writes = [item for item in instructions if item.decoded.does(Effect.WRITES) or item.decoded.name == "call"]

@@ -25,10 +25,10 @@ from nbgpu.runtime.host_arrays import share_memory, unmasked
 from nbgpu.runtime.interop import frameworks
 from nbgpu.runtime.interop.stream_order import Loan
 from nbgpu.runtime.pointer import ArrayPointer
-from nbgpu.runtime.scalars import Mismatch, describe, integer_range, to_integer
+from nbgpu.runtime.scalars import Mismatch, integer_range, to_integer
 from nbgpu.runtime.tensor_map import TensorMap
 from nbgpu.runtime.texture import Texture
-from nbgpu.wording import counted
+from nbgpu.wording import counted, describe
 
 LAUNCH_KEYWORDS = (
     "grid_dim",

@@ -8,10 +8,11 @@ import numpy as np
 
 from nbgpu.compiler.cpp_types import CppType, FixedArray, Member, Pointer, Scalar, Struct, View, WideInteger
 from nbgpu.runtime.arguments.elements import is_map_type
-from nbgpu.runtime.scalars import Mismatch, describe, integer_range, scalar_bytes, to_integer
+from nbgpu.runtime.scalars import Mismatch, integer_range, scalar_bytes, to_integer
 from nbgpu.runtime.tensor_map import TensorMap
 from nbgpu.runtime.texture import Texture
 from nbgpu.sizes import ceil_div
+from nbgpu.wording import describe
 
 
 class ValuePacker:

@@ -9,7 +9,7 @@ from nbgpu.backend import DEFAULT_STREAM, Backend, Step, Stream
 from nbgpu.errors import ArgumentError, LaunchError
 from nbgpu.runtime.device_array import StridedArray
 from nbgpu.runtime.interop.extractors import torch_streams
-from nbgpu.runtime.scalars import describe
+from nbgpu.wording import describe
 
 LEGACY_STREAM = 1  # How the exchange protocols spell the default stream.
 

@@ -1,9 +1,9 @@
 """Where a kernel's shared arrays lie."""
 
-import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nbgpu.ptx.analysis.def_use import writers_of
 from nbgpu.ptx.program import Function
 from nbgpu.ptx.syntax import Immediate, Instruction, Register, Symbol, Variable
 from nbgpu.simulator import addresses
@@ -90,10 +90,7 @@ def _has_unmasked_descriptor(function: Function) -> bool:
         for operand in instruction.operands
         if isinstance(operand, Register) and operand.type.endswith("64")
     ]
-    writers = collections.defaultdict(list)
-    for instruction in function.body.instructions if pending else ():
-        for name in instruction.writes:
-            writers[name].append(instruction)
+    writers = writers_of(function.body.instructions if pending else ())
     while pending:
         for instruction in writers.pop(pending.pop(), ()):
             is_load = instruction.decoded.name == "ld"

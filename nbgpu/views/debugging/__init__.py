@@ -8,9 +8,9 @@ import os
 from typing import TYPE_CHECKING
 
 from nbgpu.errors import ArgumentError, KernelFault, entry_point
-from nbgpu.runtime.scalars import describe
 from nbgpu.views.live import View
 from nbgpu.views.markup import Html
+from nbgpu.wording import describe
 
 if TYPE_CHECKING:
     from nbgpu.measure.debugging.trace import Trace

@@ -1,6 +1,5 @@
 """Marks the loads that look like bugs in the PTX, but are none in the source or are exempt."""
 
-import collections
 import dataclasses
 import re
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 from nbgpu.faults import Site
 from nbgpu.ptx.analysis.control_flow import BasicBlock
+from nbgpu.ptx.analysis.def_use import readers_of, writers_of
 from nbgpu.ptx.analysis.provenance import Provenance
 from nbgpu.ptx.syntax import Address, Instruction, Operand, Register, Symbol
 from nbgpu.simulator.analysis.routine import Call
@@ -36,14 +36,9 @@ class Uses:
     """A routine's def-use chains: the instructions that read each register, and those that write it."""
 
     def __init__(self, blocks: list[BasicBlock]) -> None:
-        self.readers = collections.defaultdict[str, list[Instruction]](list)
-        self._writers = collections.defaultdict[str, list[Instruction]](list)
+        instructions = [item for block in blocks for item in block.instructions]
+        self.readers, self._writers = readers_of(instructions), writers_of(instructions)
         self._terms: dict[object, object] = {}
-        for instruction in (item for block in blocks for item in block.instructions):
-            for name in instruction.reads:
-                self.readers[name].append(instruction)
-            for name in instruction.writes:
-                self._writers[name].append(instruction)
 
     def source(self, operand: Operand | None) -> Operand | None:
         """Returns what a register only ever copies, or converts to another space; or else the operand itself."""

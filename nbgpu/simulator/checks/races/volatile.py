@@ -4,6 +4,7 @@ import collections
 import functools
 
 from nbgpu.ptx.analysis.control_flow import BasicBlock, basic_blocks
+from nbgpu.ptx.analysis.def_use import writers_of
 from nbgpu.ptx.analysis.provenance import UNKNOWN, Provenance, Root
 from nbgpu.ptx.opcode import Effect
 from nbgpu.ptx.program import Function
@@ -96,10 +97,7 @@ def polled(blocks: list[BasicBlock]) -> set[int]:
     """Returns the identities of the instructions whose results help to decide whether their loop goes on."""
     found = set()
     for loop in (block.loop for block in blocks if block.loop):
-        members, writers = set(loop), collections.defaultdict[str, list[Instruction]](list)
-        for instruction in (item for block in loop for item in block.instructions):
-            for name in instruction.writes:
-                writers[name].append(instruction)
+        members, writers = set(loop), writers_of(item for block in loop for item in block.instructions)
         branches = [block for block in loop if len(block.successors) > 1]
         conditions = [name for block in branches for name in block.instructions[-1].reads]
         exits = (block for block in branches if not members.issuperset(block.successors))
