@@ -8,7 +8,6 @@ import atexit
 import contextlib
 import os
 import pickle
-import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ from nbgpu.compiler import worker
 from nbgpu.compiler.precompiled import PrecompiledHeaders
 from nbgpu.compiler.worker import Reply
 from nbgpu.errors import CompileError, DeviceError
-from nbgpu.host import core_count
+from nbgpu.host import core_count, end_child, start_child
 
 Arguments = ParamSpec("Arguments")
 
@@ -36,28 +35,6 @@ MEMORY_LIMIT = ("NBGPU_COMPILE_GIB", 4, "GiB of memory")
 
 class CompilerCrash(CompileError):
     """The worker died in the middle of a job."""
-
-
-def start_child(command: list[str], variables: dict[str, str], folder: str | None = None) -> subprocess.Popen[bytes]:
-    """Starts a process that takes its jobs through one pipe, and replies through another."""
-    return subprocess.Popen(
-        command,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env=os.environ | variables,
-        cwd=folder,
-        process_group=0,  # Ctrl-C goes to a whole process group, and an idle child should outlive it.
-        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-    )
-
-
-def end_child(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
-    process.wait()
-    for pipe in filter(None, (process.stdin, process.stdout)):
-        with contextlib.suppress(OSError):
-            pipe.close()
 
 
 class Worker:

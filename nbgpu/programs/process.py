@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import IO, Self, TextIO
 
+from nbgpu.host import import_path
 from nbgpu.programs.messages import Job
 from nbgpu.programs.nvcc import kill_group
 
@@ -49,7 +50,7 @@ class ChildProcess:
             stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=os.environ | import_path(),
             pass_fds=descriptors,
             start_new_session=True,  # So that whatever it starts can be ended with it.
         )

@@ -8,16 +8,14 @@ import collections
 import concurrent.futures
 import contextlib
 import math
-import os
 import pickle
 import queue
-import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from nbgpu.errors import Error
-from nbgpu.host import core_count
+from nbgpu.host import core_count, end_child, import_path, reply_pipe, start_child
 from nbgpu.info import Info
 from nbgpu.measure import counts
 from nbgpu.measure.arguments import Snapshot
@@ -116,14 +114,7 @@ class _Child:
 
     def __init__(self, setup: bytes) -> None:
         self._unsent, self._snapshot = setup, b""
-        self._process = subprocess.Popen(
-            COMMAND,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OMP_NUM_THREADS": "1"},
-            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-        )
+        self._process = start_child(COMMAND, import_path() | {"OMP_NUM_THREADS": "1"})
 
     def estimate(self, snapshot: bytes, candidate: Candidate) -> float | None:
         """Returns None if the process has ended, as it does if an argument's class was defined in a notebook."""
@@ -138,15 +129,12 @@ class _Child:
         return None
 
     def close(self) -> None:
-        self._process.kill()
-        with contextlib.suppress(OSError), self._process:  # Closes the pipes, and waits.
-            pass
+        end_child(self._process)
 
 
 def serve() -> None:
     """Runs in a child, until the parent ends it or has gone."""
-    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What is printed must not mix with the replies.
+    requests, replies = sys.stdin.buffer, reply_pipe()
     set_device(DeviceContext(pickle.load(requests)))
     job = pickle.load(requests)
     while True:

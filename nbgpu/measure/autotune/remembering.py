@@ -52,17 +52,17 @@ def _launches(job: Job, candidates: Sequence[Candidate], args: Sequence[Any], in
         origin if isinstance(origin, str) else (origin.texts, origin.options),
         (job.kernel.spelling, sorted(map(repr, job.variables.items()))),
         [(candidate.code_key, candidate.shape) for candidate in candidates],
-        list(map(_size_of, args)),
+        list(map(_description, args)),
         (info.name, info.sm_count, constants_for(info)),
     )
 
 
-def _size_of(value: Any) -> object:
+def _description(value: Any) -> object:
     """Describes an argument, but for what its arrays hold."""
     if isinstance(value, Mapping):
-        return [(name, _size_of(item)) for name, item in value.items()]
+        return [(name, _description(item)) for name, item in value.items()]
     if isinstance(value, tuple | list):
-        return list(map(_size_of, value))
+        return list(map(_description, value))
     if isinstance(value, numbers.Number | np.generic | str | bytes | enum.Enum | TensorMap | Texture):
         return repr(value)
     array = array_of(value)

@@ -1,7 +1,6 @@
 """The sampler's process: `python -m nbgpu.runtime.sampler.child`. It ends when its parent closes its input."""
 
 import functools
-import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 from nbgpu.compiler.assembler import Binary
 from nbgpu.errors import Error
 from nbgpu.faults import Fault, Names
+from nbgpu.host import reply_pipe
 from nbgpu.ptx.program import parse
 from nbgpu.runtime.sampler.messages import BytesWanted, Explained, Finding, Job, NameWanted, send
 from nbgpu.simulator import sampling
@@ -51,8 +51,7 @@ def run(job: Job, ask: Ask) -> Finding:
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Nothing that is printed may mix with the replies.
+    replies = reply_pipe()
 
     def ask(question: BytesWanted | NameWanted) -> Any:
         send(replies, question)

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import functools
 import importlib
-import os
 import pickle
 import subprocess
 import sys
@@ -12,8 +11,8 @@ import threading
 from collections.abc import Callable
 
 from nbgpu.backend import NamesFor
-from nbgpu.compiler.pool import end_child, start_child
 from nbgpu.errors import Error
+from nbgpu.host import end_child, import_path, start_child
 from nbgpu.runtime.sampler.messages import BytesWanted, Finding, Job, NameWanted, send
 
 MOST_SECONDS = 30  # For one job, with the child's start and the compilations that a report takes.
@@ -55,8 +54,7 @@ class Sampler:
     def _running(self) -> subprocess.Popen[bytes]:
         if not self._process or self._process.poll() is not None:
             self._close()
-            paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-            self._process = start_child([sys.executable, "-P", "-m", "nbgpu.runtime.sampler.child"], paths)
+            self._process = start_child([sys.executable, "-P", "-m", "nbgpu.runtime.sampler.child"], import_path())
             atexit.register(self._close)
         return self._process
 
