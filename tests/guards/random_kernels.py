@@ -7,7 +7,8 @@ import numpy as np
 
 THREADS, SHARED = 32, 1024
 SOURCE = f"""__global__ void k(const int* data, const float* reals, int n, int m, float f,
-                  const int* a, int* b, volatile short* c, int* sums) {{{{
+                  const int* a, int* b, volatile short* c, int* sums, int width) {{{{
+  gpu::Tensor<const int, 2> v{{{{a, {{{{2, width}}}}, {{{{0, 1}}}}}}}};
   __shared__ int s[{SHARED}];
   int t = blockIdx.x * blockDim.x + threadIdx.x, sum = 0;
   for (int i = threadIdx.x; i < {SHARED}; i += {THREADS}) s[i] = i;
@@ -23,6 +24,7 @@ ACCESSES = [
         "sum += a[{0}] + a[{0} + 1] + a[{0} + 3];",
         "sum += 3 * (touch('a', {0}) + touch('a', {0} + 1) + touch('a', {0} + 3))",
     ),
+    *[("sum += v(t & 1, {});", "sum += 3 * touch('a', touch('v', {}))")] * 2,
     ("sum += s[{}];", "sum += touch('s', {})"),
     ("atomicAdd(b + ({}), 1);", "touch('b', {})"),
     ("c[{}] = 7;", "touch('c', {})"),
@@ -43,7 +45,7 @@ class Values(NamedTuple):
 
 
 class RandomKernel:
-    """`a[i]` must hold `3 * i`."""
+    """`a[i]` must hold `3 * i`. The tensor `v` is a view of its first `width` elements."""
 
     def __init__(self, rng):
         self._rng = rng

@@ -11,6 +11,7 @@ from tests.guards.random_kernels import THREADS, RandomKernel, Values
 SEEDS, LAUNCHES = int(os.environ.get("NBGPU_FUZZ_SEEDS", "8")), 16
 MARGIN, CANARY = 64, -77
 DTYPES = {"a": np.int32, "b": np.int32, "c": np.int16}
+BOUNDED = [*DTYPES, "v"]
 
 
 def usual_values(rng):
@@ -35,20 +36,20 @@ def test_each_bad_launch_raises_and_no_good_one_does(guarded_device, seed):
     device, rng, outcome = guarded_device, np.random.default_rng(seed), None
     while not outcome:
         twin, usual = RandomKernel(rng), usual_values(rng)
-        outcome = twin.run(usual, dict.fromkeys(DTYPES, 1 << 14))
-    tight = {name: max(outcome[1][name], default=0) + 1 for name in DTYPES}
+        outcome = twin.run(usual, dict.fromkeys(BOUNDED, 1 << 14))
+    tight = {name: max(outcome[1][name], default=0) + 1 for name in BOUNDED}
     kernel, sums = nbgpu.compile(twin.source).k, device.enqueue_create_buffer(3 * THREADS, np.int32)
     data, reals = device.to_device(usual.data), device.to_device(usual.reals)
 
     for number in range(LAUNCHES):
         values, sizes = changed(usual, tight, rng) if number and rng.random() < 0.7 else (usual, tight)
         data[:], reals[:] = values.data, values.reals
-        hosts = {name: np.full(size + 2 * MARGIN, CANARY, DTYPES[name]) for name, size in sizes.items()}
+        hosts = {name: np.full(sizes[name] + 2 * MARGIN, CANARY, dtype) for name, dtype in DTYPES.items()}
         hosts["a"][MARGIN:-MARGIN] = 3 * np.arange(sizes["a"])
         wholes = {name: device.to_device(host) for name, host in hosts.items()}
         arrays = [whole[MARGIN : len(whole) - MARGIN] for whole in wholes.values()]
         try:
-            kernel(data, reals, *values[2:5], *arrays, sums, grid_dim=values.blocks, block_dim=THREADS)
+            kernel(data, reals, *values[2:5], *arrays, sums, sizes["v"], grid_dim=values.blocks, block_dim=THREADS)
             device.synchronize()
         except nbgpu.OutOfBounds:
             assert not twin.run(values, sizes), twin.source
