@@ -18,5 +18,10 @@ def reach(shape: Sizes, strides: Sizes) -> tuple[int, int]:
     """Returns how many elements lie below the first in memory, and how many from the lowest to the highest."""
     if 0 in shape:
         return 0, 0
-    distances = [(size - 1) * step for size, step in zip(shape, strides)]
-    return -sum(distance for distance in distances if distance < 0), 1 + sum(map(abs, distances))
+    below = above = 0
+    for size, step in zip(shape, strides):
+        if step < 0:
+            below -= (size - 1) * step
+        else:
+            above += (size - 1) * step
+    return below, below + above + 1

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import struct
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -32,11 +33,11 @@ class HostForm(NamedTuple):
     strides: Sizes | None  # That the original's axes then have. None is C order.
 
 
-@functools.lru_cache(maxsize=MOST_SHAPES)
 def packed_axes(view: View, element_bytes: int, shape: Sizes, strides: Sizes | None) -> bytes:
     """Returns what follows the parameter's pointer. Strides count the array's elements, and None is C order."""
     shape, strides = _in_view_elements(view, element_bytes, shape, strides or c_strides(shape))
-    if any(fixed not in (None, size) for fixed, size in zip(view.extents, shape)):
+    has_fixed_extents = view.extents.count(None) < len(shape)
+    if has_fixed_extents and any(fixed not in (None, size) for fixed, size in zip(view.extents, shape)):
         wanted = ", ".join("any" if size is None else str(size) for size in view.extents)
         if view.layout == "flat":
             raise Mismatch(f"needs {wanted} elements, but got {shape[0]}")
@@ -45,15 +46,13 @@ def packed_axes(view: View, element_bytes: int, shape: Sizes, strides: Sizes | N
         raise Mismatch("needs a C-contiguous array, but got another order, or gaps", TO_CONTIGUOUS)
     if view.layout == "left" and not is_dense(shape[::-1], strides[::-1]):
         raise Mismatch("needs an array in Fortran's order, with no gaps", "Take an mdspan with `layout_stride`.")
-    numbers = [size for fixed, size in zip(view.extents, shape) if fixed is None]
+    numbers = [size for fixed, size in zip(view.extents, shape) if fixed is None] if has_fixed_extents else [*shape]
     numbers += strides if view.layout == "stride" else ()
-    start, count = reach(shape, strides)
-    if view.index.itemsize < 8 and max(count, *map(abs, numbers), 0) > np.iinfo(view.index).max:
-        problem = f"has {view.index} indices, which cannot reach across an array of shape {shape}"
-        raise Mismatch(problem, "Make its index type `long long`.")
-    if view.index.itemsize < 8 and view.index.kind == "u" and start:
-        raise Mismatch("has unsigned indices, but the array has a negative stride", "Make its index type `int`.")
-    return np.array(numbers, np.int64).astype(view.index).tobytes().ljust(view.size_bytes - POINTER_BYTES, b"\0")
+    packed = struct.pack(f"<{len(numbers)}q", *numbers)
+    if view.index.itemsize < 8:
+        _require_reach(view.index, shape, strides, numbers)
+        packed = np.frombuffer(packed, np.int64).astype(view.index).tobytes()
+    return packed.ljust(view.size_bytes - POINTER_BYTES, b"\0")
 
 
 def unpacked_axes(view: View, packed: bytes) -> tuple[tuple[int, int], ...]:
@@ -95,7 +94,7 @@ def view_extractors(view: View, strided: Mapping[type, StridedExtractor]) -> Map
 
     @functools.lru_cache(maxsize=MOST_SHAPES)
     def facts(element_bytes: int, shape: Sizes, strides: Sizes | None) -> tuple[int, bytes]:
-        start, count = reach(shape, strides or c_strides(shape))
+        start, count = reach(shape, strides) if strides else (0, math.prod(shape))
         size_bytes = (count - start) * element_bytes
         axes = packed_axes(view, element_bytes, shape, strides)
         return Bounds.of(size_bytes, start * element_bytes) if start else size_bytes, axes
@@ -141,6 +140,16 @@ def _kept_strides(view: View, dtype: DType, shape: Sizes, strides_bytes: Sizes) 
     return strides, start, count
 
 
+def _require_reach(index: DType, shape: Sizes, strides: Sizes, numbers: list[int]) -> None:
+    """For indices that are narrower than an address."""
+    start, count = reach(shape, strides)
+    if max(count, *map(abs, numbers), 0) >> 8 * index.itemsize - (index.kind == "i"):
+        problem = f"has {index} indices, which cannot reach across an array of shape {shape}"
+        raise Mismatch(problem, "Make its index type `long long`.")
+    if index.kind == "u" and start:
+        raise Mismatch("has unsigned indices, but the array has a negative stride", "Make its index type `int`.")
+
+
 def _in_view_elements(view: View, element_bytes: int, shape: Sizes, strides: Sizes) -> tuple[Sizes, Sizes]:
     """An element such as `float4` takes up the array's last axis. A span takes all the axes as one."""
     target, rank = view.pointer.target, len(view.extents)
@@ -152,15 +161,17 @@ def _in_view_elements(view: View, element_bytes: int, shape: Sizes, strides: Siz
         if not is_dense(shape, strides):
             raise Mismatch("needs a contiguous array, but got a strided one", TO_CONTIGUOUS)
         return (count,), (1,)
+    if target.size_bytes == element_bytes and len(shape) == rank:
+        return shape, strides
     width, rest = divmod(target.size_bytes, element_bytes)
     if rest or not width:
         raise Mismatch(f"needs elements of {target.size_bytes} bytes, but got ones of {element_bytes}")
     if width > 1 and (len(shape) != rank + 1 or shape[-1] != width):
         problem = f"needs an array of {rank + 1} dimensions, whose last has the {width} parts of a {target.name}"
         raise Mismatch(f"{problem}, but got shape {shape}")
-    if width == 1 and len(shape) != rank:
+    if width == 1:
         raise Mismatch(f"needs an array of {counted(rank, 'dimension')}, but got shape {shape}")
-    if width > 1 and (strides[-1] != 1 or any(step % width and size > 1 for size, step in zip(shape, strides[:-1]))):
+    if strides[-1] != 1 or any(step % width and size > 1 for size, step in zip(shape, strides[:-1])):
         raise Mismatch(
             f"needs whole {target.name} elements, but the array's strides split them", "Pass a contiguous copy."
         )

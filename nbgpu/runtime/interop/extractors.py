@@ -55,7 +55,7 @@ def add_own(kind: type) -> None:
     """`kind` is a class of `DeviceArray`."""
     TO_READ[kind] = TO_WRITE[kind] = operator.attrgetter("layout.kind", "pointer", "layout.nbytes")
     ADDRESS_TO_READ[kind] = ADDRESS_TO_WRITE[kind] = operator.attrgetter("pointer")
-    LAYOUT_KEYS[kind] = operator.attrgetter("cache_key", "layout.shape")
+    LAYOUT_KEYS[kind] = operator.attrgetter("cache_key")
 
     def extract_strided(buffer: Any) -> tuple[object, int, int, tuple[int, ...], None]:
         _, shape, dtype, _, own_kind, _ = buffer.layout
