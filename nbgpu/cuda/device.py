@@ -45,7 +45,7 @@ class CudaBackend:
         self.allocate: Callable[[int], Memory] = self._allocator.allocate
         self._stager = transfers.Stager(gpu, self._allocator)
         # Pinned memory and its address, for small downloads. A thread takes one while it needs it.
-        self._bounces: list[tuple[Array, int]] = []
+        self._bounces: list[tuple[memoryview, int]] = []
 
     def allocate_host(self, size_bytes: int) -> Array:
         with self._gpu.current():
@@ -78,20 +78,14 @@ class CudaBackend:
         gpu, size_bytes = self._gpu, source.size
         if not size_bytes:
             return
+        # The driver takes its own copy of ordinary memory before it returns, but not of pinned memory.
         if not waits:
-            gpu.enqueue_pinned(gpu.calls.upload, destination.address, _address_of(source), size_bytes, stream)
-            return
-        with gpu.current():
-            # The driver takes its own copy of ordinary memory before it returns, but not of pinned memory.
-            if size_bytes <= TINY_BYTES:  # A copy of it is surely not pinned, and quicker than asking.
-                gpu.enqueue(gpu.calls.upload, destination.address, source.tobytes(), size_bytes, stream)
-            elif (is_pinned := _is_pinned(source)) or size_bytes < transfers.SMALLEST_BYTES:
-                gpu.enqueue(gpu.calls.upload, destination.address, _address_of(source), size_bytes, stream)
-                if is_pinned:
-                    gpu.wait(stream)
-            else:
-                gpu.wait(stream)
-                self._stager.upload(destination.address, source.ctypes.data, size_bytes)
+            gpu.enqueue(gpu.calls.upload, destination.address, _address_of(source), size_bytes, stream)
+        elif size_bytes <= TINY_BYTES:  # A copy of it is surely not pinned, and quicker than asking.
+            gpu.enqueue(gpu.calls.upload, destination.address, source.tobytes(), size_bytes, stream)
+        else:
+            with gpu.current():
+                self._upload_large(destination, source, stream)
 
     def download(
         self, destination: Array, source: Memory, stream: Stream = DEFAULT_STREAM, *, waits: bool = True
@@ -99,18 +93,12 @@ class CudaBackend:
         gpu, size_bytes = self._gpu, destination.size
         if not waits:
             if size_bytes:
-                gpu.enqueue_pinned(gpu.calls.download, _address_of(destination), source.address, size_bytes, stream)
-            return
-        with gpu.current():
-            if 0 < size_bytes <= BOUNCE_BYTES:
-                self._download_small(destination, source, stream)
-                return
-            self._wait(stream)
-            if size_bytes >= transfers.SMALLEST_BYTES and not _is_pinned(destination):
-                self._stager.download(destination.ctypes.data, source.address, size_bytes)
-            elif size_bytes:
                 gpu.enqueue(gpu.calls.download, _address_of(destination), source.address, size_bytes, stream)
-                gpu.wait(stream)
+        elif 0 < size_bytes <= BOUNCE_BYTES:
+            self._download_small(destination, source, stream)
+        else:
+            with gpu.current():
+                self._download_large(destination, source, stream)
 
     def read_aside(self, source: Memory) -> bytes:
         with self._gpu.current():
@@ -196,16 +184,38 @@ class CudaBackend:
         if self.attention[0]:
             self._monitor.report()
 
+    def _upload_large(self, destination: Memory, source: Array, stream: Stream) -> None:
+        gpu = self._gpu
+        if (is_pinned := _is_pinned(source)) or source.size < transfers.SMALLEST_BYTES:
+            gpu.enqueue(gpu.calls.upload, destination.address, _address_of(source), source.size, stream)
+            if is_pinned:
+                gpu.wait(stream)
+        else:
+            gpu.wait(stream)
+            self._stager.upload(destination.address, source.ctypes.data, source.size)
+
+    def _download_large(self, destination: Array, source: Memory, stream: Stream) -> None:
+        gpu = self._gpu
+        self._wait(stream)
+        if destination.size >= transfers.SMALLEST_BYTES and not _is_pinned(destination):
+            self._stager.download(destination.ctypes.data, source.address, destination.size)
+        elif destination.size:
+            gpu.enqueue(gpu.calls.download, _address_of(destination), source.address, destination.size, stream)
+            gpu.wait(stream)
+
     def _download_small(self, destination: Array, source: Memory, stream: Stream) -> None:
         """Through pinned memory, one wait serves the copy and the work before it."""
+        gpu, size_bytes = self._gpu, destination.size
         try:
             bounce, address = self._bounces.pop()
         except IndexError:
-            bounce = self._allocator.allocate_host(BOUNCE_BYTES)
-            address = bounce.ctypes.data
-        self._gpu.enqueue(self._gpu.calls.download, address, source.address, destination.size, stream)
-        self._wait(stream)
-        destination[:] = bounce[: destination.size]
+            pinned = self.allocate_host(BOUNCE_BYTES)
+            bounce, address = pinned.data, pinned.ctypes.data
+        gpu.enqueue(gpu.calls.download, address, source.address, size_bytes, stream)
+        target, content = destination.data, bounce[:size_bytes]  # Until the copy ends, work here costs nothing.
+        with gpu.current():
+            self._wait(stream)
+        target[:] = content
         self._bounces.append((bounce, address))
 
 

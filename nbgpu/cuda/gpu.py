@@ -140,19 +140,14 @@ class Gpu:
             return self.call(function, *arguments)
 
     def enqueue(self, copy: Any, destination: object, source: object, size_bytes: int, stream: Stream) -> None:
-        """Queues one of `calls`' copies. The context must be `current`."""
-        if status := copy(destination, source, size_bytes, stream or LEGACY_STREAM):
+        """Queues one of `calls`' copies. Only a copy that may wait, and so could ruin a capture, needs `current`."""
+        if FORKS or self.calls.get_context(context := Word()) or context[0] != self._context_address:
+            with self.current():
+                status = copy(destination, source, size_bytes, stream or LEGACY_STREAM)
+        else:
+            status = copy(destination, source, size_bytes, stream or LEGACY_STREAM)
+        if status:
             raise self.failure(api.CUresult(status), "a copy")
-
-    def enqueue_pinned(self, copy: Any, destination: int, source: int, size_bytes: int, stream: Stream) -> None:
-        """Such a copy cannot disturb a capture, so it needs only the right context, which the thread usually has."""
-        if not FORKS:
-            self.calls.get_context(context := Word())
-            if context[0] == self._context_address:
-                self.enqueue(copy, destination, source, size_bytes, stream)
-                return
-        with self.current():
-            self.enqueue(copy, destination, source, size_bytes, stream)
 
     def note_unchecked(self, kernel: str) -> None:
         self._unchecked.pop(kernel, None)
