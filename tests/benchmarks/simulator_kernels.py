@@ -231,6 +231,35 @@ SHAPES = {
           sums[row] = sum;
         }""",
     ),
+    "shared histogram": Shape(
+        "const int* values, int* bins",
+        """__shared__ int own[256];
+        own[t] = 0;
+        __syncthreads();
+        for (int k = 0; k < 16; k++) atomicAdd(&own[values[k * threads + i] % 256], 1);
+        __syncthreads();
+        atomicAdd(&bins[t], own[t]);""",
+        (50 * 256, 500 * 256),
+        lambda n: (n, integers(16 * n), zeros(256, np.int32)),
+        "for (int i = 0; i < 16 * threads; i++) bins[values[i] % 256]++;",
+    ),
+    "tree sum": Shape(
+        "const float* x, float* sums",
+        """__shared__ float s[256];
+        s[t] = x[i];
+        for (int half = 128; half; half /= 2) {
+          __syncthreads();
+          if (t < half) s[t] += s[t + half];
+        }
+        if (t == 0) sums[blockIdx.x] = s[0];""",
+        (400 * 256, 4000 * 256),
+        lambda n: (n, floats(n), zeros(n // 256)),
+        """for (int block = 0; block < threads / 256; block++) {
+          float sum = 0;
+          for (int t = 0; t < 256; t++) sum += x[block * 256 + t];
+          sums[block] = sum;
+        }""",
+    ),
     "block scan": Shape(
         "const int* x, int* sums",
         """__shared__ int s[256];

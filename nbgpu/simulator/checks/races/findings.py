@@ -28,7 +28,7 @@ class ShadowAccess(NamedTuple):
 
 def race_of(machine: Machine, races: Any, finding: tuple[int, ...]) -> Race:
     """`races` is the launch's `Races` struct, and `finding` holds the fields of a `Finding`."""
-    later_word, earlier_word, _, address, relation, barrier_pc = finding
+    later_word, earlier_word, address, relation, barrier_pc = finding
     later, earlier = _unpack(machine, races, later_word), _unpack(machine, races, earlier_word)
     epoch_gap = later.epoch - earlier.epoch
     if _is_reversed_on_gpu(machine, later, earlier, barrier_pc):

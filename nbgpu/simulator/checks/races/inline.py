@@ -2,7 +2,7 @@
 
 from nbgpu.simulator.checks.races.common_cases import Cell
 from nbgpu.simulator.checks.races.facts import KernelFacts
-from nbgpu.simulator.checks.races.records import PAGE_SHIFT, PC_SHIFT, Kind, Overflow, Races, Shadow
+from nbgpu.simulator.checks.races.records import PAGE_SHIFT, Kind, Overflow, Races, Shadow, pc_bits
 from nbgpu.simulator.checks.races.shadow import stamp
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.native import U64, Bool, count, select, when
@@ -57,8 +57,8 @@ def _check_cell(races: Races, access: InlineAccess, shadow: Shadow, index: U64) 
         return Overflow(page).after(index % (1 << PAGE_SHIFT))
 
     warp_span = races.warps[thread.warp.number].ordered_span if facts.has_warp_barriers else None
-    pc_bits = U64((1 << facts.epoch_shift) - (1 << PC_SHIFT))
-    cell = Cell(races, shadow.cells.address + index * 8, overflow, warp_span, pc_bits, access.slow_path)
+    address = shadow.cells.address + index * 8
+    cell = Cell(races, address, overflow, warp_span, pc_bits(U64(facts.epoch_shift)), access.slow_path)
     is_private = is_shared and facts.has_private_shared_memory
     if Mode.ATOMIC in mode:
         subsumes = Mode.IS_USED in mode and Exemption.COUNTER_RESET.applies

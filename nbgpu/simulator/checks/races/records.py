@@ -44,6 +44,10 @@ class Kind(enum.IntFlag):
 KIND_BITS = (1 << THREAD_SHIFT) - Kind.WRITES
 
 
+def pc_bits(epoch_shift: U64) -> U64:
+    return (U64(1) << epoch_shift) - (1 << PC_SHIFT)
+
+
 class Relation(enum.IntEnum):
     """Why two accesses race."""
 
@@ -58,7 +62,6 @@ class Finding(Record):
 
     later = Field(U64)
     earlier = Field(U64)
-    block = Field(U64)  # The later access's block number, not wrapped.
     address = Field(U64)
     relation = Field(U32)
     barrier_pc = Field(U32)  # Of the last barrier that the block passed.

@@ -28,6 +28,7 @@ from nbgpu.simulator.checks.races.records import (
     Races,
     Relation,
     Shadow,
+    pc_bits,
 )
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.memory.transfers import is_unchanged
@@ -107,14 +108,10 @@ def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> Non
         place(end)
 
 
-def _pc_bits(races: Races) -> U64:
-    return (U64(1) << races.epoch_shift) - (1 << PC_SHIFT)
-
-
 def _try_common_cases(races: Races, thread: Thread, shadow: Shadow, index: U64, mine: U64, general: str) -> None:
     access, span = thread.launch.access, races.warps[thread.warp.number].ordered_span
     overflow = functools.partial(_overflow, thread, shadow, index)
-    cell = Cell(races, shadow.cells.address + index * 8, overflow, span, _pc_bits(races), general)
+    cell = Cell(races, shadow.cells.address + index * 8, overflow, span, pc_bits(races.epoch_shift), general)
     is_special = mine.has(Kind.ASYNC | Kind.BLOCK_SCOPED) | access.has(Mode.MBARRIER)
     jump_if(is_special | mine.has(Kind.STRONG) & ~access.has(Mode.ATOMIC), general)
     is_private = (access.space == Space.SHARED) & (races.has_private_shared_memory != 0)
@@ -349,13 +346,13 @@ def _store_history(thread: Thread, shadow: Shadow, cell: U64, history: History) 
 def _report(races: Races, thread: Thread, mine: U64, earlier: U64, offset: U64, relation: U32) -> None:
     """Each pair of instructions is reported once for each kind of case. Nothing is reported after a fault."""
     launch = thread.launch
-    access, pc_bits = launch.access, _pc_bits(races)
+    access, pc_mask = launch.access, pc_bits(races.epoch_shift)
     gap = U64(minimum(epoch_in(races, mine) - epoch_in(races, earlier), 2))  # For `counts_on_lockstep`.
     case = select(is_in_same_warp(races, earlier, mine), gap + 1, 0) << 3 | relation
-    pair = entry_for(launch.arena, races.found_pairs, mine & pc_bits | case, earlier & pc_bits)
+    pair = entry_for(launch.arena, races.found_pairs, mine & pc_mask | case, earlier & pc_mask)
     with when((pair.value == 0) & (launch.fault_count == 0)):
         pair.value, launch.fuel = 1, 0
         finding = Finding(push(launch.arena, races.findings, Finding.stride))
-        finding.later, finding.earlier, finding.block, finding.relation = mine, earlier, thread.block.number, relation
+        finding.later, finding.earlier, finding.relation = mine, earlier, relation
         finding.address = access.address + (maximum(offset, access.offset) - access.offset)
         finding.barrier_pc = races.blocks[thread.block.slot].barrier_pc
