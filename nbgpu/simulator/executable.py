@@ -121,7 +121,7 @@ class Executable:
         self._steps_to_optimize -= steps
 
     def is_worth_optimizing(self, steps_to_come: int) -> bool:
-        return steps_to_come >= self._steps_to_optimize
+        return steps_to_come >= self._steps_to_optimize and not any(plugin.is_brief for plugin in self._plugins)
 
     def waived_loads(self, names: Callable[[], Names]) -> int:
         """Returns the address of a byte for each pc, or null. Machine code is keyed by PTX, which has no comments."""

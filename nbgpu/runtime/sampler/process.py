@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import functools
-import importlib
 import pickle
 import subprocess
 import sys
@@ -28,8 +27,11 @@ class Sampler:
         self._turn = threading.Lock()
 
     def start(self) -> None:
-        """Returns at once."""
-        threading.Thread(target=self._get_ready, name="nbgpu sampler").start()
+        """Does not wait for the child to be ready."""
+        if self._turn.acquire(blocking=False):  # Otherwise it has a job already.
+            with contextlib.suppress(OSError):
+                self._running()
+            self._turn.release()
 
     def run(self, job: Job, read: Callable[[int, int, int], bytes | None], names_for: NamesFor) -> Finding | None:
         """Returns None if the child fails or takes too long: a GPU does not need the simulator to work."""
@@ -45,11 +47,6 @@ class Sampler:
             finally:
                 deadline.cancel()
         return None
-
-    def _get_ready(self) -> None:
-        with self._turn, contextlib.suppress(OSError):
-            self._running()
-        importlib.import_module("nbgpu.compiler.dwarf")  # A report's names need it, and it is slow to import.
 
     def _running(self) -> subprocess.Popen[bytes]:
         if not self._process or self._process.poll() is not None:

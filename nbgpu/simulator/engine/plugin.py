@@ -14,7 +14,7 @@ class Plugin(Instrumentation):
     """A checker or a profiler. An instance follows one launch."""
 
     shares_library_of: type["Plugin"] | None = None  # Another plugin whose hooks differ only in a kernel's own code.
-    is_brief = False  # Its launches are too short to repay the second that optimizing the runtime library takes.
+    is_brief = False  # Its launches are too short to repay optimizing the kernel, or the runtime library.
     fuel = 1 << 21  # How many thread instructions may run between two calls of `inspect`.
 
     @classmethod
