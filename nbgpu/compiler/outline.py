@@ -185,6 +185,11 @@ class Outline:
             if word == ";":
                 index += 1
                 break
+            if words[first] == "typedef" and word == self._at(closer + 1) == "(" and _is_name(words[closer - 1]):
+                # A pointer to a function. A macro may hide its star, as in `typedef void (APIENTRYP Name)(int);`.
+                definition.names.append(words[closer - 1])
+                index = self._closers.get(closer + 1, closer) + 1
+                continue
             reader.read(self._at(index - 1) if index > first else "", word, self._at(index + 1))
             if word == "(" and self._at(index + 1) in ("*", "&") and reader.is_in_declarator:
                 definition.names += filter(_is_name, words[index:closer])  # A pointer to a function, or to an array.

@@ -69,6 +69,10 @@ PROGRAMS = {
     f'__device__ at::Half h;\n{KERNEL}BIND(first)\nBIND(second)\nPYBIND11_MODULE(NAME, m) {{ m.def("a", &first); }}',
     "only host headers": "#include <cufft.h>\n#include <sys/resource.h>\n#include <thrust/sort.h>\n"
     "__device__ cufftComplex z;\n" + KERNEL,
+    "types of a host library": "#define ENTRY *\ntypedef int (ENTRY Unary)(int);\n__device__ Unary used;\n"
+    + "".join(f"typedef void (ENTRY Call{number})(GLenum);\n" for number in range(1500))
+    + KERNEL
+    + MAIN,
     "only the C library": "void fill(int* y) { *y = rand(); }\n" + KERNEL,
     "a test of the system": f"#if !defined(__linux__) && !defined(_WIN64)\n#error\n#endif\n{KERNEL}{MAIN}",
     "a test of the compiler": f"#ifdef __NVCC__\n{KERNEL}#endif\n#pragma warning(disable : 4244)\n{MAIN}",
