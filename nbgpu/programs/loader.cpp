@@ -68,6 +68,11 @@ void* remember(void* block, size_t size_bytes) {
   return block;
 }
 
+void* zeroed(void* block, size_t size_bytes) {
+  constexpr size_t largest_reused = 32 << 20;  // glibc maps fresh pages for a larger block.
+  return size_bytes <= largest_reused ? memset(block, 0, size_bytes) : block;
+}
+
 int find_program(dl_phdr_info* library, size_t, void*) {
   if (strcmp(library->dlpi_name, program_path)) return 0;
   program.start = library->dlpi_addr;
@@ -106,11 +111,12 @@ struct ChannelFormat {
 };
 ChannelFormat cudaCreateChannelDesc(int x, int y, int z, int w, int kind) { return {x, y, z, w, kind}; }
 
-// The linker sends the program's own allocations here, so that a copy's host side has known bounds.
-void* __wrap_malloc(size_t size) { return remember(malloc(size), size); }
+// The linker sends the program's own allocations here, so that a copy's host side has known bounds. They start
+// as zeros, as they mostly do in a fresh process, and not as what Python has left in the heap.
+void* __wrap_malloc(size_t size) { return remember(calloc(1, size), size); }
 void* __wrap_calloc(size_t count, size_t size) { return remember(calloc(count, size), count * size); }
-void* __wrap__Znwm(size_t size) { return remember(operator new(size), size); }
-void* __wrap__Znam(size_t size) { return remember(operator new[](size), size); }
+void* __wrap__Znwm(size_t size) { return remember(zeroed(operator new(size), size), size); }
+void* __wrap__Znam(size_t size) { return remember(zeroed(operator new[](size), size), size); }
 void __wrap_free(void* block) { host_heap.remove(uintptr_t(block)), free(block); }
 void __wrap__ZdlPv(void* block) { host_heap.remove(uintptr_t(block)), operator delete(block); }
 void __wrap__ZdaPv(void* block) { host_heap.remove(uintptr_t(block)), operator delete[](block); }

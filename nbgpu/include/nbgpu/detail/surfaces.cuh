@@ -2,6 +2,7 @@
 // these are plain loads and stores, and every check applies. As in CUDA, x counts bytes.
 #pragma once
 
+#pragma push_macro("assert")  // A program may have one of its own.
 #include <assert.h>
 
 namespace __nbgpu {
@@ -55,6 +56,6 @@ NBGPU_SURFACE(2DLayered, y, layer, int x, int y, int layer)
 NBGPU_SURFACE(Cubemap, y, face, int x, int y, int face)
 NBGPU_SURFACE(CubemapLayered, y, face, int x, int y, int face)
 
-#undef assert  // A program may have one of its own.
+#pragma pop_macro("assert")
 #undef NBGPU_MODE
 #undef NBGPU_SURFACE
