@@ -57,8 +57,7 @@ class Allocator:
 
     def allocate(self, size_bytes: int) -> GpuMemory:
         """Memory that was dropped lately is used again with no call of the driver, so loops stay quick."""
-        needed = size_bytes + GAP_BYTES
-        capacity = (needed | (1 << needed.bit_length() - 4) - 1 | 511) + 1  # Eight sizes to each power of two.
+        capacity = _capacity_for(size_bytes)
         if capacity > LARGEST_CACHED_BYTES:
             return self._allocate_large(size_bytes)
         free_list = self._free_lists[capacity]
@@ -67,9 +66,11 @@ class Allocator:
             address = ready.pop().address if ready else 0
         except IndexError:  # Another thread was quicker.
             address = 0
-        memory = GpuMemory(address or self._from_driver(capacity, size_bytes), size_bytes)
-        block = self._blocks[memory.address] = DriverBlock(memory, free_list.append)
-        block.address = memory.address
+        memory = object.__new__(GpuMemory)  # A call of the constructor would take a fifth as long as all the rest.
+        memory.address = address = address or self._from_driver(capacity, size_bytes)
+        memory.size_bytes, memory.owner = size_bytes, None
+        block = self._blocks[address] = DriverBlock(memory, free_list.append)
+        block.address = address
         self._count += 1
         return memory
 
@@ -253,3 +254,9 @@ class Allocator:
             api.cuMemPoolSetAttribute, pool, api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, kept_bytes
         )
         return pool
+
+
+@functools.lru_cache(maxsize=1024)
+def _capacity_for(size_bytes: int) -> int:
+    needed = size_bytes + GAP_BYTES
+    return (needed | (1 << needed.bit_length() - 4) - 1 | 511) + 1  # Eight sizes to each power of two.
