@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 import nbgpu
 
@@ -58,6 +59,10 @@ def floats(count, dtype=np.float32):
 
 def halves(count):
     return floats(count, np.float16)
+
+
+def doubles(count):
+    return floats(count, np.float64)
 
 
 def integers(count, limit):
@@ -310,7 +315,7 @@ application("edit_distance", lambda pairs, n: (
                 (small_bytes(pairs * n, 4), small_bytes(pairs * n, 3), zeros(pairs, np.int32)), pairs, n),
             (1, 1000), (1000, 256), (10000, 64))
 application("dot_double", lambda n, grid, block: (
-                (floats(n, np.float64), floats(n, np.float64), zeros(1, np.float64), n), grid, block),
+                (doubles(n), doubles(n), zeros(1, np.float64), n), grid, block),
             (100000, 32, 256), (10000000, 1024, 256), (4000000, 3907, 1024))
 application("matmul_bytes", lambda n, depth, tile: (
                 (integers(n * depth // 4, M), integers(n * depth // 4, M), zeros(n * n, np.int32), n, depth // 4),
@@ -331,6 +336,81 @@ application("wmma_batched", lambda batch, n: (tuple(halves(batch * n * n) for _ 
 application("lennard_jones", lambda n, each, reach, block: (
                 (floats(4 * n), integers(n * each, reach), zeros(4 * n), n, each), blocks(n, block), block),
             (12288, 128, 12000, 128), (200000, 32, 200, 256), (500000, 16, 400000, 128))
+
+textbook = functools.partial(launches, "textbook")
+textbook("triad", lambda n, block: ((*(doubles(n) for _ in range(3)), 3.0, n), blocks(n, block), block),
+         (250000, 256), (10000000, 1024), (5000000, 64))
+textbook("copy_runs", lambda n, run, block: ((zeros(n, np.int32), zeros(n, np.int32), run), n // run // block, block),
+         (8 * M, 4, 256), (8 * M, 32, 128), (4 * M, 1024, 64))
+textbook("channels_last", lambda images, channels, pixels: (
+             (halves(n := images * channels * pixels), halves(n), channels, pixels, n), blocks(n, 256), 256),
+         (32, 3, 50176), (32, 64, 3136), (64, 512, 49))
+textbook("largest", lambda n, grid, block: ((floats(n), zeros(1, np.int32), n), grid, block),
+         (1000000, 3907, 256), (30000000, 528, 512), (8000000, 40, 256))
+textbook("blelloch_scan", lambda n, block: (
+             (zeros(n, np.int32), zeros(n, np.int32)), n // 2 // block, block, None, 8 * block),
+         (128 * K, 512), (8 * M, 128), (8 * M, 1024))
+textbook("merge_path", lambda n, each, block: (
+             (*map(np.sort, integers(2 * n, 1 << 30).reshape(2, n)), zeros(2 * n, np.int32), n, each),
+             2 * n // each // block, block),
+         (128 * K, 4, 128), (2 * M, 8, 256), (2 * M, 64, 128))
+textbook("count_digits", lambda n, shift, grid: (
+             (integers(n, 1 << 26).view(np.uint32), zeros(256 * grid, np.uint32), n, shift), grid, 256),
+         (1000000, 0, 128), (8000000, 8, 1024), (8000000, 24, 4096))
+textbook("bitonic_step", lambda n, j: ((floats(n), j, n // 2), n // 512, 512),
+         (M, 32), (16 * M, 1), (16 * M, 4096))
+textbook("visit_level", lambda nodes, degree, levels: (
+             (*graph(nodes, degree), integers(nodes, levels), zeros(nodes, np.int32), nodes, 0),
+             blocks(nodes, 256), 256),
+         (100000, 20, 3), (1000000, 6, 4), (1000000, 6, 100))
+textbook("ell_matvec", lambda rows, each, band: (
+             (doubles(rows * each), integers(rows * each, band), doubles(rows), doubles(rows), rows, each),
+             blocks(rows, 128), 128),
+         (20000, 100, 500), (1000000, 7, 4), (250000, 27, 10000))
+textbook("heat_march", lambda n, depth, *block: (
+             (floats(n * n * depth), zeros(n * n * depth), n, depth), cover(n, block), block),
+         (128, 128, 32, 4), (512, 64, 32, 16), (384, 100, 16, 16))
+textbook("blur_columns", lambda n, radius, *block: ((*square(n), radius), cover(n, block), block),
+         (1080, 16, 16, 16), (4000, 2, 64, 4), (3000, 8, 256, 1))
+textbook("median_filter", lambda n, *block: (
+             (small_bytes(n * n, 256), zeros(n * n, np.uint8), n), cover(n, block), block),
+         (1024, 16, 16), (4000, 32, 8), (2500, 8, 4))
+textbook("adjust_gamma", lambda n, block: ((small_bytes(4 * n, 256), n, 2.2), blocks(n, block), block),
+         (307200, 128), (8294400, 256), (2073600, 1024))
+textbook("coulomb", lambda n, count, *block: ((floats(4 * count), zeros(n * n), n, count), cover(n, block), block),
+         (64, 4000, 16, 16), (512, 1000, 16, 8), (1024, 100, 32, 32))
+textbook("swing_pendulums", lambda n, steps, block: ((doubles(2 * n), steps), n // block, block),
+         (K, 2000, 32), (64 * K, 500, 128), (M, 20, 256))
+textbook("count_primes", lambda first, grid, block: ((zeros(1, np.int32), first), grid, block),
+         (3, 2048, 256), (100000001, 256, 128), (1000001, 512, 1024))
+textbook("crc32", lambda n, length, block: (
+             (*(integers(count, 1 << 31).view(np.uint32) for count in (n * length, 256, n)), length),
+             n // block, block),
+         (4 * K, 512, 64), (128 * K, 64, 256), (M, 4, 512))
+textbook("hamming", lambda n, words, *block: (
+             (*(zeros(n * words, np.uint64) for _ in range(2)), zeros(n * n, np.int32), n, words),
+             cover(n, block), block),
+         (1024, 4, 16, 16), (4096, 1, 32, 8), (2048, 16, 32, 8))
+textbook("thomas", lambda systems, n, block: (
+             (*(floats(systems * n) for _ in range(3)), systems, n), systems // block, block),
+         (1024, 512, 32), (16 * K, 256, 128), (256 * K, 32, 256))
+textbook("matmul_double", lambda n: ((*(doubles(n * n) for _ in range(3)), n), (n // 32, n // 32), (32, 8)),
+         (256,), (768,), (1536,))
+textbook("swiglu", lambda rows, width, block: (
+             (floats(2 * rows * width, bfloat16), zeros(rows * width, bfloat16), width), rows, block),
+         (16, 11008, 1024), (2048, 11008, 256), (8192, 1536, 128))
+textbook("batch_statistics", lambda images, channels, pixels, block: (
+             (floats(images * channels * pixels), zeros(2 * channels), images, pixels), channels, block),
+         (32, 64, 3136, 512), (64, 512, 196, 128), (128, 2048, 49, 64))
+textbook("add_by_label", lambda n, width, labels: (
+             (floats(n * width), integers(n, labels), zeros(labels * width), n, width), blocks(n * width, 256), 256),
+         (100000, 3, 16), (100000, 64, 100), (50000, 256, 30000))
+textbook("wmma_prefetched", lambda n, depth: (product(n, depth), (n // 128, n // 128), 256),
+         (1024, 1024), (2048, 4096), (4096, 512))
+textbook("wmma_bytes", lambda n, depth, warps: (
+             (zeros(n * depth, np.int8), zeros(n * depth, np.int8), zeros(n * n, np.int32), n, depth),
+             (n // 32, n // 32 // warps), (32, warps)),
+         (512, 2048, 1), (2048, 1024, 4), (3072, 256, 8))
 # fmt: on
 
 

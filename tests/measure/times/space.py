@@ -16,7 +16,7 @@ from nbgpu.measure.autotune.choosing import Chooser
 from nbgpu.measure.autotune.estimating import Estimator
 from nbgpu.measure.autotune.trials import Arguments, Job
 from nbgpu.measure.candidates import list_candidates
-from tests.measure.times.launches import HERE, floats, module, zeros
+from tests.measure.times.launches import HERE, floats, halves, module, zeros
 
 BUDGET, WITHIN = 20, 1.05
 
@@ -75,7 +75,26 @@ def warp_tiles(m=3072, n=2304, depth=1536):
     )
 
 
-SPACES = {make.__name__: make() for make in (register_tiles, warp_tiles)}
+def tensor_tiles(m=4096, n=2560, depth=2048):
+    def threads(c):
+        return c.ROWS // c.TALL * (c.COLUMNS // c.WIDE) * 32
+
+    def fits(c):
+        shared_bytes = 2 * (c.ROWS * (c.DEPTH + c.PADDING) + c.DEPTH * (c.COLUMNS + c.PADDING))
+        return 128 <= threads(c) <= 512 and shared_bytes <= 48 << 10
+
+    sides, each = [64, 128, 256], [16, 32, 64]
+    return Space(
+        "tensor_tiles",
+        lambda: (halves(m * depth), halves(depth * n), zeros(m * n), n, depth),
+        {"ROWS": sides, "COLUMNS": sides, "DEPTH": each, "TALL": each, "WIDE": each, "PADDING": [0, 8]},
+        fits,
+        threads,
+        lambda c: (n // c.COLUMNS, m // c.ROWS),
+    )
+
+
+SPACES = {make.__name__: make() for make in (register_tiles, warp_tiles, tensor_tiles)}
 
 
 def search(space):
