@@ -31,6 +31,7 @@ class ExitTest(NamedTuple):
 class CountedLoop(NamedTuple):
     steps: dict[Register, Sum]  # What a pass adds to each induction variable.
     tests: list[ExitTest]
+    may_end_early: bool  # It has other exits too, which depend on its data.
 
 
 def counted_loop(blocks: list[BasicBlock]) -> CountedLoop | None:
@@ -44,9 +45,10 @@ def counted_loop(blocks: list[BasicBlock]) -> CountedLoop | None:
         for test in conditions
         if test and any(term in steps for term in test.difference) and values.are_fixed(test.difference.keys() - steps)
     ]
+    may_end_early = len(tests) < len(conditions)
     # A loop that counts its attempts while it waits for another thread must not run out of them sooner.
-    is_waiting = len(tests) < len(conditions) and first_poll(values.every_pass, lambda _: True)
-    return CountedLoop(steps, tests) if tests and blocks[0].instructions and not is_waiting else None
+    is_waiting = may_end_early and first_poll(values.every_pass, lambda _: True)
+    return CountedLoop(steps, tests, may_end_early) if tests and blocks[0].instructions and not is_waiting else None
 
 
 class _Values:

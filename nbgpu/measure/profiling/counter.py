@@ -41,7 +41,8 @@ from nbgpu.sizes import SECTOR_BYTES, WARP_SIZE
 
 Tally = collections.Counter[str]
 # What simulating these takes, where one thread's plain instruction is 1.
-EFFORTS, EFFORT_OF_A_UNIT = dict.fromkeys(("mma", "wmma", "wgmma", "ldmatrix"), 32), 8
+EFFORTS = dict.fromkeys(("mma", "wmma", "wgmma", "ldmatrix"), 32) | dict.fromkeys(("ld", "st", "atom", "red", "cp"), 8)
+EFFORT_OF_A_UNIT = 8  # Of a tile.
 LEAST_EFFORT = 4  # Of a warp's instruction, however few lanes run it.
 MOST_PATTERNS = 1 << 15  # That wait to be costed.
 KEPT_PATTERNS = 128  # For each instruction.

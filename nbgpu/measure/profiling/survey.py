@@ -13,10 +13,11 @@ from nbgpu.backend import resident_blocks
 from nbgpu.errors import Deadlock, KernelFault, Unsupported
 from nbgpu.measure.profiling import sampling
 from nbgpu.measure.profiling.counter import TooLong
-from nbgpu.measure.profiling.loop_sampling import LEVELS, LoopSampler
+from nbgpu.measure.profiling.loop_sampling import LEVELS, LoopSampler, Skip
 from nbgpu.measure.profiling.sampling import Sample
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.measure.profiling.tracer import Tracer
+from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.sizes import WARP_SIZE, warps_for
 
 MOST_THREADS = 1 << 20
@@ -24,6 +25,7 @@ MOST_EFFORT = 1 << 27  # Plain instructions of threads: a second or two.
 # Parts of that effort: after which a first run is taken for a long one, and the least for a sample of loops.
 PROBING, LEAST_FOR_LOOPS = 1 / 64, 1 / 4
 GROWTH = 64  # From one sample's size to the next.
+UNEVEN_BLOCKS = 24  # That run with sampled loops, where one would tell little of the others.
 LEAST_CAP = 4  # On the passes of a loop.
 EFFORT_OF_A_THREAD = 1 << 10  # A run with capped loops may take this much more, for each thread.
 MOST_TRACED_BLOCKS, MOST_TRACED_WARPS = 64, 512
@@ -31,7 +33,7 @@ TAKES_TICKET = re.compile(r"atom\.(?!.*shared)")
 SAMPLED = "Sampled: {ran:,} of the {total:,} blocks ran, and the counts are scaled to the whole grid."
 LEADING = " Its blocks wait for each other, so those were the first ones."
 TALKING = " Its blocks learn from atomics what others have done, which a sample may get wrong."
-SAMPLED_LOOPS = " Sampled: long loops ran only some of their passes, and are counted as running to their bounds."
+SAMPLED_LOOPS = " Sampled: long loops ran only some of their passes, and count as running to their bounds, past any `break`."
 
 
 class Survey(NamedTuple):
@@ -50,23 +52,22 @@ def survey(target: ProfileTarget, max_blocks: int | None, effort: float = 1) -> 
     """`effort` scales the size of the sample, unless `max_blocks` sets that."""
     size, total = target.cluster_size, math.prod(target.clusters)
     resident = resident_blocks(target.shape, target.entry.resources, target.info) // size
-    run_all = functools.partial(_run, target, None, "")
-    whole: Callable[[], Survey] = run_all
-    if max_blocks is None:
-        whole = functools.partial(_within_effort, run_all, total * size * target.threads_per_block, effort)
-        # Blocks that draw their work from a queue would do all of it, however few of them ran.
-        is_whole = total <= resident and _uses_atomics(target, in_loop=True)
-    else:
-        is_whole = max_blocks >= total * size
+
+    def run_all() -> Survey:
+        run = functools.partial(_run, target, None, "")
+        return run() if max_blocks else _within_effort(target, lambda _: run, total, effort)
+
+    # Blocks that draw their work from a queue would do all of it, however few of them ran.
+    is_whole = max_blocks >= total * size if max_blocks else total <= resident and _uses_atomics(target, in_loop=True)
     if is_whole or target.shape.cooperative:
-        return whole()
+        return run_all()
     with contextlib.suppress(Deadlock):
         return _grow(target, max_blocks, effort, is_leading=False)
     try:
         return _grow(target, max_blocks, effort, is_leading=True)
     except Deadlock as error:
         if total <= resident or total * size * target.threads_per_block <= MOST_THREADS:
-            return whole()
+            return run_all()
         raise Unsupported(
             f"{target.entry.name} cannot be sampled: its blocks wait for others, which the sample leaves out\n"
             f"  Profile a smaller grid, or run all of this one with max_blocks={total * size}.",
@@ -89,22 +90,34 @@ def _grow(target: ProfileTarget, max_blocks: int | None, effort: float, *, is_le
 
     if max_blocks is not None:
         return run_of(max_blocks // size)()
-    latest, asked = _within_effort(run_of(1), size * target.threads_per_block, effort), 1
+    latest, asked = _within_effort(target, run_of, 1, effort), 1
     while (ran := latest.sampled_blocks // size) < total and not latest.tracer.loops.skipped_heights:
         by_work = MOST_EFFORT * ran / max(latest.tracer.effort, 1)
         affordable = int(effort * min(by_work, MOST_THREADS / (size * WARP_SIZE * warps_for(target.threads_per_block))))
         if affordable < min(2 * max(ran, asked), total):
             break
-        latest = run_of(asked := min(affordable, GROWTH * ran))()
+        try:
+            latest = run_of(asked := min(affordable, GROWTH * ran))(most_effort=2 * MOST_EFFORT)
+        except TooLong:  # The earlier sample had missed the longest blocks.
+            return _sample_loops(target, run_of, min(asked, UNEVEN_BLOCKS), MOST_EFFORT / 2)
     return latest
 
 
-def _within_effort(run: Run, threads: int, effort: float) -> Survey:
-    """Samples the blocks' loops if they are too long. Inner loops get the most passes: the caches see those."""
+def _within_effort(target: ProfileTarget, run_of: Callable[[int], Run], count: int, effort: float) -> Survey:
+    """Runs so many clusters. If they are too long, it samples their loops."""
     budget = MOST_EFFORT * max(effort, LEAST_FOR_LOOPS)
+    loops = [item.loop for item in _linked(target).entry.instructions if isinstance(item, Skip)]
+    # Skipping may pass over an early exit, so such loops get all the effort first. They also make blocks uneven.
+    may_end_early = any(loop.may_end_early for loop in loops)
     with contextlib.suppress(TooLong):
-        return run(most_effort=PROBING * MOST_EFFORT)
-    caps, limit = [LEAST_CAP] * LEVELS, budget + EFFORT_OF_A_THREAD * threads
+        return run_of(count)(most_effort=budget if may_end_early else PROBING * MOST_EFFORT if loops else math.inf)
+    return _sample_loops(target, run_of, max(count, UNEVEN_BLOCKS * may_end_early), budget)
+
+
+def _sample_loops(target: ProfileTarget, run_of: Callable[[int], Run], count: int, budget: float) -> Survey:
+    """Raises the caps while the effort allows. Inner loops come first, since the caches see their passes."""
+    run, caps = run_of(count), [LEAST_CAP] * LEVELS
+    limit = budget + EFFORT_OF_A_THREAD * count * target.cluster_size * target.threads_per_block
     # Skipping changes what the kernel computes, and so may lead it astray. It then runs whole.
     with contextlib.suppress(TooLong, KernelFault):
         latest = run(caps, limit)
@@ -145,9 +158,13 @@ def _run(
     return Survey(tracer, ran * size, note.strip())
 
 
+def _linked(target: ProfileTarget) -> LinkedKernel:
+    return target.image.executable(target.entry.symbol, (Tracer, LoopSampler)).kernel
+
+
 def _uses_atomics(target: ProfileTarget, *, in_loop: bool) -> bool:
     """Says whether the kernel looks at the result of a global atomic."""
-    for routine in target.image.executable(target.entry.symbol, (Tracer, LoopSampler)).kernel.routines.values():
+    for routine in _linked(target).routines.values():
         used = {name for block in routine.blocks for item in block.instructions for name in item.reads}
         is_anywhere = not in_loop or not routine.function.is_kernel
         blocks = routine.blocks if is_anywhere else [inner for block in routine.blocks for inner in block.loop or ()]
