@@ -103,6 +103,13 @@ class Model:
         return make_workload(self.code, self.streams, self.trace, self._placement, self.constants)
 
     @functools.cached_property
+    def _runs_per_block(self) -> Array:
+        """How often the average block runs each operation."""
+        workload, weights = self._workload, self.trace.weights
+        shares = np.repeat(weights / weights.sum(), np.diff(workload.stream_starts[:: workload.warps_per_block]))
+        return self.trace.work_scale * np.bincount(workload.stream, shares, len(workload.operations))
+
+    @functools.cached_property
     def _schedule(self) -> Schedule:
         return self._run(self._workload)
 
@@ -139,6 +146,9 @@ class Model:
         tail = count % placement.resident
         # A last wave that is not full goes at its own pace, which a run that is cut short would miss.
         whole = run(count - tail).plus(run(tail)) if tail and count * mean_length > MOST_INSTRUCTIONS else run(count)
+        # Such a run may also miss a late phase, such as atomics at the end, so the units get their whole work.
+        units = count * self._runs_per_block @ workload.operations["unit_cycles"]
+        whole = whole._replace(cycles=max(whole.cycles, units.max()), units=units)
         longest = int(np.argmax(lengths * (weights > 0)))
         if lengths[longest] > 1.1 * mean_length:  # No grid ends before its longest block.
             alone = schedule(workload, np.array([longest]), lengths[longest], MOST_INSTRUCTIONS)

@@ -229,7 +229,8 @@ def _start_block(sm: Multiprocessor, slot: U32, free_at: F64) -> None:
     for number in count(MBARRIERS):
         state.signals[number] = 0
     for index in count(sm.warps_per_block):
-        warp = sm.warp_in(slot, index)
+        # The blocks' first warps, which often have more to do, go to different schedulers.
+        warp = sm.warp_in(slot, (index + slot) % sm.warps_per_block)
         warp.next, warp.end = sm.stream_starts[first + index], sm.stream_starts[first + index + 1]
         warp.issued_at, warp.cause = start, 0
         _make_ready(sm, warp, state, start)

@@ -30,6 +30,7 @@ class Line(Record):
     sectors = Field(U32)
     warp = Field(U32)  # These two are of the request that last missed it.
     turn = Field(U32)
+    waiter = Field(U32)  # The warp that last used it. That one waits only once.
 
 
 class Lookup(Record):
@@ -72,12 +73,14 @@ def _look_up_all(cache: Cache) -> None:
                 clock.value, lookup.new_lines = clock.value + 1, lookup.new_lines + 1
             missed, warps = wanted & ~line.sectors, cache.warps_per_block
             is_recent = (line.warp // warps == lookup.warp // warps) & (lookup.turn - line.turn < IN_FLIGHT_TURNS)
-            lookup.is_in_flight |= U32((missed == 0) & is_recent & (line.warp != lookup.warp))
+            lookup.is_in_flight |= U32(
+                (missed == 0) & is_recent & (line.warp != lookup.warp) & (line.waiter != lookup.warp)
+            )
             with when(missed != 0):
                 lookup.missed_sectors += missed.population()
                 lookup.missed_lines += 1
                 line.warp, line.turn = lookup.warp, lookup.turn
-            line.sectors, line.clock = line.sectors | wanted, clock.value
+            line.sectors, line.clock, line.waiter = line.sectors | wanted, clock.value, lookup.warp
 
 
 @jit.once

@@ -33,7 +33,9 @@ TAKES_TICKET = re.compile(r"atom\.(?!.*shared)")
 SAMPLED = "Sampled: {ran:,} of the {total:,} blocks ran, and the counts are scaled to the whole grid."
 LEADING = " Its blocks wait for each other, so those were the first ones."
 TALKING = " Its blocks learn from atomics what others have done, which a sample may get wrong."
-SAMPLED_LOOPS = " Sampled: long loops ran only some of their passes, and count as running to their bounds, past any `break`."
+SAMPLED_LOOPS = (
+    " Sampled: long loops ran only some of their passes, and count as running to their bounds, past any `break`."
+)
 
 
 class Survey(NamedTuple):
