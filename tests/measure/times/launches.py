@@ -411,6 +411,69 @@ textbook("wmma_bytes", lambda n, depth, warps: (
              (zeros(n * depth, np.int8), zeros(n * depth, np.int8), zeros(n * n, np.int32), n, depth),
              (n // 32, n // 32 // warps), (32, warps)),
          (512, 2048, 1), (2048, 1024, 4), (3072, 256, 8))
+
+assorted = functools.partial(launches, "assorted")
+assorted("dropout", lambda n, block: ((halves(n), halves(n), zeros(n, np.uint8), n, 7), blocks(n, block), block),
+         (400000, 256), (25000000, 512), (6000000, 96))
+assorted("quantize_rows", lambda rows, width: (
+             (floats(rows * width), zeros(rows * width, np.int8), zeros(rows), width), rows, 256),
+         (64, 28672), (4096, 4096), (20000, 640))
+assorted("sort_tiles", lambda grid, each: ((integers(grid * 128 * each, 1 << 31).view(np.uint32),), grid, 128, each),
+         (100, 16), (8192, 4), (2048, 16))
+assorted("arg_max", lambda rows, width, block: (
+             (floats(rows * width), zeros(rows, np.int32), width), rows * 32 // block, block),
+         (32, 128000, 32), (8192, 1000, 256), (262144, 10, 128))
+assorted("image_to_columns", lambda channels, side: (
+             (floats(n := channels * side**2), zeros(9 * n), channels, side), blocks(n, 512), 512),
+         (3, 224), (64, 224), (2048, 14))
+assorted("upsample", lambda side, factor, *block: (
+             (floats(side**2), zeros((side * factor)**2), side, factor), cover(side * factor, block), block),
+         (500, 2, 16, 16), (1024, 4, 32, 8), (300, 10, 8, 8))
+assorted("bilateral", lambda n, radius, *block: ((*square(n), radius), cover(n, block), block),
+         (512, 7, 16, 16), (2048, 2, 32, 8), (1500, 4, 8, 8))
+assorted("cosine_transform", lambda n: (square(n), (n // 8, n // 8), (8, 8)), (512,), (1536,), (4096,))
+assorted("disparity", lambda n, most, *block: (
+             (small_bytes(n * n, 256), small_bytes(n * n, 200), zeros(n * n, np.int32), n, most),
+             cover(n, block), block),
+         (400, 64, 32, 4), (1200, 16, 16, 16), (1024, 32, 128, 1))
+assorted("red_black", lambda n, *block: (
+             (doubles(n * n), doubles(n * n), n, 1), (blocks(n, 2 * block[0]), blocks(n, block[1])), block),
+         (514, 16, 16), (3074, 32, 8), (2050, 128, 1))
+assorted("deposit", lambda n, side: ((floats(5 * n), zeros(side**2), n, side), blocks(n, 256), 256),
+         (100000, 64), (1000000, 512), (1000000, 4096))
+assorted("binomial", lambda options, steps: ((floats(options), zeros(options)), options, steps),
+         (16, 1024), (1024, 256), (20000, 64))
+assorted("lorenz", lambda n, steps, block: ((floats(3 * n), steps), n // block, block),
+         (2 * K, 2000, 64), (128 * K, 300, 256), (4 * M, 4, 128))
+assorted("collatz", lambda first, grid, block: ((zeros(grid * block, np.int32), first), grid, block),
+         (1, 100, 128), (1, 8192, 256), (10**12, 1024, 512))
+assorted("modular_power", lambda n, exponent, block: (
+             (integers(n, 1 << 30).view(np.uint32), exponent, 1000000007), n // block, block),
+         (8 * K, 1000000005, 64), (M, 65537, 256), (2 * M, 1000000005, 1024))
+assorted("chacha", lambda n, rounds, block: ((zeros(16 * n, np.uint32), rounds), n // block, block),
+         (16 * K, 20, 128), (M, 20, 256), (256 * K, 200, 64))
+assorted("count_matches", lambda n, letters, length: (
+             (small_bytes(n, letters), small_bytes(length, letters), zeros(1, np.int32), n, length),
+             blocks(n, 256), 256),
+         (1000000, 26, 6), (20000000, 4, 12), (8000000, 2, 5))
+assorted("forest", lambda n, trees, depth: (
+             (floats(16 * n), integers(trees << depth, 16), floats(trees << depth), zeros(n), trees, depth),
+             n // 128, 128),
+         (4 * K, 100, 8), (256 * K, 20, 6), (64 * K, 30, 14))
+assorted("matvec_transposed", lambda rows, width, each: (
+             (floats(rows * width), floats(rows), zeros(width), width, each), (width // 128, rows // each), 128),
+         (4096, 4096, 64), (2048, 8192, 2048), (65536, 256, 16))
+assorted("small_products", lambda count, block: (
+             tuple(floats(16 * count) for _ in range(3)), 16 * count // block, block),
+         (16 * K, 256), (M, 256), (256 * K, 32))
+assorted("matmul_halves", lambda n: ((*(halves(n * n) for _ in range(3)), n), (n // 32, n // 32), (16, 16)),
+         (384,), (1024,), (2048,))
+assorted("small_network", lambda rows, layers: ((halves(64 * rows), halves(4096 * layers), layers), rows // 64, 128),
+         (4 * K, 8), (256 * K, 2), (128 * K, 8))
+assorted("partition_sums", lambda queries, keys, block: (
+             (floats(64 * queries, bfloat16), floats(64 * keys, bfloat16), zeros(2 * queries), keys),
+             2 * queries // block, block),
+         (2 * K, 4096, 64), (32 * K, 2048, 128), (64 * K, 512, 256))
 # fmt: on
 
 
