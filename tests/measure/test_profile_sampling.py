@@ -133,12 +133,12 @@ def test_blocks_that_all_meet_all_run(device):
         nbgpu.profile(module().meet, np.zeros(1, np.int32), 100, grid_dim=100_000, block_dim=32)
 
 
-def test_work_from_a_queue_is_not_scaled_up(device, monkeypatch):
-    monkeypatch.setattr(survey, "MOST_EFFORT", 1)
-    report = nbgpu.profile(
-        module().queue, np.zeros(1, np.int32), np.zeros(999, np.float32), 999, grid_dim=40, block_dim=1
-    )
-    assert report.totals.flops == 999
+@pytest.mark.parametrize("max_blocks", [None, 8, 40])
+def test_a_sample_does_only_its_share_of_a_queue(device, max_blocks):
+    arguments = np.zeros(1, np.int32), np.zeros(9999, np.float32), 9999
+    report = nbgpu.profile(module().queue, *arguments, grid_dim=40, block_dim=1, max_blocks=max_blocks)
+    assert report.totals.flops == pytest.approx(9999, rel=0.01 * report.is_sampled)
+    assert report.is_sampled == (max_blocks != 40)
 
 
 def test_one_block_with_a_huge_loop_is_counted_exactly(simulator):

@@ -37,7 +37,7 @@ class CountedLoop(NamedTuple):
 def counted_loop(blocks: list[BasicBlock]) -> CountedLoop | None:
     """`blocks` are a loop's. The answer holds from its second pass on."""
     values = _Values(blocks)
-    exits = [block.instructions[-1] for block in blocks if not set(blocks).issuperset(block.successors)]
+    exits = exits_of(blocks)
     conditions = [test for branch in exits for name in branch.reads for test in values.conditions.get(name, [None])]
     steps = values.steps()
     tests = [
@@ -49,6 +49,12 @@ def counted_loop(blocks: list[BasicBlock]) -> CountedLoop | None:
     # A loop that counts its attempts while it waits for another thread must not run out of them sooner.
     is_waiting = may_end_early and first_poll(values.every_pass, lambda _: True)
     return CountedLoop(steps, tests, may_end_early) if tests and blocks[0].instructions and not is_waiting else None
+
+
+def exits_of(blocks: list[BasicBlock]) -> list[Instruction]:
+    """Returns the branches that may leave a loop."""
+    members = set(blocks)
+    return [block.instructions[-1] for block in blocks if not members.issuperset(block.successors)]
 
 
 class _Values:

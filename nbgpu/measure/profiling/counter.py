@@ -9,7 +9,7 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.faults import Place, Site
-from nbgpu.measure.profiling import costs, loop_sampling
+from nbgpu.measure.profiling import costs, loop_sampling, work_queues
 from nbgpu.measure.profiling.arithmetic import Work, tensor_work, work_of
 from nbgpu.measure.profiling.loop_sampling import LoopSampler, Skip
 from nbgpu.measure.profiling.requests import Request, RequestPlugin, Requests, Style, banking_of, join_request, style_of
@@ -17,6 +17,7 @@ from nbgpu.measure.profiling.sampling import subsample
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.ptx.syntax import Instruction
 from nbgpu.simulator.analysis.linking import LinkedKernel
+from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.engine.machine import Machine, items_of
 from nbgpu.simulator.native import (
     U32,
@@ -42,7 +43,7 @@ from nbgpu.sizes import SECTOR_BYTES, WARP_SIZE
 Tally = collections.Counter[str]
 # What simulating these takes, where one thread's plain instruction is 1.
 EFFORTS = dict.fromkeys(("mma", "wmma", "wgmma", "ldmatrix"), 32) | dict.fromkeys(("ld", "st", "atom", "red", "cp"), 8)
-EFFORT_OF_A_UNIT = 8  # Of a tile.
+EFFORT_OF_A_UNIT, EFFORT_OF_A_HELPER = 8, 1 << 14  # Of a tile; and of each call into Python.
 LEAST_EFFORT = 4  # Of a warp's instruction, however few lanes run it.
 MOST_PATTERNS = 1 << 15  # That wait to be costed.
 KEPT_PATTERNS = 128  # For each instruction.
@@ -127,6 +128,9 @@ class Counter(RequestPlugin):
         """What would cross the bus if no array went over it more than once in each direction."""
         return sum(min(sectors * SECTOR_BYTES, size) for (_, _, size), sectors in self._sectors.items())
 
+    def rewrite(self, routine: Routine) -> None:
+        work_queues.weigh_tickets(routine)
+
     def before_instruction(self, step: Step, address: U64 | None) -> None:
         thread, instruction = step.thread, step.instruction
         state = Counts(self.state_of(thread.launch))
@@ -185,6 +189,7 @@ class Counter(RequestPlugin):
     def inspect(self, machine: Machine) -> None:
         starts, efforts = machine.kernel.derived(_block_efforts)
         self.effort = float(self._visits["threads_run"][starts] @ efforts) + EFFORT_OF_A_UNIT * self._state.tile_units
+        self.effort += EFFORT_OF_A_HELPER * machine.helper_calls
         if self.effort > self._most_effort:
             raise TooLong
         if self._state.patterns.length > MOST_PATTERNS:
@@ -302,5 +307,5 @@ def _block_efforts(kernel: LinkedKernel) -> tuple[Array, Array]:
 
 
 def is_real(instruction: Instruction) -> bool:
-    """The simulator adds a branch of its own around each guarded instruction."""
-    return instruction.family != "bra" or bool(instruction.operands)
+    """The simulator adds a branch around each guarded instruction, and sampling adds instructions of its own."""
+    return instruction.family != "nbgpu" and (instruction.family != "bra" or bool(instruction.operands))

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -17,6 +16,7 @@ from nbgpu.measure.profiling.loop_sampling import LEVELS, LoopSampler, Skip
 from nbgpu.measure.profiling.sampling import Sample
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.measure.profiling.tracer import Tracer
+from nbgpu.measure.profiling.work_queues import has_queue, observed_atomics
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.sizes import WARP_SIZE, warps_for
 
@@ -29,7 +29,6 @@ UNEVEN_BLOCKS = 24  # That run with sampled loops, where one would tell little o
 LEAST_CAP = 4  # On the passes of a loop.
 EFFORT_OF_A_THREAD = 1 << 10  # A run with capped loops may take this much more, for each thread.
 MOST_TRACED_BLOCKS, MOST_TRACED_WARPS = 64, 512
-TAKES_TICKET = re.compile(r"atom\.(?!.*shared)")
 SAMPLED = "Sampled: {ran:,} of the {total:,} blocks ran, and the counts are scaled to the whole grid."
 LEADING = " Its blocks wait for each other, so those were the first ones."
 TALKING = " Its blocks learn from atomics what others have done, which a sample may get wrong."
@@ -59,12 +58,16 @@ def survey(target: ProfileTarget, max_blocks: int | None, effort: float = 1) -> 
         run = functools.partial(_run, target, None, "")
         return run() if max_blocks else _within_effort(target, lambda _: run, total, effort)
 
-    # Blocks that draw their work from a queue would do all of it, however few of them ran.
-    is_whole = max_blocks >= total * size if max_blocks else total <= resident and _uses_atomics(target, in_loop=True)
-    if is_whole or target.shape.cooperative:
+    if target.shape.cooperative or (max_blocks or 0) >= total * size:
         return run_all()
-    with contextlib.suppress(Deadlock):
+    try:
         return _grow(target, max_blocks, effort, is_leading=False)
+    except Deadlock:
+        pass
+    except KernelFault:
+        if not has_queue(_linked(target)):
+            raise
+        return run_all()  # What was taken for a ticket may have been a place in a short array.
     try:
         return _grow(target, max_blocks, effort, is_leading=True)
     except Deadlock as error:
@@ -93,6 +96,8 @@ def _grow(target: ProfileTarget, max_blocks: int | None, effort: float, *, is_le
     if max_blocks is not None:
         return run_of(max_blocks // size)()
     latest, asked = _within_effort(target, run_of, 1, effort), 1
+    if has_queue(_linked(target)):  # Of several blocks, the first to run would take the others' shares too.
+        return latest
     while (ran := latest.sampled_blocks // size) < total and not latest.tracer.loops.skipped_heights:
         by_work = MOST_EFFORT * ran / max(latest.tracer.effort, 1)
         affordable = int(effort * min(by_work, MOST_THREADS / (size * WARP_SIZE * warps_for(target.threads_per_block))))
@@ -113,7 +118,9 @@ def _within_effort(target: ProfileTarget, run_of: Callable[[int], Run], count: i
     may_end_early = any(loop.may_end_early for loop in loops)
     with contextlib.suppress(TooLong):
         return run_of(count)(most_effort=budget if may_end_early else PROBING * MOST_EFFORT if loops else math.inf)
-    return _sample_loops(target, run_of, max(count, UNEVEN_BLOCKS * may_end_early), budget)
+    return _sample_loops(
+        target, run_of, max(count, UNEVEN_BLOCKS * (may_end_early and not has_queue(_linked(target)))), budget
+    )
 
 
 def _sample_loops(target: ProfileTarget, run_of: Callable[[int], Run], count: int, budget: float) -> Survey:
@@ -155,22 +162,10 @@ def _run(
     target.replay([tracer, loops], None if ran == total else sample.numbers)
     note = SAMPLED_LOOPS * bool(loops.skipped_heights)
     if ran < total:
-        remark = remark or TALKING * _uses_atomics(target, in_loop=False)
+        remark = remark or TALKING * any(map(observed_atomics, _linked(target).routines.values()))
         note = SAMPLED.format(ran=ran * size, total=total * size) + remark + note
     return Survey(tracer, ran * size, note.strip())
 
 
 def _linked(target: ProfileTarget) -> LinkedKernel:
     return target.image.executable(target.entry.symbol, (Tracer, LoopSampler)).kernel
-
-
-def _uses_atomics(target: ProfileTarget, *, in_loop: bool) -> bool:
-    """Says whether the kernel looks at the result of a global atomic."""
-    for routine in _linked(target).routines.values():
-        used = {name for block in routine.blocks for item in block.instructions for name in item.reads}
-        is_anywhere = not in_loop or not routine.function.is_kernel
-        blocks = routine.blocks if is_anywhere else [inner for block in routine.blocks for inner in block.loop or ()]
-        instructions = (item for block in blocks for item in block.instructions)
-        if any(TAKES_TICKET.match(item.opcode) and used.intersection(item.writes) for item in instructions):
-            return True
-    return False
