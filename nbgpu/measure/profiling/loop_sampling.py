@@ -143,7 +143,7 @@ def _skip_passes(emitter: Emitter) -> None:
     values = {item: S64(emitter.read(item, _signed(item))) for item in skip.operands[1:] if isinstance(item, Register)}
     steps = {register: _total(step, values) for register, step in skip.loop.steps.items()}
     loops, skipped = warp_loops(thread).loops, Variable(S64(0))
-    cap = maximum(state.caps[skip.height], U64(skip.period // 2))  # On average, a ring runs so many in any case.
+    cap = maximum(state.caps[skip.height], U64(skip.period // 8))  # A ring runs up to a period in any case.
     own = loops[skip.depth]
     with when(thread.is_leader):
         own.passes, own.key = select(own.key == emitter.pc + 1, own.passes + 1, 0), emitter.pc + 1

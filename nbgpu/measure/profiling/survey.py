@@ -27,7 +27,7 @@ PROBING, LEAST_FOR_LOOPS = 1 / 64, 1 / 4
 GROWTH = 64  # From one sample's size to the next.
 UNEVEN_BLOCKS = 24  # That run with sampled loops, where one would tell little of the others.
 LEAST_CAP = 4  # On the passes of a loop.
-EFFORT_OF_A_THREAD = 1 << 10  # A run with capped loops may take this much more, for each thread.
+EFFORT_OF_A_THREAD = 1 << 10  # What each thread may add to a run with capped loops, before that counts as astray.
 MOST_TRACED_BLOCKS, MOST_TRACED_WARPS = 64, 512
 SAMPLED = "Sampled: {ran:,} of the {total:,} blocks ran, and the counts are scaled to the whole grid."
 LEADING = " Its blocks wait for each other, so those were the first ones."
@@ -126,7 +126,7 @@ def _within_effort(target: ProfileTarget, run_of: Callable[[int], Run], count: i
 def _sample_loops(target: ProfileTarget, run_of: Callable[[int], Run], count: int, budget: float) -> Survey:
     """Raises the caps while the effort allows. Inner loops come first, since the caches see their passes."""
     run, caps = run_of(count), [LEAST_CAP] * LEVELS
-    limit = budget + EFFORT_OF_A_THREAD * count * target.cluster_size * target.threads_per_block
+    limit = 4 * MOST_EFFORT + EFFORT_OF_A_THREAD * count * target.cluster_size * target.threads_per_block
     # Skipping changes what the kernel computes, and so may lead it astray. It then runs whole.
     with contextlib.suppress(TooLong, KernelFault):
         latest = run(caps, limit)
