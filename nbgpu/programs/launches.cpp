@@ -1,5 +1,6 @@
 // The native part of `<<<...>>>`. A launch goes to Python, which may allow repeats of it: launches that are known to be
 // safe with no guards. Those go straight to the driver, so a program's timing loop runs as it does with libcudart.
+// The build appends this file to loader.cpp.
 
 #include <atomic>
 #include <cstdint>
@@ -73,7 +74,13 @@ bool try_repeat(void** arguments) {
 
 int launch(const void* stub, Dim grid, Dim block, void** arguments, size_t shared_bytes, void* stream) {
   own.stub = stub, own.configuration = {grid, block, shared_bytes, stream};
-  return try_repeat(arguments) ? 0 : launch_in_python(stub, grid, block, arguments, shared_bytes, stream);
+  if (try_repeat(arguments)) return 0;
+  Stack stack{};  // Unwinding through Python's frames would take longer than the launch.
+  nbgpu_stack(&stack);
+  stack_at_entry = &stack;
+  int status = launch_in_python(stub, grid, block, arguments, shared_bytes, stream);
+  stack_at_entry = nullptr;
+  return status;
 }
 
 }  // namespace

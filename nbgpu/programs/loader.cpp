@@ -59,7 +59,8 @@ Ranges& host_heap = *new Ranges;
 Ranges& device_memory = *new Ranges;
 const char* program_path;
 Range program;
-uintptr_t stack_top;
+uintptr_t stack_top, caller_of_main;
+thread_local const Stack* stack_at_entry;  // Set where the stack was read before Python's frames were on it.
 int crash_file;
 bool (*lifts_protection)(uintptr_t address);
 
@@ -87,7 +88,8 @@ _Unwind_Reason_Code visit_frame(_Unwind_Context* context, void* result) {
   Stack& stack = *static_cast<Stack*>(result);
   // The unwinder gives a frame's top only once it has reached the caller.
   if (stack.depth && !stack.frames[stack.depth - 1].top) stack.frames[stack.depth - 1].top = _Unwind_GetCFA(context);
-  if (stack.depth == std::size(stack.frames)) return _URC_END_OF_STACK;
+  bool is_past_main = _Unwind_GetRegionStart(context) == caller_of_main;
+  if (stack.depth == std::size(stack.frames) || is_past_main) return _URC_END_OF_STACK;
   int is_exact = 0;
   uintptr_t offset = _Unwind_GetIPInfo(context, &is_exact) - program.start;
   if (offset < program.size_bytes) stack.frames[stack.depth++] = {offset - !is_exact, 0};
@@ -138,7 +140,8 @@ Range nbgpu_program() {
 
 void nbgpu_stack(Stack* stack) {
   nbgpu_program();
-  _Unwind_Backtrace(visit_frame, stack);
+  if (stack_at_entry) *stack = *stack_at_entry;
+  else _Unwind_Backtrace(visit_frame, stack);
 }
 
 // After a crash the heap may be ruined, Python's too. So this writes plain numbers for the parent process to explain.
@@ -168,6 +171,7 @@ void nbgpu_run(const char* path, int argc, char** argv, int report_file, void (*
                bool (*on_protected_access)(uintptr_t)) {
   lifts_protection = on_protected_access;
   program_path = path, crash_file = report_file, stack_top = uintptr_t(__builtin_frame_address(0));
+  caller_of_main = uintptr_t(&nbgpu_run);
   program_invocation_name = argv[0], program_invocation_short_name = basename(argv[0]);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   static char output_buffer[1 << 16], signal_stack[1 << 20];
