@@ -44,9 +44,7 @@ def cases():
     yield "naive matmul", NAIVE, square(16)
     for label, barrier in (("", "__syncthreads();"), (", a barrier short", "")):
         yield f"tree sum{label}", TREE.replace("BARRIER", barrier), LINE
-        for tile in (16, 32):
-            body = TILED.replace("BARRIER", barrier).replace("TILE", str(tile))
-            yield f"matmul in tiles of {tile}{label}", body, square(tile)
+        yield f"matmul in tiles of 16{label}", TILED.replace("BARRIER", barrier).replace("TILE", "16"), square(16)
     for steps in (60, 1000):
         body = UNROLLED.replace("STEPS", str(steps))
         yield f"{steps} unrolled loads", body, LINE

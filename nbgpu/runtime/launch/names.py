@@ -138,10 +138,9 @@ class LaunchNames:
             yield kind, offset, name or f"(parameter {number + 1})"
 
     def _variable(self, symbol: str, size_bytes: int) -> ArrayName:
-        function = self._entry.function
-        for parameter, described in zip(function.parameters, self._entry.parameters):
-            if parameter.name == symbol:
-                return ArrayName(described.name)
+        for number, parameter in enumerate(self._entry.function.parameters):
+            if parameter.name == symbol:  # Only then is the compilation that names the parameters needed.
+                return ArrayName(self._entry.parameters[number].name)
         name = variable_name(symbol)
         build = self._entry.build
         variable = build.binary.program.variables.get(symbol)
