@@ -80,10 +80,14 @@ def time_programs(folder):
     show("Edit to output: nbgpu run, nvcc", command, native)
     unchanged = seconds(lambda: in_session("1000000", "1"))
     show("Unchanged: nbgpu.run, the built program", unchanged, seconds(lambda: output(binary, "1000000", "1")))
-    for count, launches in ((1000, 5000), (1 << 26, 200)):
-        args = (str(count), str(launches))
-        each = [1e6 * float(text) / launches for text in (in_session(*args), output(binary, *args))]
-        show(f"A launch on {count} floats, inside a program", *each, "µs")
+    for title, added, count, launches in (
+        ("A small launch", "1", 1000, 20000),
+        ("The same, with an index read from memory", "x[int(x[index])]", 1000, 20000),
+        ("A large launch", "1", 1 << 26, 200),
+    ):
+        source.write_text(SAXPY.replace("EDIT", added))
+        each = [1e6 * float(way(str(count), str(launches))) / launches for way in (in_session, natively)]
+        show(title, *each, "µs")
 
 
 def time_wrapped():

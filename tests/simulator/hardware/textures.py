@@ -16,6 +16,7 @@ RECORD = Path(__file__).with_suffix(".json")
 COUNT, PITCH_BYTES, BORDER = 512, 512, (0.3, -0.7, 2.5, 77.0)
 # %5 to %7 are x, y and z, and %8 is the layer.
 COORDINATES = {"1d": "%5", "2d": "%5, %6", "3d": "%5, %6, %7, %7", "a1d": "%8, %5", "a2d": "%8, %5, %6, %6"}
+COORDINATES |= {"cube": "%5, %6, %7, %7", "acube": "%8, %5, %6, %7"}
 RESULTS = {"f": "f32", "i": "s32", "u": "u32"}
 OPCODES = [
     *(f"tex.{geometry}.v4.{result}.f32" for geometry in COORDINATES for result in RESULTS.values()),
@@ -32,6 +33,7 @@ class Case(NamedTuple):
     resource: str = "array"
     is_layered: bool = False
     gathers: str = ""  # The channel, for `tld4`.
+    is_cube: bool = False
 
 
 @functools.cache
@@ -48,20 +50,20 @@ def kernel():
 
 def run(case):
     """Returns four words for each read."""
-    texels, points, sampler, resource, is_layered, gathers = case
+    texels, points, sampler, resource, is_layered, gathers, is_cube = case
     size, device = texels.shape[-2::-1], nbgpu.context()
     layout = TexelLayout(
-        texels.dtype, texels.shape[-1], size, resource, is_layered, PITCH_BYTES * (resource == "pitched")
+        texels.dtype, texels.shape[-1], size, resource, is_layered, PITCH_BYTES * (resource == "pitched"), is_cube
     )
     rows = texels.reshape(-1, size[0] * layout.channels).view(np.uint8)
     buffer = device.to_device(np.pad(rows, ((0, 0), (0, layout.row_bytes - rows.shape[1]))))
     texture = device.backend.create_texture(buffer.memory, layout, sampler)
     words, results = np.zeros((2, len(points), 4), np.uint32)
-    words[:, : len(size)] = points.view(np.uint32)
+    words[:, : points.shape[1]] = points.view(np.uint32)
     if is_layered:
         words[:, 3] = points[:, -1].astype(np.int32).view(np.uint32)
     kinds = f"{'f32' if sampler.scales_integers else RESULTS[texels.dtype.kind]}.{RESULTS[points.dtype.kind]}"
-    opcode = f"{f'tld4.{gathers}' if gathers else 'tex'}.{'a' * is_layered}{len(size) - is_layered}d.v4.{kinds}"
+    opcode = f"{f'tld4.{gathers}' if gathers else 'tex'}.{layout.geometry}.v4.{kinds}"
     kernel()(texture.handle, OPCODES.index(opcode), words, results, grid_dim=1, block_dim=len(points))
     return results
 
@@ -132,6 +134,14 @@ def cases():
         border = tuple(np.float32(2.2 * inputs.fractions(4) - 1.1).tolist())
         sampler = Sampler(False, ("border",) * 3, False, dtype[0] != "f", border)
         yield f"{dtype}, border {number}", Case(inputs.texels((1,), dtype), np.float32([[-1]]), sampler)
+    for mode, is_normalized, is_linear, is_layered in itertools.product(ADDRESS_MODES, switch, switch, switch):
+        sampler = Sampler(is_linear, (mode,) * 3, is_normalized, border=BORDER)
+        points = inputs.points((0, 0, 0), margin=2)  # Some lie on the cube's edges and corners.
+        points = np.c_[points, inputs.points((2,))] if is_layered else points
+        case = Case(
+            inputs.texels((7, 7, 12 if is_layered else 6)), points, sampler, is_layered=is_layered, is_cube=True
+        )
+        yield f"cube {mode} {is_normalized=} {is_linear=} {is_layered=}", case
 
 
 def digests():

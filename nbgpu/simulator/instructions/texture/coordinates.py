@@ -43,7 +43,7 @@ def on_cube(x: Array, y: Array, z: Array) -> tuple[Array, Array, Array]:
     """Returns the face that each direction points at, and the normalized coordinates on it."""
     axes = 2 - np.argmax(np.abs([z, y, x]), axis=0)
     major = np.choose(axes, [x, y, z])
-    faces, scale = 2 * axes + np.signbit(major), 0.5 / np.abs(major)
+    faces, scale = 2 * axes + (major < 0), 0.5 / np.where(major == 0, 1, np.abs(major))
     across, down = np.choose(faces, [-z, z, x, x, x, -x]), np.choose(faces, [-y, -y, z, -z, -y, -y])
     return faces, across * scale + 0.5, down * scale + 0.5
 
