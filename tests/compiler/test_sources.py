@@ -215,3 +215,7 @@ def test_thrusts_complex_numbers_compile(device):
     z = np.array([1 + 2j, 3 - 4j], np.complex64)
     nbgpu.compile(source).k(z, grid_dim=1, block_dim=1)
     assert z[0] == (1 + 2j) * (3 + 4j)
+
+
+def test_a_const_pointer_is_spelled_as_it_was_declared(simulator):
+    assert "const float* const* rows" in nbgpu.compile("__global__ void k(const float* const* rows) {}").k.__doc__

@@ -83,6 +83,17 @@ int use_streams(const char* bug, float* device, bool is_fixed) {
 
 __global__ void wait_for(volatile int* flag) { while (!*flag) {} }  // waits_for_host
 
+__global__ void paint(cudaSurfaceObject_t surface) { surf1Dwrite(1, surface, threadIdx.x * sizeof(int)); }  // off_surface
+
+void paint_row(int width, int threads) {
+  cudaResourceDesc resource = {cudaResourceTypeArray};
+  cudaChannelFormatDesc format = cudaCreateChannelDesc<int>();
+  cudaSurfaceObject_t surface;
+  cudaMallocArray(&resource.res.array.array, &format, width, 0, cudaArraySurfaceLoadStore);
+  cudaCreateSurfaceObject(&surface, &resource);
+  paint<<<1, threads>>>(surface);
+}
+
 int main(int argc, char** argv) {
   auto is = [&](const char* name) { return !strcmp(argv[1], name); };
   float host[100] = {}, small[10], *heap = new float[10], *device, *fresh;
@@ -96,6 +107,7 @@ int main(int argc, char** argv) {
   for (int i = 0; is("late_overrun") && i < 10; ++i) scale<<<1, 128>>>(device, i < 9 ? 100 : 101);
   for (int i = 0; is("use_after_free") && i < 10; ++i) scale<<<1, 1>>>(device, 1);
   if (is("uninitialized")) scale<<<1, 1>>>(fresh, 1);
+  if (is("off_surface")) paint_row(5, 6);
   if (is("race")) reverse<<<1, 8>>>(device);
   if (is("long_copy")) cudaMemcpy(device, host, 404, cudaMemcpyHostToDevice);  // long_copy
   if (is("long_symbol")) cudaMemcpyToSymbol(weights, host, 20);  // long_symbol

@@ -32,6 +32,7 @@ KERNEL_BUGS = {
     "late_overrun": (nbgpu.OutOfBounds, r"scale reads x\[100\], but x has 100 elements"),
     "overrun_inside": (nbgpu.OutOfBounds, r"scale reads x\[\d+\].*thread \(50, 0, 0\)"),
     "uninitialized": (nbgpu.UninitializedRead, r"scale reads x\[0\].*fill it with cudaMemset"),
+    "off_surface": (nbgpu.DeviceAssert, r"paint fails assert\(is_inside_the_surface\).*thread \(5, 0, 0\)"),
     "race": (nbgpu.DataRace, r"reverse has a race on tile\[\d\]\[\d\]"),
     "waits_for_host": (nbgpu.Deadlock, r"wait_for can never finish.*If it waits for the host, it needs a GPU"),
 }

@@ -77,7 +77,7 @@ def test_only_what_has_changed_is_built_again(simulator, tmp_path, monkeypatch, 
             list(files),
             args=["a b"],
             defines={"EXTRA": 2, "TEXT": '"$HOME, `x`"'},
-            include_dirs=[headers],
+            include_dirs=[headers, tmp_path / "only on another computer"],
             options="-O1 -arch=sm_60 -lcudart -o program",
             stdin="5",
         )
@@ -107,6 +107,16 @@ def test_a_kernel_can_use_another_source_and_a_header_cell(simulator):
     int main() { show<<<1, 1>>>(); }"""
     callee = '#include "seven.h"\n__device__ int factor = SEVEN;\n__device__ int scaled(int x) { return factor * x; }'
     assert nbgpu.run([caller, callee], options="-rdc=true").stdout == "21"
+
+
+def test_host_memory_starts_as_zeros(simulator):
+    source = """int main() {
+      int* first = new int[100];
+      first[50] = 9;
+      delete[] first;
+      return static_cast<int*>(malloc(400))[50] + (new int[100])[50];
+    }"""
+    assert nbgpu.run(source).returncode == 0
 
 
 @pytest.mark.parametrize(
