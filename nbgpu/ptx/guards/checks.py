@@ -6,6 +6,7 @@ from nbgpu.ptx.guards.notes import Notes
 from nbgpu.ptx.guards.origins import SPACE_OF
 from nbgpu.ptx.guards.spelling import call, load_address, spell
 from nbgpu.ptx.guards.survey import AccessGuard, IndexGuard
+from nbgpu.ptx.indices import IndexCheck
 from nbgpu.ptx.syntax import Register, Symbol
 from nbgpu.sizes import WARP_SIZE
 
@@ -49,6 +50,12 @@ def below_limit(offset: str, result: str) -> str:
     return f"setp.lt.and.s64 {result}, {offset}, %g_limit, %g_ok; setp.ge.and.s64 {result}, {offset}, 0, {result};\n"
 
 
+def inside_axes(check: IndexCheck, result: str) -> str:
+    """Clears `result` unless each index is inside its axis. Unsigned comparisons catch a negative one too."""
+    axes = zip(map(spell, check.indices), map(spell, check.extents))
+    return "".join(f"setp.lt.and.u64 {result}, {index}, {extent}, {result};" for index, extent in axes)
+
+
 class Checks:
     """Writes the exact guard of one access, and the code that notes its fault."""
 
@@ -87,12 +94,8 @@ class Checks:
         return _locate(access.memory) + self._blame(access)
 
     def indexing(self, indexing: IndexGuard) -> str:
-        """The comparisons are unsigned, so that they catch a negative index too."""
         (pointer, indices, extents), site = indexing
-        test = "mov.pred %g_test, 1;" + "".join(
-            f"setp.lt.and.u64 %g_test, {spell(index)}, {spell(extent)}, %g_test;"
-            for index, extent in zip(indices, extents)
-        )
+        test = f"mov.pred %g_test, 1; {inside_axes(indexing.check, '%g_test')}"
         return self._notes.unless(test, site, spell(pointer), [*map(spell, indices), *map(spell, extents)])
 
     def in_shared(self, access: AccessGuard) -> str:

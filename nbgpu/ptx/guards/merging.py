@@ -4,12 +4,12 @@ Accesses at constant distances from one register are all inside an array if the 
 a thread that fails the test checks them one by one, to learn which is bad.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from nbgpu.ptx.analysis.dominators import FlowGraph
 from nbgpu.ptx.guards.accesses import ORDINARY
-from nbgpu.ptx.guards.checks import Checks, below_limit, limit_in, offset_in
+from nbgpu.ptx.guards.checks import Checks, below_limit, inside_axes, limit_in, offset_in
 from nbgpu.ptx.guards.layout import GuardedArray
 from nbgpu.ptx.guards.notes import Notes
 from nbgpu.ptx.guards.spelling import is_narrow, load_address, opposite, spell
@@ -70,23 +70,26 @@ def batches(body: Body, flow: FlowGraph, guards: Guards, indices: range) -> Iter
         yield batch
 
 
-def postponed_checks(body: Body, flow: FlowGraph, guards: Guards, indices: range) -> dict[int, int]:
-    """Maps each check of a tensor's indices to the last such check that it can be moved down to.
+def postponed_checks(
+    body: Body, flow: FlowGraph, guards: Guards, indices: range, batch_starts: Container[int]
+) -> dict[int, list[IndexGuard]]:
+    """Moves each check of a tensor's indices down to the next batch, or else to the last such check that it can reach.
 
-    Only loads that are known to be safe lie between the two, and with no branch among them they overlap.
+    Only loads that are known to be safe lie between the two places, and with no branch among them they overlap.
     """
-    found: dict[int, int] = {}
+    found: dict[int, list[IndexGuard]] = {}  # By place. Where a check has left, the list is empty.
     last, written = None, set[str]()
     for index in reversed(indices):
         instruction = body.instructions[index]
         if last is not None and flow.block_of[index] != flow.block_of[last]:
             last = None
-        if any(isinstance(item, IndexGuard) for item in guards.get(index, ())):
+        if checks := [item for item in guards.get(index, ()) if isinstance(item, IndexGuard)]:
             if last is None or not written.isdisjoint(instruction.reads):
                 last, written = index, set()
-            found[index] = last
+            found[index] = []
+            found.setdefault(last, [])[:0] = checks
         elif not _is_passive(body, guards, index):
-            last = None
+            last, written = index if index in batch_starts else None, set()
         written.update(instruction.writes)
     return found
 
@@ -131,14 +134,15 @@ def aligned(width: int) -> str:
     return f"and.b32 %g_low, %g_low, {width - 1}; setp.eq.and.u32 %g_ok, %g_low, 0, %g_ok;\n"
 
 
-def merged_guard(batch: list[SimpleAccess], checks: Checks, notes: Notes) -> str:
-    code, done = ["mov.pred %g_ok, 1;\n"], notes.label()
+def merged_guard(indexings: Sequence[IndexGuard], batch: list[SimpleAccess], checks: Checks, notes: Notes) -> str:
+    """`indexings` are the checks of tensors' indices that come just before the batch."""
+    code, done = ["mov.pred %g_ok, 1;\n", *(inside_axes(item.check, "%g_ok") for item in indexings)], notes.label()
     for span in spans_of(batch):
         test = _narrow_test(span) if span.space == "shared" and is_narrow(span.address.base) else span_test(span)
         if span.guard:
             test = f"mov.pred %g_test, %g_ok; {test}@{opposite(span.guard)} mov.pred %g_ok, %g_test;\n"
         code.append(test)
-    code.append(f"@%g_ok bra {done};\n")
+    code += [f"@%g_ok bra {done};\n", *map(checks.indexing, indexings)]
     is_exact = not any(checks.crosses_blocks(member.access.arrays[0]) for member in batch)
     for member in batch:
         if is_exact and member is batch[-1]:

@@ -14,7 +14,7 @@ from nbgpu.ptx.guards.layout import FIND, FUNCTIONS, STACK_ROOM, Guarded
 from nbgpu.ptx.guards.merging import batches, merged_guard, postponed_checks
 from nbgpu.ptx.guards.notes import PASSES_BEFORE_POLLING, Notes
 from nbgpu.ptx.guards.spelling import opposite, spell
-from nbgpu.ptx.guards.survey import Guards, GuardSurvey, IndexGuard
+from nbgpu.ptx.guards.survey import AccessGuard, Guards, GuardSurvey
 from nbgpu.ptx.matrices import WHOLE_WARP_FAMILIES
 from nbgpu.ptx.opcode import Effect
 from nbgpu.ptx.program import Function
@@ -123,11 +123,7 @@ class _Rewriter:
     def _rewrite(self, indices: range, stretch: range, guards: Guards) -> str:
         """Returns a `stretch` of the text, which holds the instructions at `indices`."""
         text, body, notes = self._function.text, self._function.body, self._notes
-        merged: dict[int, str] = {}
-        for batch in () if notes.must_finish else batches(body, self._flow, guards, indices):
-            merged |= {member.position: "" for member in batch}
-            merged[batch[0].position] = merged_guard(batch, self._checks, notes)
-        postponed = postponed_checks(body, self._flow, guards, indices)
+        merged = self._merged(indices, guards)
         pieces, position = [], stretch.start
         held: dict[int, str] = collections.defaultdict(str)
         is_whole = False  # Whether no lane can have left the warp since the last vote.
@@ -148,15 +144,24 @@ class _Rewriter:
                 before, replacement = self._skippable(instruction, before, replacement)
             if any(target <= index for target in branch_targets(body, instruction)):
                 before, replacement = self._polling(instruction, replacement)
-            if index in postponed:
-                held[postponed[index]] += before
-                before = ""
-            elif index in self._last_stores and not before:
+            if index in self._last_stores and not before:
                 held[self._last_stores[index]] += replacement
                 replacement = ""
             pieces += [text[position:start], merged.get(index, before), held.pop(index, ""), replacement]
             position = end
         return "".join(pieces) + text[position : stretch.stop]
+
+    def _merged(self, indices: range, guards: Guards) -> dict[int, str]:
+        """Returns the code that goes before each instruction whose guard moves, or takes in others."""
+        body, checks = self._function.body, self._checks
+        found = () if self._notes.must_finish else batches(body, self._flow, guards, indices)
+        by_start = {batch[0].position: batch for batch in found}
+        postponed = postponed_checks(body, self._flow, guards, indices, by_start)
+        merged = {index: "".join(map(checks.indexing, indexings)) for index, indexings in postponed.items()}
+        for start, batch in by_start.items():
+            merged |= {member.position: "" for member in batch}
+            merged[start] = merged_guard(postponed.get(start, ()), batch, checks, self._notes)
+        return merged
 
     def _guarded(self, index: int, text: str, guards: Guards) -> tuple[str, str]:
         """Returns the code that goes before an instruction, and the instruction itself."""
@@ -167,13 +172,11 @@ class _Rewriter:
         # An index check is a comment, which would swallow any code that we put after it.
         before, text = self._calls.rewrite(instruction, "" if instruction.opcode == indices.OPCODE else text)
         for item in guards.get(index, ()):
-            if isinstance(item, IndexGuard):
-                before += self._checks.indexing(item)
-                continue
             if isinstance(item, Rule):
                 test = f"{item.code} cvt.s64.s32 %g_offset, %g_word;"
                 before += notes.unless(test, site._replace(kind=item.name), "%g_offset")
                 continue
+            assert isinstance(item, AccessGuard)  # An index's guard is among those that `_merged` writes.
             if item.is_waived:
                 skip = notes.label()
                 before, text = before + self._checks.waived(item, skip), f"{text} {skip}:\n"
