@@ -96,8 +96,8 @@ class Gpu:
         self.device = call(api.cuDeviceGet, ordinal)
         # The primary context is the one that PyTorch and CuPy use. It is never released: that would reset it.
         self._context = call(api.cuDevicePrimaryCtxRetain, self.device)
-        self.calls, self._context_address = BareCalls(), int(self._context)
-        self.current = functools.partial(Current, self._context_address, self.calls)
+        self.calls, self.context_address = BareCalls(), int(self._context)
+        self.current = functools.partial(Current, self.context_address, self.calls)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: FORKS.append(None))
         # The monitor sets these. `while_waiting` says whether it had work; `on_interrupt` takes a test for idleness.
@@ -106,6 +106,7 @@ class Gpu:
         self.has_fault_or_output: Callable[[], bool] = bool
         self.open_captures = 0  # Our own.
         self.ordered_streams: set[Stream] = set()  # Those that wait for the default stream, as it does for them.
+        self.spare_events: list[object] = []
         self._finalizers: dict[int, Finalizer] = {}
         self._garbage: collections.deque[Finalizer] = collections.deque()
         self._idle_garbage: collections.deque[tuple[Callable[[], object], int]] = collections.deque()
@@ -141,7 +142,7 @@ class Gpu:
 
     def enqueue(self, copy: Any, destination: object, source: object, size_bytes: int, stream: Stream) -> None:
         """Queues one of `calls`' copies. Only a copy that may wait, and so could ruin a capture, needs `current`."""
-        if FORKS or self.calls.get_context(context := Word()) or context[0] != self._context_address:
+        if FORKS or self.calls.get_context(context := Word()) or context[0] != self.context_address:
             with self.current():
                 status = copy(destination, source, size_bytes, stream or LEGACY_STREAM)
         else:

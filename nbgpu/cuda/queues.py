@@ -91,7 +91,11 @@ class GpuGraph:
 
 
 def order(gpu: Gpu, later: Stream, earlier: Stream) -> None:
-    event = gpu.call(api.cuEventCreate, api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    """A stream waits for what the event stands for at that moment, so the event can serve again at once."""
+    try:
+        event = gpu.spare_events.pop()
+    except IndexError:
+        event = gpu.call(api.cuEventCreate, api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
     gpu.call(api.cuEventRecord, event, earlier or LEGACY_STREAM)
     gpu.call(api.cuStreamWaitEvent, later or LEGACY_STREAM, event, 0)
-    api.cuEventDestroy(event)
+    gpu.spare_events.append(event)
