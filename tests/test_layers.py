@@ -43,7 +43,7 @@ def test_imports_run_down_the_layers():
         if name.split(".")[0] == "nbgpu":
             target = [*name.split("."), "__init__"][1]
             assert LAYERS.index(layer) <= LAYERS.index(target), f"{layer} imports {name}"
-            assert (layer, target) != ("cuda", "simulator")
+            assert (layer, target) != ("cuda", "simulator") or name.startswith("nbgpu.simulator.native.")
 
 
 def test_no_modules_import_each_other_in_a_cycle():

@@ -21,6 +21,7 @@ from nbgpu.ptx.tensor_maps import Tiling
 from nbgpu.ptx.textures import Sampler, TexelLayout
 
 TINY_BYTES, BOUNCE_BYTES = 16 << 10, 256 << 10
+MEMORY_TYPE = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
 
 
 class CudaBackend:
@@ -186,20 +187,22 @@ class CudaBackend:
 
     def _upload_large(self, destination: Memory, source: Array, stream: Stream) -> None:
         gpu = self._gpu
-        if (is_pinned := _is_pinned(source)) or source.size < transfers.SMALLEST_BYTES:
+        if (is_pinned := _is_pinned(source)) or not self._stager.takes(source.size):
             gpu.enqueue(gpu.calls.upload, destination.address, _address_of(source), source.size, stream)
             if is_pinned:
                 gpu.wait(stream)
         else:
             gpu.wait(stream)
-            self._stager.upload(destination.address, source.ctypes.data, source.size)
+            self._stager.upload(destination.address, _address_of(source), source.size, stream)
 
     def _download_large(self, destination: Array, source: Memory, stream: Stream) -> None:
         gpu = self._gpu
         self._wait(stream)
-        if destination.size >= transfers.SMALLEST_BYTES and not _is_pinned(destination):
-            self._stager.download(destination.ctypes.data, source.address, destination.size)
-        elif destination.size:
+        if not destination.size:
+            return
+        if not _is_pinned(destination) and self._stager.takes(destination.size):
+            self._stager.download(_address_of(destination), source.address, destination.size, stream)
+        else:
             gpu.enqueue(gpu.calls.download, _address_of(destination), source.address, destination.size, stream)
             gpu.wait(stream)
 
@@ -228,4 +231,4 @@ def _address_of(array: Array) -> int:
 
 def _is_pinned(array: Array) -> bool:
     """The driver knows nothing of ordinary memory."""
-    return not api.cuPointerGetAttribute(api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, array.ctypes.data)[0]
+    return not api.cuPointerGetAttribute(MEMORY_TYPE, _address_of(array))[0]

@@ -1,5 +1,6 @@
 """What needs a GPU, and a process of its own or a lot of memory."""
 
+import concurrent.futures
 import sys
 
 import numpy as np
@@ -77,8 +78,25 @@ def test_freed_memory_is_reused_and_can_be_given_back(gpu):
     assert allocator._pool_bytes("RESERVED") <= before
 
 
+@pytest.mark.parametrize("bytes_by_driver", [0, 1 << 60])
 @pytest.mark.parametrize("size", [1, 4099, (256 << 10) + 1, (2 << 20) + 5, (9 << 20) + 3, (70 << 20) + 1])
-def test_transfers_of_each_kind_keep_every_byte(gpu, size):
+def test_transfers_of_each_kind_keep_every_byte(gpu, monkeypatch, size, bytes_by_driver):
+    monkeypatch.setattr("nbgpu.cuda.transfers.BYTES_BY_DRIVER", bytes_by_driver)
     values = np.random.default_rng(size).integers(256, size=size, dtype=np.uint8)
     values.flags.writeable = False
     assert np.array_equal(gpu.to_device(values).to_numpy(), values)
+
+
+def test_threads_take_turns_in_the_pinned_chunks_and_may_reuse_their_arrays_at_once(gpu, monkeypatch):
+    monkeypatch.setattr("nbgpu.cuda.transfers.BYTES_BY_DRIVER", 0)
+
+    def work(number):
+        stream, values = gpu.create_stream(), np.empty((number + 1 << 20) + 3, np.int32)
+        buffers = [gpu.enqueue_create_buffer(values.size, np.int32) for _ in range(4)]
+        for index, buffer in enumerate(buffers):
+            values[:] = 10 * number + index
+            gpu.enqueue_copy(buffer, values, stream)
+        return [np.unique(buffer.to_numpy()).tolist() for buffer in buffers]
+
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(work, range(3))) == [[[10 * n + i] for i in range(4)] for n in range(3)]
