@@ -52,6 +52,7 @@ NamesFor = Callable[[bytes], Names]  # Takes the packed arguments of a launch.
 
 SIZE_FORMAT = "Q"
 SHAPE_FORMAT = "7I4xQ"  # grid_dim, block_dim, shared_mem_bytes and the stream, as in the driver's `CUlaunchConfig`.
+SHAPE_BYTES = 28  # Without the stream.
 
 
 class RecordLayout:
@@ -106,6 +107,10 @@ class Plan(RecordLayout, abc.ABC):
         `attention` is set, and if it returns a status other than zero: then nothing ran.
         """
         return None
+
+    def repeater(self, call: BoundCall) -> Callable[[], int]:
+        """Returns what does the same as a bound call, sooner, while the record keeps its present shape and stream."""
+        return call
 
     @property
     def key_arguments(self) -> Sequence[range]:

@@ -47,6 +47,11 @@ def bare(name: str) -> Any:
     return getattr(ctypes.CDLL(LIBRARY), name)
 
 
+def bound(name: str, *words: int) -> functools.partial[int]:
+    """Returns a call of the driver with its arguments converted once. The bindings would do that at every call."""
+    return functools.partial(bare(name), *map(ctypes.c_void_p.from_param, words))
+
+
 def failure(status: Any, action: str) -> DeviceError:
     description = (api.cuGetErrorString(status)[1] or b"").decode()
     return DeviceError(f"{action} failed with {status.name}: {description}")

@@ -4,7 +4,7 @@ import functools
 import re
 import struct
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from cuda.bindings import driver as api
 
@@ -137,6 +137,9 @@ class PlainPlan(Plan):
     def bound_call(self) -> BoundCall | None:
         return None if self._prints else self._call
 
+    def repeater(self, call: BoundCall) -> Callable[[], int]:
+        return self._function.repeater(self, call)
+
 
 class GpuPlan(GuardedPlan):
     def __init__(
@@ -145,6 +148,9 @@ class GpuPlan(GuardedPlan):
         super().__init__(history, image.monitor.reports, image.monitor.attention, shape, check, ATTRIBUTES_BYTES)
         self._gpu, self._monitor, self._plain = image.gpu, image.monitor, plain
         self._question_count = -1  # The host's, when a launch last ran without asking any.
+
+    def repeater(self, call: BoundCall) -> Callable[[], int]:
+        return self._plain.repeater(self, call)
 
     def _bind(self, function: GpuFunction | None) -> BoundCall:
         if function is None:

@@ -9,10 +9,11 @@ from typing import Any
 
 from cuda.bindings import driver as api
 
-from nbgpu.backend import BoundCall, LaunchShape, Memory, Plan
+from nbgpu.backend import SHAPE_BYTES, BoundCall, LaunchShape, Memory, Plan
 from nbgpu.compiler.assembler import Binary
 from nbgpu.compiler.cache import Output
-from nbgpu.cuda.driver import bare
+from nbgpu.cuda import kernel_graphs
+from nbgpu.cuda.driver import bound
 from nbgpu.cuda.gpu import FATAL, Gpu
 from nbgpu.cuda.memory import GpuMemory
 from nbgpu.errors import LaunchError
@@ -87,6 +88,7 @@ class GpuFunction:
     def __init__(self, module: LoadedModule, symbol: str) -> None:
         self._module, self._gpu, self._handle = module, module.gpu, module.function(symbol)
         self._offsets = module.binary.program.functions[symbol].parameter_offsets[:-1]
+        self._has_dependents = "griddepcontrol" in module.binary.program.text  # They could not overlap a graph.
         self._shared_limit_bytes = DEFAULT_SHARED_LIMIT_BYTES - module.binary.resources[symbol].shared_bytes
 
     def bind(self, plan: Plan, shape: LaunchShape) -> BoundCall:
@@ -96,14 +98,23 @@ class GpuFunction:
             configuration.attrs, configuration.numAttrs = attributes, len(attributes)
         whole = ctypes.string_at(configuration.getPtr(), len(plan.record) - plan.shape_offset)
         plan.record[-ATTRIBUTES_BYTES:] = whole[-ATTRIBUTES_BYTES:]
-        pinned = (ctypes.c_char * len(plan.record)).from_buffer(plan.record)
-        start = ctypes.addressof(pinned)
-        pointers = (ctypes.c_void_p * len(self._offsets))(*[start + offset for offset in self._offsets])
-        # The bindings convert every argument at every call. With `ctypes`, that can be done once.
+        start, pointers = _address_of(plan.record), self._pointers(plan)
         addresses = (start + plan.shape_offset, int(self._handle), ctypes.addressof(pointers))
-        launch: Any = functools.partial(bare("cuLaunchKernelEx"), *map(ctypes.c_void_p.from_param, addresses), None)
-        launch.keep_alive = (configuration, pinned, pointers, self)
+        launch: Any = bound("cuLaunchKernelEx", *addresses, 0)
+        launch.keep_alive = (configuration, plan.stream, pointers, self)  # That view keeps the record in its place.
         return launch
+
+    def repeater(self, plan: Plan, call: BoundCall) -> Callable[[], int]:
+        """See `Plan.repeater`."""
+
+        def new_node() -> kernel_graphs.Node:
+            shape = tuple(plan.record[plan.shape_offset :][:SHAPE_BYTES])
+            return kernel_graphs.Node(int(self._handle), shape, self._pointers(plan))
+
+        *_, cluster_dim, cooperative, dependent = plan.settings
+        if cluster_dim or cooperative or dependent or self._has_dependents or not kernel_graphs.are_used():
+            return call
+        return kernel_graphs.repeater(self._gpu, plan, new_node, call)
 
     def retry(self, launch: BoundCall, shape: LaunchShape) -> None:
         """After a refusal: the thread may lack the context, or the kernel its opt-in to large sizes."""
@@ -118,6 +129,11 @@ class GpuFunction:
                 status = api.CUresult(code)
                 error = self._gpu.failure(status, "the launch")
                 raise error if status.name in FATAL else LaunchError(str(error))
+
+    def _pointers(self, plan: Plan) -> ctypes.Array[ctypes.c_void_p]:
+        """Returns the address of each parameter within the plan's record."""
+        start = _address_of(plan.record)
+        return (ctypes.c_void_p * len(self._offsets))(*[start + offset for offset in self._offsets])
 
     def _allow(self, name: str, value: int) -> bool:
         key = getattr(api.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
@@ -139,3 +155,7 @@ class GpuFunction:
         if shape.dependent and self._gpu.info.compute >= (9, 0):  # Earlier GPUs simply do not overlap the two.
             add("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
         return attributes
+
+
+def _address_of(record: bytearray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(record))

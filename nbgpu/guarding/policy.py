@@ -12,7 +12,17 @@ from threading import get_ident
 from types import CodeType
 from typing import Any, NamedTuple
 
-from nbgpu.backend import ALIGNMENT_BYTES, DEFAULT_STREAM, BoundCall, Event, LaunchShape, Plan, RecordLayout, Stream
+from nbgpu.backend import (
+    ALIGNMENT_BYTES,
+    DEFAULT_STREAM,
+    SHAPE_BYTES,
+    BoundCall,
+    Event,
+    LaunchShape,
+    Plan,
+    RecordLayout,
+    Stream,
+)
 from nbgpu.errors import users_depth
 from nbgpu.faults import Dim
 from nbgpu.guarding.reports import LaunchLog, Reports
@@ -22,7 +32,6 @@ WAITING_LAUNCHES = 32  # A kernel's first so many launches with new keys wait, a
 MOST_KEYS = 1 << 14
 # While every key is new, looking them up is a waste. Then only one launch in `SAMPLING` does so.
 MOST_NEW_IN_A_ROW, SAMPLING = 256, 17
-SHAPE_BYTES = 28
 
 # Of a launch that did not wait: a number drawn after it, its stream, and the count of failures before it.
 Unproven = tuple[int, Stream, int]

@@ -63,6 +63,14 @@ ON_HOST = (
 ROWS = [
     Row("Buffers, by position", f"saxpy(2.0, x, y, 1000, {SHAPE})", "C++", "", 0.8),
     Row("Buffers, by position", f"saxpy(2.0, x, y, 1000, {SHAPE})", "CuPy", RAW, 1.5),
+    Row("With other buffers each time", f"saxpy(2.0, next(inputs), y, 1000, {SHAPE})", "C++", "", None),
+    Row(
+        "With other buffers each time",
+        f"saxpy(2.0, next(inputs), y, 1000, {SHAPE})",
+        "CuPy",
+        RAW.replace("cx", "next(cinputs)"),
+        None,
+    ),
     Row("On a stream", f"saxpy(2.0, x, y, 1000, {SHAPE}, stream=stream)", "CuPy", RAW[:-1] + ", stream=cstream)", 1.5),
     Row("enqueue_function", f"device.enqueue_function(saxpy, 2.0, x, y, 1000, {SHAPE})", "CuPy", RAW, 1.5),
     Row("Arguments by name", f"saxpy(a=2.0, x=x, y=y, n=1000, {SHAPE})", "CuPy", RAW, 1),
@@ -115,6 +123,8 @@ def make_scope(device):
         "sizes": itertools.cycle(sizes),
         "pairs": itertools.cycle([(wide_x[:n], wide_y[:n], n) for n in other_sizes]),
     }
+    scope |= {"inputs": itertools.cycle([device.to_device(hx) for _ in range(7)])}
+    scope |= {"cinputs": itertools.cycle([cupy.asarray(hx) for _ in range(7)])}
     scope |= {"stream": device.create_stream(), "cstream": cupy.cuda.Stream()}
     scope |= {"medium": random.random(1 << 20, np.float32), "large": np.arange(1 << 28, dtype=np.int32)}
     scope["tiles"] = nbgpu.TensorMap(device.to_device(np.zeros((64, 64), np.float32)), (8, 8))
@@ -175,8 +185,8 @@ def edit_seconds(mode):
 
 
 def show(title, ours, theirs, peer, target):
-    verdict = "" if target is None else f"{target:7.1f}{'  missed' * (theirs / ours < target)}"
-    print(f"{title:32} {1e6 * ours:10.2f} {1e6 * theirs:10.2f} {peer:8} {theirs / ours:5.2f}{verdict}")
+    verdict = "" if target is None else f"{target:7.2f}{'  missed' * (theirs / ours < target)}"
+    print(f"{title:32} {1e6 * ours:10.2f} {1e6 * theirs:10.2f} {peer:8} {theirs / ours:5.2f}{verdict}", flush=True)
 
 
 def main(words):
@@ -189,9 +199,10 @@ def main(words):
     for row in ROWS:
         if is_wanted(row.title):
             show(row.title, *seconds_each(row, scope), row.peer, row.target)
-    for mode, target in (("auto", None), ("never", 1)):
+    for mode, allowance in (("auto", 0.1), ("never", 0)):  # The seconds that it may take beyond CuPy's.
         if is_wanted(title := f'Edit to result, check="{mode}"'):
-            show(title, *edit_seconds(mode), "CuPy", target)
+            ours, theirs = edit_seconds(mode)
+            show(title, ours, theirs, "CuPy", theirs / (theirs + allowance))
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def main():
     nbgpu.set_device("cuda")
     shell.run_line_magic("load_ext", "nbgpu")
     print("Both use NVRTC {}.{}".format(*cupy.cuda.nvrtc.getVersion()))
-    for title, source, rounds in (("A plain kernel", PLAIN, 21), ("A kernel that includes CUB", WITH_CUB, 5)):
+    for title, source, rounds in (("A plain kernel", PLAIN, 21), ("A kernel that includes CUB", WITH_CUB, 3)):
         contestants = {
             "CuPy": with_cupy(source),
             "nbgpu": with_nbgpu(shell, source),

@@ -216,7 +216,7 @@ class FastPath:
             for key in keys[:-1]:
                 cache = cache.setdefault(key, {})
             ending = bytes(plan.record[plan.sizes_offset : record_end(plan)])
-            cache[keys[-1]] = (plan.record, ending, go.func, go.args, go, *axes)
+            cache[keys[-1]] = (plan.record, ending, plan.repeater(go), *axes)
 
 
 def _extractors(launch: PreparedLaunch, kind: CppType, *, is_written: bool) -> Mapping[type, Callable[[Any], Any]]:

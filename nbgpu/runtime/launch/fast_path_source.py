@@ -75,13 +75,13 @@ def launch({parameters}*extra, grid_dim=None, block_dim=None, shared_mem_bytes=0
 """
 BOUND_CALL = """if {all_buffers}:
     try:
-        record, ending, call, bound, _, {axes}= cache[grid_dim][block_dim][shared_mem_bytes]{lookups}
+        record, ending, call, {axes}= cache[grid_dim][block_dim][shared_mem_bytes]{lookups}
     except (KeyError, TypeError):
         pass
     else:
         {overlaps}
         pack(record, 0, {values}ending)
-        if not (attention[0] or "torch" in MODULES and torch_streams.current() or call(*bound)):
+        if not (attention[0] or "torch" in MODULES and torch_streams.current() or call()):
             return
 """
 
