@@ -1,8 +1,7 @@
 """Remembers what `PreparedLaunch` found, so that a later call has only to pack its arguments and launch.
 
 A `Repeat` serves any sizes, grid, shared memory and scalars. Where the back end also knows that a launch on buffers
-needs no guards, its bound driver call is kept, for that shape, those sizes and the integers that its addresses depend
-on.
+needs no guards, its plan's `repeater` is kept: for that shape, those sizes and the integers that steer its addresses.
 """
 
 import bisect
