@@ -16,7 +16,7 @@ from nbgpu.ptx.analysis.bases import ALIGNMENT_BYTES as ALIGNMENT_BYTES
 from nbgpu.ptx.guards.layout import BEFORE as BEFORE
 from nbgpu.ptx.program import Function
 from nbgpu.ptx.tensor_maps import Tiling
-from nbgpu.ptx.textures import Box, Sampler, TexelLayout
+from nbgpu.ptx.textures import Box, SamplerState, TexelLayout
 from nbgpu.sizes import round_up
 
 Stream = int  # A driver's handle. It may belong to another library.
@@ -288,7 +288,7 @@ class Backend(Protocol):
     def encode_tensor_map(self, tiling: Tiling, address: int) -> bytes:
         """Returns the 128 bytes by which this device's TMA knows a tensor."""
 
-    def create_texture(self, memory: Memory, layout: TexelLayout, sampler: Sampler) -> TextureObject:
+    def create_texture(self, memory: Memory, layout: TexelLayout, sampler: SamplerState) -> TextureObject:
         """The result is valid while `memory` lives."""
 
     def set_limit(self, name: str, size_bytes: int) -> None:

@@ -1,4 +1,5 @@
 import ast
+import collections
 import functools
 import graphlib
 import pickle
@@ -23,6 +24,9 @@ SIMULATOR_LAYERS = [
 ]
 ONLY_IN = {"IPython": "notebook", "llvmlite": "simulator", "cuda.bindings.driver": "cuda"}
 ONLY_IN |= {"ipywidgets": "views", "matplotlib": "views"}
+# The native language has the same terms as PTX does, and both classes called `Trial` are public.
+SHARED_CLASS_NAMES = {"Function", "Thread", "Value", "Variable", "Vector", "Trial"}
+SHARED_CLASS_NAMES |= {"Place", "Trace"}
 
 
 @functools.cache
@@ -62,6 +66,12 @@ def test_the_simulators_imports_run_down_its_own_layers():
         own = path.relative_to(PACKAGE / "simulator").parts[0].removesuffix(".py")
         for name in (name for name in imported_by(path) if name.startswith("nbgpu.simulator.")):
             assert SIMULATOR_LAYERS.index(own) <= SIMULATOR_LAYERS.index(name.split(".")[2]), f"{path} imports {name}"
+
+
+def test_a_class_name_has_one_meaning():
+    trees = (ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py"))
+    counts = collections.Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert {name for name, count in counts.items() if count > 1 and not name.startswith("_")} <= SHARED_CLASS_NAMES
 
 
 def test_each_outside_library_has_one_home():

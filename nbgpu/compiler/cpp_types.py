@@ -71,7 +71,7 @@ class Struct:
 
 
 @dataclass(eq=False, kw_only=True)
-class View(Struct):
+class ArrayView(Struct):
     """A `gpu::Tensor`, a `span` or an `mdspan`: a struct that one array can fill."""
 
     pointer: Pointer

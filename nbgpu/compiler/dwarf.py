@@ -17,7 +17,7 @@ from elftools.dwarf.dwarfinfo import DebugSectionDescriptor, DwarfConfig, DWARFI
 
 from nbgpu.compiler.cpp_types import KNOWN, CppType, FixedArray, Member, Parameter, Pointer, Scalar, Struct, WideInteger
 from nbgpu.compiler.mangling import demangle, spelled_parameters
-from nbgpu.compiler.scopes import LocalVariable, Place, Scope
+from nbgpu.compiler.scopes import DwarfLocation, LocalVariable, Scope
 from nbgpu.compiler.views import as_view
 from nbgpu.ptx.program import Program
 
@@ -140,10 +140,10 @@ class DebugInfo:
             [self._scope(child) for child in _children(entry, *INNER_SCOPES)],
         )
 
-    def _places(self, variable: DebugEntry) -> Iterator[Place]:
+    def _places(self, variable: DebugEntry) -> Iterator[DwarfLocation]:
         if constant := variable.attributes.get("DW_AT_const_value"):
             bits = constant.value
-            yield Place("", number=bits if isinstance(bits, int) else int.from_bytes(bytes(bits), "little"))
+            yield DwarfLocation("", number=bits if isinstance(bits, int) else int.from_bytes(bytes(bits), "little"))
         elif location := variable.attributes.get("DW_AT_location"):
             parser = _expression_parser(variable.cu.structs)
             for label, expression in self._expressions(location.value):
@@ -152,17 +152,17 @@ class DebugInfo:
                 ]
                 match operations:
                     case [("regx", name)]:
-                        yield Place(label, _register(name))
+                        yield DwarfLocation(label, _register(name))
                     case [("bregx", name, 0)]:
-                        yield Place(label, _register(name), is_indirect=True)
+                        yield DwarfLocation(label, _register(name), is_indirect=True)
                     case [("addr", address)]:
-                        yield Place(label, symbol=self._labels.get(address, ""))
+                        yield DwarfLocation(label, symbol=self._labels.get(address, ""))
                     case [("addr", address), ("plus_uconst", offset)]:
-                        yield Place(label, symbol=self._labels.get(address, ""), number=offset)
+                        yield DwarfLocation(label, symbol=self._labels.get(address, ""), number=offset)
                     case [("constu" | "consts", bits), *_]:
-                        yield Place(label, number=bits)
+                        yield DwarfLocation(label, number=bits)
                     case [(str(name),), *_] if name.startswith("lit"):
-                        yield Place(label, number=int(name.removeprefix("lit")))
+                        yield DwarfLocation(label, number=int(name.removeprefix("lit")))
 
     def _expressions(self, location: int | list[int]) -> Iterator[tuple[str, list[int]]]:
         """Takes one expression, or the offset of a location list. Gives each with the label at which it starts."""

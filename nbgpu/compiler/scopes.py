@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nbgpu.compiler.cpp_types import CppType
 
 
-class Place(NamedTuple):
+class DwarfLocation(NamedTuple):
     """Where a variable is, from a label on: in a register, at an offset from a symbol, or a constant."""
 
     label: str  # Empty if it is there throughout.
@@ -21,7 +21,7 @@ class LocalVariable:
     name: str
     type: CppType
     line: int  # Of its declaration. Zero for a parameter.
-    places: list[Place]
+    places: list[DwarfLocation]
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from nbgpu.compiler.cpp_types import CppType, FixedArray, Member, Pointer, Scalar, Struct, View
+from nbgpu.compiler.cpp_types import ArrayView, CppType, FixedArray, Member, Pointer, Scalar, Struct
 from nbgpu.dtypes import SCALARS, DType
 from nbgpu.sizes import round_up
 
@@ -23,7 +23,7 @@ def match_view(spelling: str) -> re.Match[str] | None:
     return TENSOR.fullmatch(spelling) or SPAN.fullmatch(spelling) or MDSPAN.fullmatch(spelling)
 
 
-def view_of(match: re.Match[str], pointer: Pointer, index: DType | None = None) -> View:
+def view_of(match: re.Match[str], pointer: Pointer, index: DType | None = None) -> ArrayView:
     """Lays out the type that `match` spells. `index` is for a spelling that hides the type of its extents."""
     parts = match.groupdict()
     index = index or SCALARS.get(parts.get("index", "unsigned long long"), np.dtype(np.int64))
@@ -37,7 +37,7 @@ def view_of(match: re.Match[str], pointer: Pointer, index: DType | None = None) 
     fields = plain_fields(pointer, extents, layout, index)
     end = fields[-1].offset + fields[-1].type.size_bytes
     name = _tidied(match[0], parts["element"], pointer.name.removesuffix("*"))
-    return View(
+    return ArrayView(
         name, round_up(end, POINTER_BYTES), fields, pointer=pointer, extents=extents, layout=layout, index=index
     )
 
@@ -54,7 +54,7 @@ def plain_fields(pointer: Pointer, extents: tuple[int | None, ...], layout: str,
 
 
 def as_view(struct: Struct, spelling: str = "") -> Struct:
-    """Takes a struct from debug information, and returns it as a `View` if it is one.
+    """Takes a struct from debug information, and returns it as a `ArrayView` if it is one.
 
     Such a name keeps the aliases that the source used, so a symbol's `spelling` is better, where there is one.
     """

@@ -18,7 +18,7 @@ from nbgpu.cuda.textures import GpuTexture
 from nbgpu.dtypes import DLPACK_CUDA, Array
 from nbgpu.errors import DeviceError
 from nbgpu.ptx.tensor_maps import Tiling
-from nbgpu.ptx.textures import Sampler, TexelLayout
+from nbgpu.ptx.textures import SamplerState, TexelLayout
 
 TINY_BYTES, BOUNCE_BYTES = 16 << 10, 256 << 10
 MEMORY_TYPE = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
@@ -156,7 +156,7 @@ class CudaBackend:
     def encode_tensor_map(self, tiling: Tiling, address: int) -> bytes:
         return tensor_maps.encode(self._gpu, tiling, address)
 
-    def create_texture(self, memory: Memory, layout: TexelLayout, sampler: Sampler) -> GpuTexture:
+    def create_texture(self, memory: Memory, layout: TexelLayout, sampler: SamplerState) -> GpuTexture:
         with self._gpu.current():
             return GpuTexture(self._gpu, memory, layout, sampler)
 

@@ -66,7 +66,7 @@ class Allocator:
             address = ready.pop().address if ready else 0
         except IndexError:  # Another thread was quicker.
             address = 0
-        memory = object.__new__(GpuMemory)  # A call of the constructor would take a fifth as long as all the rest.
+        memory = object.__new__(GpuMemory)  # Skips `__init__`, whose call would slow every allocation.
         memory.address = address = address or self._from_driver(capacity, size_bytes)
         memory.size_bytes, memory.owner = size_bytes, None
         block = self._blocks[address] = DriverBlock(memory, free_list.append)

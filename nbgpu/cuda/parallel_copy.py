@@ -37,7 +37,7 @@ IDLE_LOOKS = 2000  # Each gives way to any other thread, and takes about half a 
 GIVE_WAY = Function[None]("give_way", [], None)
 
 
-class Job(Record):
+class CopyJob(Record):
     """The copy that is under way. Its pieces end at multiples of `piece_bytes` in the destination."""
 
     unclaimed = Field(S64)  # These two count pieces, and change only atomically. This one may go below zero.
@@ -49,21 +49,21 @@ class Job(Record):
     give_way = Field(U64)  # The system's function that lets another thread run.
 
 
-def _counter(job: Job, name: str) -> str:
-    return compute(f"inttoptr {(U64(job) + getattr(Job.struct, name).offset).typed} to i64*")
+def _counter(job: CopyJob, name: str) -> str:
+    return compute(f"inttoptr {(U64(job) + getattr(CopyJob.struct, name).offset).typed} to i64*")
 
 
-def _read(job: Job, name: str) -> S64:
+def _read(job: CopyJob, name: str) -> S64:
     return S64.named(compute(f"load atomic i64, i64* {_counter(job, name)} seq_cst, align 8"))
 
 
-def _change(job: Job, name: str, operation: str, operand: S64) -> S64:
+def _change(job: CopyJob, name: str, operation: str, operand: S64) -> S64:
     """Returns the counter's old value."""
     return S64.named(compute(f"atomicrmw {operation} i64* {_counter(job, name)}, {operand.typed} seq_cst"))
 
 
 @function
-def _copy_pieces(job: Job) -> None:
+def _copy_pieces(job: CopyJob) -> None:
     with loop() as pieces:
         number = _change(job, "unclaimed", "sub", S64(1)) - 1
         pieces.leave_if(number < 0)
@@ -75,7 +75,7 @@ def _copy_pieces(job: Job) -> None:
 
 
 @function
-def _lead(job: Job, destination: U64, source: U64, size_bytes: U64, piece_bytes: U64) -> None:
+def _lead(job: CopyJob, destination: U64, source: U64, size_bytes: U64, piece_bytes: U64) -> None:
     job.destination, job.source, job.size_bytes, job.piece_bytes = destination, source, size_bytes, piece_bytes
     count = S64((destination + size_bytes - 1) // piece_bytes - destination // piece_bytes + 1)
     _change(job, "unfinished", "xchg", count)
@@ -87,7 +87,7 @@ def _lead(job: Job, destination: U64, source: U64, size_bytes: U64, piece_bytes:
 
 
 @function
-def _help(job: Job) -> None:
+def _help(job: CopyJob) -> None:
     looks_left = Variable(S64(IDLE_LOOKS))
     with loop() as looks:
         looks.leave_if(looks_left.value == 0)
@@ -109,8 +109,8 @@ class ParallelCopier:
         self._code = jit.build(module.text, lambda: module, is_optimized=False)
         self._most_threads, self._helper_count = most_threads, 0
         self._sleepers: list[threading.Lock] = []  # Releasing one wakes its helper.
-        self._job = c_library.allocate_zeros(1, Job.stride)  # Never freed: a helper may be looking as Python exits.
-        Job.struct.from_address(self._job).give_way = ctypes.cast(_give_way(), ctypes.c_void_p).value
+        self._job = c_library.allocate_zeros(1, CopyJob.stride)  # Never freed: a helper may be looking as Python exits.
+        CopyJob.struct.from_address(self._job).give_way = ctypes.cast(_give_way(), ctypes.c_void_p).value
         self._lead = functools.partial(self._code[_lead], self._job)
 
     def wake(self, size_bytes: int) -> None:

@@ -8,7 +8,7 @@ from cuda.bindings import driver as api
 from nbgpu.backend import DEFAULT_STREAM, Memory, Stream, out_of_memory
 from nbgpu.cuda.gpu import LEGACY_STREAM, Gpu
 from nbgpu.cuda.memory import IDLE_WEIGHT_BYTES
-from nbgpu.ptx.textures import ADDRESS_MODES, Box, Sampler, TexelLayout
+from nbgpu.ptx.textures import ADDRESS_MODES, Box, SamplerState, TexelLayout
 
 FORMATS = {"float16": "HALF", "float32": "FLOAT"}
 FORMATS |= {f"{u}int{bits}": f"{'UN' * len(u)}SIGNED_INT{bits}" for u in ("", "u") for bits in (8, 16, 32)}
@@ -17,7 +17,7 @@ FORMATS |= {f"{u}int{bits}": f"{'UN' * len(u)}SIGNED_INT{bits}" for u in ("", "u
 class GpuTexture:
     """Owns a texture object and its CUDA array, and keeps the memory alive. The GPU must be `current`."""
 
-    def __init__(self, gpu: Gpu, memory: Memory, layout: TexelLayout, sampler: Sampler) -> None:
+    def __init__(self, gpu: Gpu, memory: Memory, layout: TexelLayout, sampler: SamplerState) -> None:
         self._gpu, self._memory, self._layout = gpu, memory, layout
         gpu.collect()
         self._array = self._create_array() if layout.resource == "array" else None
@@ -78,7 +78,7 @@ def _format(layout: TexelLayout) -> Any:
     return getattr(api.CUarray_format, f"CU_AD_FORMAT_{FORMATS[layout.dtype.name]}")
 
 
-def _described(sampler: Sampler) -> Any:
+def _described(sampler: SamplerState) -> Any:
     description = api.CUDA_TEXTURE_DESC()
     description.addressMode = [api.CUaddress_mode(ADDRESS_MODES.index(mode)) for mode in sampler.address]
     description.filterMode = api.CUfilter_mode(int(sampler.is_linear))

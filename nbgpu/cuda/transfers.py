@@ -27,7 +27,7 @@ SMALLEST_CHUNK_BYTES, LARGEST_CHUNK_BYTES, FEWEST_CHUNKS = 2 << 20, 64 << 20, 4
 MOST_THREADS = 16
 
 
-class Slot(NamedTuple):
+class StagingBuffer(NamedTuple):
     """Pinned memory for one chunk."""
 
     memory: Array
@@ -36,7 +36,7 @@ class Slot(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    slot: Slot
+    slot: StagingBuffer
     offset: int
     size_bytes: int
 
@@ -47,7 +47,7 @@ class Stager:
     def __init__(self, gpu: Gpu, allocator: Allocator) -> None:
         self._gpu, self._allocator, self._lock = gpu, allocator, threading.Lock()
         self._thread_count, self._offered_bytes = min(core_count(), MOST_THREADS), 0
-        self._slots: list[Slot] = []
+        self._slots: list[StagingBuffer] = []
 
     def takes(self, size_bytes: int) -> bool:
         """Says whether a copy of ordinary memory is quicker here than by the driver."""
@@ -64,7 +64,7 @@ class Stager:
                 self._enqueue(slot, self._gpu.calls.upload, device + offset, slot.address, count, stream)
 
     def download(self, host: int, device: int, size_bytes: int, stream: Stream) -> None:
-        def fetch(slot: Slot, offset: int, count: int) -> None:
+        def fetch(slot: StagingBuffer, offset: int, count: int) -> None:
             self._wait_for(slot)
             self._enqueue(slot, self._gpu.calls.download, slot.address, device + offset, count, stream)
 
@@ -93,17 +93,19 @@ class Stager:
         for number, offset in enumerate(range(0, size_bytes, step)):
             yield Chunk(self._slots[number % 2], offset, min(step, size_bytes - offset))
 
-    def _new_slot(self, size_bytes: int) -> Slot:
+    def _new_slot(self, size_bytes: int) -> StagingBuffer:
         memory = self._allocator.allocate_host(size_bytes)
         event = self._gpu.call(api.cuEventCreate, api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         self._gpu.release_later(memory, functools.partial(api.cuEventDestroy, event))
-        return Slot(memory, memory.ctypes.data, event)
+        return StagingBuffer(memory, memory.ctypes.data, event)
 
-    def _enqueue(self, slot: Slot, copy: Any, destination: int, source: int, size_bytes: int, stream: Stream) -> None:
+    def _enqueue(
+        self, slot: StagingBuffer, copy: Any, destination: int, source: int, size_bytes: int, stream: Stream
+    ) -> None:
         try:
             self._gpu.enqueue(copy, destination, source, size_bytes, stream)
         finally:  # Even after an interrupt, the slot's next user must wait for this copy.
             self._gpu.call(api.cuEventRecord, slot.event, stream or LEGACY_STREAM)
 
-    def _wait_for(self, slot: Slot) -> None:
+    def _wait_for(self, slot: StagingBuffer) -> None:
         self._gpu.wait_until(api.cuEventQuery, slot.event)

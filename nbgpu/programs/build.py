@@ -12,7 +12,7 @@ from nbgpu.compiler.cache import Output
 from nbgpu.compiler.source import Source
 from nbgpu.compiler.standard import include_dir
 from nbgpu.programs import diagnostics
-from nbgpu.programs.nvcc import DEPENDENCIES, WORK, Made, Nvcc, Step, StepFailed
+from nbgpu.programs.nvcc import DEPENDENCIES, WORK, Made, Nvcc, NvccStep, StepFailed
 from nbgpu.programs.project import Project, TranslationUnit
 
 LOADER, LIBRARY = "libnbgpu_loader.so", "program.so"
@@ -28,7 +28,7 @@ ALLOCATORS = ("malloc", "calloc", "realloc", "free", "_Znwm", "_Znam", "_ZdlPv",
 
 
 @dataclass
-class Executable:
+class BuiltProgram:
     """A built program. Its two libraries lie in `folder`, which lasts for one run."""
 
     project: Project
@@ -59,7 +59,7 @@ class Executable:
             return ""
 
 
-def build(project: Project, arch: str, folder: Path, api_names: Iterable[str]) -> Executable:
+def build(project: Project, arch: str, folder: Path, api_names: Iterable[str]) -> BuiltProgram:
     """`api_names` are the runtime calls that exist."""
     nvcc = _nvcc(project, folder)
     flags = ["-c", HOST_FLAGS, "-Xptxas=-v", "--keep", f"--keep-dir={WORK}"] + ["-lineinfo"] * (
@@ -85,7 +85,7 @@ def build(project: Project, arch: str, folder: Path, api_names: Iterable[str]) -
         if ptx
     ]
     warnings = [text for made in compiled for text in diagnostics.warnings_in(made.log, project)]
-    return Executable(project, arch, folder, modules, list(dict.fromkeys(warnings)), _imports(folder / LIBRARY))
+    return BuiltProgram(project, arch, folder, modules, list(dict.fromkeys(warnings)), _imports(folder / LIBRARY))
 
 
 def _imports(library: Path) -> frozenset[str]:
@@ -102,7 +102,7 @@ def _nvcc(project: Project, scratch: Path) -> Nvcc:
 
 def _compilation(
     project: Project, unit: TranslationUnit, arch: str, flags: Sequence[str], outputs: Sequence[str], preamble: str = ""
-) -> Step:
+) -> NvccStep:
     """nvcc gets a file of ours that includes the user's, so that their names and defines stay out of its shell."""
     body = "".join(f'#include "{file.name}"\n' if file.is_on_disk else _named(file.name, file.source) for file in unit)
     files = {f"include/{name}": _named(name, cell) for name, cell in _cells_in_reach(project).items()}
@@ -110,7 +110,7 @@ def _compilation(
     target = f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}"
     paths = ["-MD", "-MF", f"{WORK}/{DEPENDENCIES}", f"{WORK}/{main}", "-o", f"{WORK}/{outputs[0]}"]
     inputs = {name: text.encode(errors="replace") for name, text in files.items()}
-    return Step(
+    return NvccStep(
         [target, NO_SURFACES, *flags, *project.flags, *paths],
         inputs,
         outputs,
@@ -131,17 +131,17 @@ def _cells_in_reach(project: Project) -> dict[str, Source]:
     }
 
 
-def _loader(api_names: Iterable[str]) -> Step:
+def _loader(api_names: Iterable[str]) -> NvccStep:
     forwards = " ".join(f"FORWARD({name})" for name in sorted(api_names))
     sources = (Path(__file__).with_name(name).read_bytes() for name in ("loader.cpp", "launches.cpp"))
     text = b"".join([f"#define API {forwards}\n".encode(), *sources])
     # With versions on its symbols, a real libcudart in the same process cannot take their place.
     flags = ["-O1", "-std=c++17", "-Xcompiler=-fPIC", f"-Xlinker=-soname={LOADER},--default-symver", "-ldl"]
     arguments = [*SHARED_LIBRARY, *flags, f"{WORK}/loader.cpp", "-o", f"{WORK}/{LOADER}"]
-    return Step(arguments, {"loader.cpp": text}, [LOADER])
+    return NvccStep(arguments, {"loader.cpp": text}, [LOADER])
 
 
-def _link(project: Project, compiled: Sequence[Made], loader: bytes) -> Step:
+def _link(project: Project, compiled: Sequence[Made], loader: bytes) -> NvccStep:
     inputs = {f"{number}.o": made.outputs[0] for number, made in enumerate(compiled)} | {LOADER: loader}
     linker_flags = [
         *("--no-undefined", "--require-defined=main", "--gc-sections", f"--version-script={WORK}/exports"),
@@ -151,4 +151,4 @@ def _link(project: Project, compiled: Sequence[Made], loader: bytes) -> Step:
     files = [f"{WORK}/{name}" for name in inputs]
     arguments = [*SHARED_LIBRARY, f"-Xlinker={','.join(linker_flags)}", *files, *project.flags, "-lpthread"]
     exports = {"exports": b"{ global: main; local: *; };"}
-    return Step([*arguments, "-o", f"{WORK}/{LIBRARY}"], inputs | exports, [LIBRARY])
+    return NvccStep([*arguments, "-o", f"{WORK}/{LIBRARY}"], inputs | exports, [LIBRARY])

@@ -1,6 +1,6 @@
 """The process that a program runs in: `python -m nbgpu.programs.child DEVICE FOLDER JOB NOTICES`.
 
-It opens the device while its parent is still building, and then reads the `Job` from the descriptor JOB. Our own
+It opens the device while its parent is still building, and then reads the `ProgramJob` from the descriptor JOB. Our own
 text, such as a long launch's progress, goes to the descriptor NOTICES, so that the program's streams hold only its own.
 """
 
@@ -30,7 +30,7 @@ def main(device: str, folder: Path, job_descriptor: int, notices_descriptor: int
         except Error as error:
             messages.send(folder, error)
             sys.exit(1)
-        job: messages.Job = pickle.load(pipe)
+        job: messages.ProgramJob = pickle.load(pipe)
     loader = Loader(job.executable.loader)
     runtime = Runtime(job, backend, loader)
     for name in job.executable.imports & FUNCTIONS.keys():

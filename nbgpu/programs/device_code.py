@@ -9,7 +9,7 @@ from nbgpu.compiler.cpp_types import Parameter
 from nbgpu.compiler.mangling import with_unnamed_scopes_of
 from nbgpu.compiler.source import Source
 from nbgpu.errors import CompileError, Error
-from nbgpu.programs.build import Executable
+from nbgpu.programs.build import BuiltProgram
 from nbgpu.programs.project import TranslationUnit
 from nbgpu.ptx.program import Function
 
@@ -24,7 +24,7 @@ CURES = {
 
 
 class ProgramBuild(DescribedBuild):
-    def __init__(self, executable: Executable, unit: TranslationUnit, output: Output) -> None:
+    def __init__(self, executable: BuiltProgram, unit: TranslationUnit, output: Output) -> None:
         super().__init__(output)
         self._executable = executable
         self._compile_for_debugging = functools.cache(functools.partial(executable.debug_ptx, unit))

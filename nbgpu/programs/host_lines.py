@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nbgpu.compiler.source import Source
 from nbgpu.errors import HostFault, Quote
-from nbgpu.programs.build import Executable
+from nbgpu.programs.build import BuiltProgram
 
 Calls = Sequence[int]  # Addresses within the program's library, innermost first.
 LAUNCH_STUB = re.compile(r"__device_stub_|\.cudafe1\.stub\.c:")  # In a function's name, or in its file's.
@@ -28,7 +28,7 @@ class HostLine(NamedTuple):
 
 
 class HostLines:
-    def __init__(self, executable: Executable) -> None:
+    def __init__(self, executable: BuiltProgram) -> None:
         self._executable = executable
         self._known: dict[tuple[int, ...], list[HostLine]] = {}
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from nbgpu.errors import HostFault, KernelWarning
-from nbgpu.programs.build import Executable
+from nbgpu.programs.build import BuiltProgram
 from nbgpu.runtime.regions import LaunchCopy
 
 
-class Job(NamedTuple):
+class ProgramJob(NamedTuple):
     """The one message that goes the other way."""
 
-    executable: Executable
+    executable: BuiltProgram
     arguments: list[str]  # From `argv[0]` on.
     check: str
 

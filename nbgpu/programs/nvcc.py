@@ -27,7 +27,7 @@ WORK = "{work}"  # In a step's arguments, it stands for the folder that holds th
 DEPENDENCIES = "dependencies"  # The file in that folder for `-MF`.
 
 
-class Step(NamedTuple):
+class NvccStep(NamedTuple):
     """One run of nvcc."""
 
     arguments: Sequence[str]
@@ -78,7 +78,7 @@ class Nvcc:
         self._running: set[subprocess.Popen[str]] = set()
         self._is_stopped = False
 
-    def make(self, step: Step) -> Made:
+    def make(self, step: NvccStep) -> Made:
         tools = [(tool, os.stat(tool).st_mtime_ns) for tool in (str(find_nvcc()), shutil.which("g++") or "")]
         inputs = {name: hashlib.sha256(content).hexdigest() for name, content in step.inputs.items()}
         settings = [os.environ.get(name) for name in SETTINGS]
@@ -102,7 +102,7 @@ class Nvcc:
         for process in list(self._running):
             kill_group(process.pid)
 
-    def _run(self, step: Step, work: Path) -> tuple[Made, set[str]]:
+    def _run(self, step: NvccStep, work: Path) -> tuple[Made, set[str]]:
         """Also returns the paths that decide the result."""
         for name, content in step.inputs.items():
             (work / name).parent.mkdir(parents=True, exist_ok=True)
@@ -130,7 +130,7 @@ class Nvcc:
         outputs = [_content(work / name) for name in step.outputs]
         return Made(log, outputs), self._paths_read(step, work, linked.splitlines())
 
-    def _paths_read(self, step: Step, work: Path, linked: list[str]) -> set[str]:
+    def _paths_read(self, step: NvccStep, work: Path, linked: list[str]) -> set[str]:
         rule = os.fsdecode(_content(work / DEPENDENCIES)).partition(":")[2]
         included = [word.replace("\\ ", " ") for word in re.findall(r"(?:\\ |[^\s\\])+", rule)]
         # A new header of the same name, earlier on the search path, would be read in place of the old one.

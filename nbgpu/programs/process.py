@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Self, TextIO
 
 from nbgpu.host import import_path
-from nbgpu.programs.messages import Job
+from nbgpu.programs.messages import ProgramJob
 from nbgpu.programs.nvcc import kill_group
 
 CHUNK_BYTES = 1 << 16
@@ -66,7 +66,7 @@ class ChildProcess:
         with contextlib.suppress(BrokenPipeError):
             self._job_pipe.close()
 
-    def run(self, job: Job) -> tuple[int, str, str]:
+    def run(self, job: ProgramJob) -> tuple[int, str, str]:
         """Returns the exit status, negative for a signal, and the two streams."""
         with contextlib.suppress(BrokenPipeError), self._job_pipe:  # If it has ended, it has said why.
             pickle.dump(job, self._job_pipe)

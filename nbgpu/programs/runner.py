@@ -12,7 +12,7 @@ from typing import IO, Any
 from nbgpu.errors import CompileWarning, HostFault, KernelFault, KernelWarning, warn
 from nbgpu.programs import messages
 from nbgpu.programs.api import FUNCTIONS
-from nbgpu.programs.build import Executable, build
+from nbgpu.programs.build import BuiltProgram, build
 from nbgpu.programs.crashes import crash_fault
 from nbgpu.programs.device_code import ProgramBuild
 from nbgpu.programs.host_lines import HostLines
@@ -35,7 +35,7 @@ def build_and_run(
             executable = build(project, device.target, folder, FUNCTIONS)
             for text in executable.warnings:
                 warn(CompileWarning(text))
-            status, stdout, stderr = child.run(messages.Job(executable, arguments, check))
+            status, stdout, stderr = child.run(messages.ProgramJob(executable, arguments, check))
         received = list(messages.received(folder))
         found, error = _findings(received)
         for warning in found:
@@ -81,7 +81,7 @@ def _findings(received: list[messages.Message]) -> tuple[list[KernelWarning], Ex
     return [item if isinstance(item, KernelWarning) else KernelWarning(str(item), item.line) for item in found], error
 
 
-def _keep_launch(fault: KernelFault, executable: Executable, received: list[messages.Message]) -> None:
+def _keep_launch(fault: KernelFault, executable: BuiltProgram, received: list[messages.Message]) -> None:
     def reopen(copy: LaunchCopy, fault: KernelFault) -> Any:
         builds = (ProgramBuild(executable, *module) for module in executable.modules)
         entry = next((own for build in builds if (own := build.entries.get(copy.layout.symbol))), None)
@@ -92,7 +92,7 @@ def _keep_launch(fault: KernelFault, executable: Executable, received: list[mess
             fault.reopen = functools.partial(reopen, message.copy)
 
 
-def _qualify_times(executable: Executable, device: DeviceName, check: str) -> None:
+def _qualify_times(executable: BuiltProgram, device: DeviceName, check: str) -> None:
     if not any(map(CLOCKS.fullmatch, executable.imports)):
         return
     checks = "" if check == "never" else "checks and "

@@ -64,7 +64,7 @@ class TexelLayout(NamedTuple):
         return width, height, depth
 
 
-class Sampler(NamedTuple):
+class SamplerState(NamedTuple):
     """How coordinates become a value."""
 
     is_linear: bool = False

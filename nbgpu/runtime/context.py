@@ -67,7 +67,7 @@ class DeviceContext:
 
     def enqueue_create_buffer(self, shape: Any, dtype: Any) -> DeviceBuffer:
         """Returns a new buffer, with no particular contents."""
-        try:  # `entry_point` would take a fifth of the time.
+        try:  # `entry_point`, inlined: loops allocate often, and its extra call is slow.
             try:
                 layout = known_layout(self.backend, shape, dtype)
             except TypeError:  # A list cannot be a key.

@@ -56,7 +56,7 @@ class Module:
         if "_kernels" not in vars(self) or name.startswith(("_repr_", "_ipython_")) or name[:2] == name[-2:] == "__":
             raise AttributeError(name)
         kernel = self[name]
-        if kernel.name == name:  # A failed lookup takes a fifth as long as a launch.
+        if kernel.name == name:  # Cached, so that `module.kernel(...)` in a loop skips `__getattr__`.
             setattr(self, name, kernel)
         return kernel
 

@@ -19,7 +19,7 @@ class ArrayPlace(NamedTuple):
     size_bytes: int
 
 
-class Region(NamedTuple):
+class LaunchRegion(NamedTuple):
     """A module variable, or the memory that holds some overlapping arrays."""
 
     size_bytes: int
@@ -34,7 +34,7 @@ class LaunchLayout(NamedTuple):
     symbol: str
     shape: LaunchShape
     arguments: bytes
-    regions: list[Region]
+    regions: list[LaunchRegion]
 
     def arguments_for(self, copies: Sequence[Memory]) -> bytes:
         """Takes a copy of each region, and points the arguments into those."""

@@ -9,7 +9,7 @@ from nbgpu import dtypes
 from nbgpu.backend import Backend, Memory, TextureObject
 from nbgpu.dtypes import Array, DType
 from nbgpu.errors import ArgumentError, entry_point
-from nbgpu.ptx.textures import ADDRESS_MODES, CHANNEL_TYPES, Sampler, TexelLayout, TextureUse, most_size
+from nbgpu.ptx.textures import ADDRESS_MODES, CHANNEL_TYPES, SamplerState, TexelLayout, TextureUse, most_size
 from nbgpu.runtime import copies
 from nbgpu.runtime.device_array import DeviceArray
 from nbgpu.runtime.scalars import Mismatch
@@ -50,7 +50,7 @@ class Texture:
             raise _refusal(f'address="{min(repeating)}" works only with coordinates from 0 to 1', cure)
         self._filter, self._address, self._normalized = filter, modes, bool(normalized)
         self._texels = _copy_of(array)
-        self._objects: dict[tuple[Backend, TexelLayout, Sampler], tuple[TextureObject, Memory]] = {}
+        self._objects: dict[tuple[Backend, TexelLayout, SamplerState], tuple[TextureObject, Memory]] = {}
         self.handles: dict[tuple[Backend, TextureUses], int] = {}  # Those that `handle_for` has given.
 
     @property
@@ -71,7 +71,7 @@ class Texture:
             self.handles[backend, uses] = self._objects[key][0].handle
         return self.handles[backend, uses]
 
-    def choose(self, uses: TextureUses) -> tuple[TexelLayout, Sampler]:
+    def choose(self, uses: TextureUses) -> tuple[TexelLayout, SamplerState]:
         """A kernel may pick its call as it runs. Then the texture is made for the one that suits it most plainly."""
         uses = uses or (TextureUse(f"{min(len(self.shape), 3)}d", "f32" if self.dtype.kind == "f" else "u32", False),)
         refusals = []
@@ -119,7 +119,7 @@ class Texture:
             raise Mismatch(f"is read by {use.function}, which reaches {most} texels, but its array has shape {shape}")
         return layout
 
-    def _sampler(self, use: TextureUse) -> Sampler:
+    def _sampler(self, use: TextureUse) -> SamplerState:
         dtype, wants_floats, axes = self.dtype, use.result[0] == "f", use.rank - use.is_layered
         if dtype.kind == "f" and not wants_floats:
             raise Mismatch(f"is read as integers, but holds {dtype}", f"Read it with {use.function}<float>.")
@@ -134,7 +134,7 @@ class Texture:
             raise Mismatch(f"is read by {use.function}, but has {len(self._address)} address modes")
         # A border above and below a line would take half of each blend.
         address = (*(self._address[::-1] * axes)[:axes], "clamp", "clamp")[:3]
-        return Sampler(self._filter == "linear", address, self._normalized, wants_floats and dtype.kind != "f")
+        return SamplerState(self._filter == "linear", address, self._normalized, wants_floats and dtype.kind != "f")
 
 
 def _copy_of(given: Any) -> Array | DeviceArray:

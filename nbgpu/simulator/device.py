@@ -13,7 +13,7 @@ from nbgpu.errors import Unsupported
 from nbgpu.info import Info
 from nbgpu.info.attributes import attributes_of
 from nbgpu.ptx.tensor_maps import Tiling
-from nbgpu.ptx.textures import Sampler, TexelLayout
+from nbgpu.ptx.textures import SamplerState, TexelLayout
 from nbgpu.simulator.instructions.async_copy import tensor_maps
 from nbgpu.simulator.limits import host_bytes
 from nbgpu.simulator.memory.heap import Allocation
@@ -196,7 +196,7 @@ class Simulator:
     def encode_tensor_map(self, tiling: Tiling, address: int) -> bytes:
         return tensor_maps.encode(tiling, address)
 
-    def create_texture(self, memory: Memory, layout: TexelLayout, sampler: Sampler) -> SimulatedTexture:
+    def create_texture(self, memory: Memory, layout: TexelLayout, sampler: SamplerState) -> SimulatedTexture:
         return SimulatedTexture(memory, layout, sampler)
 
     def set_limit(self, name: str, size_bytes: int) -> None:

@@ -47,7 +47,7 @@ PluginKinds = tuple[type[Any], ...]
 class Library(NamedTuple):
     """A compiled runtime library, and the symbols by which kernels call its functions."""
 
-    code: jit.MachineCode
+    code: jit.LoadedCode
     imports: dict[str, str]
 
 
@@ -95,7 +95,7 @@ class Executable:
         self.kernel = LinkedKernel(program, symbol, [plugin.rewrite for plugin in self._plugins])
         digest = hashlib.sha256(program.text.encode(errors="replace")).hexdigest()
         self._key = ("kernel", digest, symbol, _names_of(kinds))
-        self._codes: dict[bool, tuple[jit.MachineCode, list[int]]] = {}
+        self._codes: dict[bool, tuple[jit.LoadedCode, list[int]]] = {}
         self._helpers: dict[int, Helper] = {}
         self._waived_loads: Array | None = None
         size = len(self.kernel.instructions)
@@ -159,6 +159,6 @@ class Executable:
     def _write(self, is_optimized: bool) -> tuple[IrModule, dict[Any, str]]:
         return write_kernel(self.kernel, self._plugins, self.library.imports, is_optimized=is_optimized)
 
-    def _adopt(self, code: jit.MachineCode, is_optimized: bool) -> None:
+    def _adopt(self, code: jit.LoadedCode, is_optimized: bool) -> None:
         entry_points = [code.address_of(symbol_of(number)) for number in range(len(self.kernel.routines))]
         self._codes[is_optimized] = code, entry_points

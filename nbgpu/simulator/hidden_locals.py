@@ -14,7 +14,7 @@ from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.libc.output import Silence
 from nbgpu.simulator.memory.translation import PagerCallback
-from nbgpu.simulator.state.access import Outcome
+from nbgpu.simulator.state.access import TranslationStatus
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.poison import PoisonCause
 from nbgpu.simulator.streams.recorder import ShadowKeeper
@@ -36,7 +36,7 @@ class HiddenLocals(Plugin):
     def start(self, machine: Machine) -> None:
         def fill_page(address: int) -> int:
             machine.heap.fill_pages(np.array([address]))
-            return Outcome.DONE
+            return TranslationStatus.DONE
 
         self._pager = PagerCallback(fill_page)
         machine.launch.pager = self._pager.address

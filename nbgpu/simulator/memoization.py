@@ -60,7 +60,7 @@ class RecordedLaunch(NamedTuple):
 
 
 @dataclass
-class LaunchHistory:
+class Repetitions:
     """Of the launches with one key."""
 
     runs: int = 0  # Since one was last skipped.
@@ -73,13 +73,13 @@ class LaunchMemo:
 
     def __init__(self, heap: Heap) -> None:
         self._heap = heap
-        self._histories: dict[object, LaunchHistory] = {}  # The latest last.
+        self._histories: dict[object, Repetitions] = {}  # The latest last.
         self._latest: Snapshot = {}
 
     def run(self, key: object, launch: Callable[[ShadowKeeper], None], recorder: ShadowKeeper) -> None:
         """Runs the launch or skips it. `key` holds all that it depends on, apart from memory."""
         key = key, type(recorder), frozenset(textures.LIVE)
-        history = self._histories[key] = self._histories.pop(key, LaunchHistory())
+        history = self._histories[key] = self._histories.pop(key, Repetitions())
         if len(self._histories) > MOST_KEYS:
             del self._histories[next(iter(self._histories))]
         if history.outcome and self._replay(history.outcome, recorder):
@@ -94,7 +94,7 @@ class LaunchMemo:
             history.outcome = self._outcome(before, recorder)
             self._trim()
 
-    def _is_worth_recording(self, history: LaunchHistory) -> bool:
+    def _is_worth_recording(self, history: Repetitions) -> bool:
         """A loop whose memory keeps changing is recorded ever more rarely."""
         if history.runs == 1 or history.runs.bit_count() > 1:
             return False

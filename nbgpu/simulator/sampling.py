@@ -25,7 +25,7 @@ from nbgpu.simulator.memory.heap import Allocation, Buffer, sparse_zeros
 from nbgpu.simulator.memory.translation import PagerCallback
 from nbgpu.simulator.module import CHECKERS, DeviceState, SimulatedImage
 from nbgpu.simulator.settings import launch_settings
-from nbgpu.simulator.state.access import PAGE_SHIFT, WIDEST_BYTES, Outcome, Space
+from nbgpu.simulator.state.access import PAGE_SHIFT, WIDEST_BYTES, Space, TranslationStatus
 
 PIECE_BYTES = 16 << PAGE_SHIFT
 MOST_WARP_STEPS = 200_000
@@ -116,10 +116,10 @@ class SampledLaunch(Plugin):
         read, pages = self._sources[buffer]
         start = offset - offset % PIECE_BYTES
         if (content := read(start, min(PIECE_BYTES, buffer.size_bytes - start))) is None:
-            return Outcome.FAULT
+            return TranslationStatus.FAULT
         buffer.data[start : start + len(content)] = np.frombuffer(content, np.uint8)
         pages[start >> PAGE_SHIFT : start + PIECE_BYTES >> PAGE_SHIFT] = True
-        return Outcome.DONE
+        return TranslationStatus.DONE
 
 
 def warm_up() -> None:

@@ -6,7 +6,7 @@ import pytest
 
 import nbgpu
 from nbgpu.measure.debugging import timeline
-from nbgpu.measure.debugging.replay import Replay
+from nbgpu.measure.debugging.replay import TracedLaunch
 from nbgpu.views.debugging import faulting_variables
 
 SOURCE = """
@@ -94,8 +94,8 @@ def test_it_goes_far_beyond_the_steps_that_it_keeps_and_back(page, monkeypatch):
 def test_steps_deep_in_a_loop_find_their_moments_fetched(page, monkeypatch):
     monkeypatch.setattr(timeline, "QUICK_SECONDS", 0)
     monkeypatch.setattr(timeline, "SECONDS_PER_MOVE", 1e9)  # Each replay then keeps the fewest moments.
-    panel, run, threads = Panel(page, 5000, place=(15,)), Replay.run, set()
-    monkeypatch.setattr(Replay, "run", lambda *args: threads.add(threading.current_thread()) or run(*args))
+    panel, run, threads = Panel(page, 5000, place=(15,)), TracedLaunch.run, set()
+    monkeypatch.setattr(TracedLaunch, "run", lambda *args: threads.add(threading.current_thread()) or run(*args))
     assert "line 9" in panel.press("◀ Back", 81) and panel.row("walker.place")[1] == "4980"
     assert threads and threading.current_thread() not in threads
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbgpu.compiler.build import DescribedBuild
-from nbgpu.compiler.cpp_types import KNOWN, CppType, FixedArray, Pointer, View, dtype_of
+from nbgpu.compiler.cpp_types import KNOWN, ArrayView, CppType, FixedArray, Pointer, dtype_of
 from nbgpu.compiler.dwarf import DebugInfo
 from nbgpu.compiler.mangling import function_name, is_compilers_own, unqualified, variable_name
 from nbgpu.compiler.scopes import Scope
@@ -45,7 +45,7 @@ class GlobalArray(NamedTuple):
     may_have_changed: bool  # In a launch that has faulted. A NumPy array is then not copied back.
 
 
-class SharedArray(NamedTuple):
+class SharedVariable(NamedTuple):
     name: str
     function: str  # That declares it, if one does.
     symbol: str
@@ -75,7 +75,7 @@ class Arrays:
         self.shared = [item for item in _shared_arrays(kernel, target.shape.shared_mem_bytes) if item.function in users]
         self.type_of = functools.cache(lambda array: readable(self._type_of(array)))
 
-    def shared_named(self, name: str, functions: tuple[str, ...] = ()) -> SharedArray | None:
+    def shared_named(self, name: str, functions: tuple[str, ...] = ()) -> SharedVariable | None:
         """Where several have the name, that of one of `functions` comes first, and then the kernel's."""
         order = [*functions, unqualified(self._target.entry.name)]
         named = [item for item in self.shared if item.name == name]
@@ -133,7 +133,7 @@ class Arrays:
         address, is_writable = self._image.variable(symbol).address, self._kernel.variables[symbol].space == "global"
         return GlobalArray(address, address, shape, c_strides(shape), dtype, is_writable)
 
-    def _type_of(self, array: SharedArray) -> CppType:
+    def _type_of(self, array: SharedVariable) -> CppType:
         build = self._target.entry.build
         variable = self._kernel.program.variables.get(array.symbol)
         kind = build.variable_type(variable) if variable else None
@@ -143,7 +143,7 @@ class Arrays:
         alike = (item for item in self._declared_types(array) if item.size_bytes == array.size_bytes)
         return kind or next(alike, None) or _bytes(array.size_bytes)
 
-    def _declared_types(self, array: SharedArray) -> Iterator[CppType]:
+    def _declared_types(self, array: SharedVariable) -> Iterator[CppType]:
         """One that a macro or a header declares costs another compilation, which describes it as a local variable."""
         pointers = self._local_variables(self._info, array.function, TYPE_OF_SHARED + array.name)
         yield from (item.target for item in pointers if isinstance(item, Pointer) and item.target)
@@ -191,7 +191,7 @@ def _copied_arguments(target: CopiedTarget) -> Iterator[tuple[str, GlobalArray]]
             if isinstance(pointer, Pointer) and (memory := target.image.device.heap.find(address)):
                 dtype = dtype_of(pointer.target) if pointer.target else np.dtype(np.uint8)
                 shape, strides = ((memory.address + memory.size_bytes - address) // dtype.itemsize,), (1,)
-                if isinstance(kind, View):
+                if isinstance(kind, ArrayView):
                     shape, strides = zip(*unpacked_axes(kind, target.arguments[offset:]))
                 is_written = offset in written and not pointer.is_const
                 yield name, GlobalArray(memory.address, address, shape, strides, dtype, is_written)
@@ -202,7 +202,7 @@ def is_users(symbol: str) -> bool:
     return not is_compilers_own(symbol) and not symbol.startswith("_ZT")
 
 
-def _shared_arrays(kernel: LinkedKernel, dynamic_bytes: int) -> Iterator[SharedArray]:
+def _shared_arrays(kernel: LinkedKernel, dynamic_bytes: int) -> Iterator[SharedVariable]:
     declared = dict(kernel.program.variables)
     for routine in kernel.routines.values():
         declared |= routine.function.body.variables
@@ -215,7 +215,7 @@ def _shared_arrays(kernel: LinkedKernel, dynamic_bytes: int) -> Iterator[SharedA
         )
         size_bytes = dynamic_bytes if variable.is_external else variable.size_bytes
         owner = unqualified(function.split()[-1]) if function else ""
-        yield SharedArray(variable_name(symbol), owner, symbol, address % SHARED_OFFSETS, size_bytes)
+        yield SharedVariable(variable_name(symbol), owner, symbol, address % SHARED_OFFSETS, size_bytes)
 
 
 def _bytes(size_bytes: int) -> CppType:

@@ -45,13 +45,13 @@ def debug(kernel: Kernel | KernelFault | None = None, /, *args: Any, block: Any 
 def _trace(
     kernel: Any, args: Sequence[Any], named: Mapping[str, Any], block: Any, fault: KernelFault | None
 ) -> "Trace":
-    from nbgpu.measure.debugging.replay import Replay
+    from nbgpu.measure.debugging.replay import TracedLaunch
     from nbgpu.measure.debugging.trace import Trace
     from nbgpu.measure.profiling.target import ProfileTarget
 
     target = ProfileTarget("debug", kernel, args, named)
     index = target.block_index(block)
-    return Trace(Replay(target, fault), index)
+    return Trace(TracedLaunch(target, fault), index)
 
 
 def _keep_launch(kernel: Kernel, fault: KernelFault, args: Sequence[Any], named: Mapping[str, Any]) -> None:
@@ -82,10 +82,10 @@ def _reopen(kernel: Kernel, arguments: Snapshot, fault: KernelFault) -> "Trace |
 
 def _trace_copy(entry: Entry, copy: LaunchCopy, fault: KernelFault) -> "Trace":
     from nbgpu.measure.debugging.copied import CopiedTarget
-    from nbgpu.measure.debugging.replay import Replay
+    from nbgpu.measure.debugging.replay import TracedLaunch
     from nbgpu.measure.debugging.trace import Trace
 
-    return Trace(Replay(CopiedTarget(entry, copy), fault), fault.block or (0, 0, 0)).at(fault)
+    return Trace(TracedLaunch(CopiedTarget(entry, copy), fault), fault.block or (0, 0, 0)).at(fault)
 
 
 FAULT_HOOKS.append(_keep_launch)

@@ -11,7 +11,7 @@ from nbgpu.errors import ArgumentError
 from nbgpu.faults import Dim
 from nbgpu.measure.debugging.arrays import Element
 from nbgpu.measure.debugging.instrumentation.tracer import Enough, Observer, Special, TraceEvent, Watch
-from nbgpu.measure.debugging.replay import Replay
+from nbgpu.measure.debugging.replay import TracedLaunch
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.state.access import Space
 from nbgpu.wording import counted
@@ -85,7 +85,7 @@ class Collector(Observer):
             raise Enough
 
 
-def first_special(replay: Replay, special: Special) -> FloatOrigin | None:
+def first_special(replay: TracedLaunch, special: Special) -> FloatOrigin | None:
     found: list[FloatOrigin] = []
 
     def take(machine: Machine, events: Array) -> bool:
@@ -99,7 +99,7 @@ def first_special(replay: Replay, special: Special) -> FloatOrigin | None:
     return found[0] if found else None
 
 
-def find_writes(replay: Replay, block: Dim, element: Element) -> Writes:
+def find_writes(replay: TracedLaunch, block: Dim, element: Element) -> Writes:
     writes, target = Writes(), replay.target
     watch = element.watch._replace(rank=target.cluster_and_rank(block)[1])
     writes.label, writes.quotes = element.label, {}
@@ -138,7 +138,7 @@ def find_writes(replay: Replay, block: Dim, element: Element) -> Writes:
     return writes
 
 
-def last_write(replay: Replay, block: Dim, watch: Watch, step: int) -> tuple[Dim, Array] | None:
+def last_write(replay: TracedLaunch, block: Dim, watch: Watch, step: int) -> tuple[Dim, Array] | None:
     """Returns the last write to some of a block's own bytes up to the end of a step, with the block that made it."""
     found: list[tuple[Dim, Array]] = []
 
@@ -153,7 +153,7 @@ def last_write(replay: Replay, block: Dim, watch: Watch, step: int) -> tuple[Dim
     return found[0] if found else None
 
 
-def events_in_block(replay: Replay, block: Dim, wanted: Watch | Special, take: Callable[[Array], bool]) -> None:
+def events_in_block(replay: TracedLaunch, block: Dim, wanted: Watch | Special, take: Callable[[Array], bool]) -> None:
     """Shows a function the events of one block, which have the numbers of its steps, until it returns True."""
 
     def take_own(machine: Machine, events: Array) -> bool:
@@ -163,7 +163,7 @@ def events_in_block(replay: Replay, block: Dim, wanted: Watch | Special, take: C
     replay.run(block, Collector(take_own, wanted, follows_block=True))
 
 
-def event_of(replay: Replay, record: FloatOrigin | Write) -> Array | None:
+def event_of(replay: TracedLaunch, record: FloatOrigin | Write) -> Array | None:
     """Finds a record's event again, in a replay that counts the steps of its block."""
     skipped, found = record.number if isinstance(record, Write) else 0, np.zeros(0, TraceEvent.dtype)
 

@@ -18,7 +18,7 @@ from nbgpu.simulator.state.access import Space
 PIECE_BYTES = 16 << 20
 
 
-class Snapshot:
+class HeapSnapshot:
     """Owns a temporary file with the buffers' bytes. A replay maps it copy-on-write, and pays only for its writes."""
 
     def __init__(

@@ -14,7 +14,7 @@ from nbgpu.measure.debugging.arrays import SHARED_OFFSETS, Arrays
 from nbgpu.measure.debugging.instrumentation.readable import readable
 from nbgpu.measure.debugging.instrumentation.stops import Stop
 from nbgpu.measure.debugging.instrumentation.variables import VariableLocation
-from nbgpu.measure.debugging.replay import Replay
+from nbgpu.measure.debugging.replay import TracedLaunch
 from nbgpu.measure.debugging.values import Held, decode
 from nbgpu.ptx.syntax import Instruction
 from nbgpu.simulator import addresses
@@ -89,7 +89,7 @@ class Moment:
         return Held(kind, data, is_known, start)
 
 
-def capture(replay: Replay, machine: Machine, slot: int, stop: Stop | None, is_active: Array) -> Moment:
+def capture(replay: TracedLaunch, machine: Machine, slot: int, stop: Stop | None, is_active: Array) -> Moment:
     """The active threads are in one call, at `stop`. With no stop, that call is a library's."""
     calls = list(_calls(replay, machine, slot * len(is_active) + int(np.argmax(is_active)), stop))
     memory = _BlockMemory(machine, slot, max((start + routine.frame_bytes for _, routine, start in calls), default=0))
@@ -124,14 +124,16 @@ def _tensor_memory(machine: Machine, slot: int) -> Held | None:
     return Held(kind, cells.ravel().view(np.uint8), is_known.repeat(cells.itemsize)) if cells.size else None
 
 
-def stop_at(replay: Replay, routine: Routine, offset: int) -> Stop | None:
+def stop_at(replay: TracedLaunch, routine: Routine, offset: int) -> Stop | None:
     """Returns the line at an offset from a routine's first pc."""
     step = routine.steps[bisect.bisect_right(replay.kernel.offsets[routine], offset) - 1]
     instruction = step if isinstance(step, Instruction) else routine.loops[step].culprit
     return replay.traced.stop_at.get(instruction.line)
 
 
-def _calls(replay: Replay, machine: Machine, thread: int, stop: Stop | None) -> Iterator[tuple[Stop, Routine, int]]:
+def _calls(
+    replay: TracedLaunch, machine: Machine, thread: int, stop: Stop | None
+) -> Iterator[tuple[Stop, Routine, int]]:
     """Gives each call that a thread is in, inlined or not, with the start of its frame."""
     routines = list(machine.kernel.routines.values())
     registers, number, start, depth = machine.workspace.threads[["registers", "routine", "frame", "depth"]].item(thread)

@@ -13,7 +13,7 @@ from nbgpu.measure.debugging import events
 from nbgpu.measure.debugging.instrumentation.stops import Stop
 from nbgpu.measure.debugging.instrumentation.tracer import Observer
 from nbgpu.measure.debugging.moments import Moment, capture, stop_at
-from nbgpu.measure.debugging.replay import Replay
+from nbgpu.measure.debugging.replay import TracedLaunch
 from nbgpu.measure.debugging.timeline import BlockHistory, finishes
 from nbgpu.measure.debugging.values import Held, cells_of, decode
 from nbgpu.simulator.engine.faults import HELPER_FAULT
@@ -71,7 +71,7 @@ def value_in(held: Held, thread: int) -> Any:
     return decode(held)[thread // cells_of(held).team]
 
 
-def _stops_on(replay: Replay, line: int | None) -> set[Stop]:
+def _stops_on(replay: TracedLaunch, line: int | None) -> set[Stop]:
     return {stop for stop in replay.traced.stops if stop.covers(line) and stop.source is replay.main_source}
 
 

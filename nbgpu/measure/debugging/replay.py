@@ -17,8 +17,8 @@ from nbgpu.measure.debugging.arrays import Arrays, is_users
 from nbgpu.measure.debugging.copied import CopiedTarget
 from nbgpu.measure.debugging.instrumentation.program import instrument
 from nbgpu.measure.debugging.instrumentation.stops import Stop
-from nbgpu.measure.debugging.instrumentation.tracer import Enough, Observer, Tracer
-from nbgpu.measure.debugging.memory import Snapshot, buffers_named_in
+from nbgpu.measure.debugging.instrumentation.tracer import Enough, Observer, StepTracer
+from nbgpu.measure.debugging.memory import HeapSnapshot, buffers_named_in
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.memory import textures
@@ -52,7 +52,7 @@ class _WholeLaunch(Observer):
     follows_block = False
 
 
-class Replay:
+class TracedLaunch:
     """Owns the snapshot of the launch's memory, and the instrumented program."""
 
     def __init__(self, target: ProfileTarget, fault: KernelFault | None) -> None:
@@ -71,7 +71,7 @@ class Replay:
             self._image = SimulatedImage(
                 original.device, binary, {name: variables[name] for name in filter(is_users, variables)}
             )
-            self.kernel = self._image.executable(symbol, (Tracer,)).kernel
+            self.kernel = self._image.executable(symbol, (StepTracer,)).kernel
             roots = buffers_named_in(np.frombuffer(self._arguments, np.uint8), heap)
             roots |= {self._image.variable(name).buffer for name in self.kernel.variables}
             roots |= {memory.buffer for memory in variables.values()}
@@ -83,7 +83,7 @@ class Replay:
             if isinstance(fault, UninitializedRead) and isinstance(target, CopiedTarget):  # It has only the bytes.
                 written = [item.address for item in self.arrays.in_global_memory.values()]
             overwritten = {cast(Allocation, heap.find(address)).buffer for address in written if fault}
-            self._snapshot = Snapshot(heap, roots, target.contents, overwritten)
+            self._snapshot = HeapSnapshot(heap, roots, target.contents, overwritten)
 
     def run(self, block: Dim, observer: Observer) -> KernelFault | None:
         """Runs as much of the launch as the observer needs. It goes no further than a fault that ends a thread."""
@@ -93,7 +93,7 @@ class Replay:
         clusters = np.array([cluster], np.int64) if is_alone else None
         if (key := cluster if is_alone else None) not in self._watchdogs:
             self._watchdogs[key] = _Watchdog(functools.partial(self._deadlocks, clusters))
-        tracer = Tracer(rank if is_alone else cluster * target.cluster_size + rank, observer, self._watchdogs[key])
+        tracer = StepTracer(rank if is_alone else cluster * target.cluster_size + rank, observer, self._watchdogs[key])
         with contextlib.suppress(Enough):
             return self._run(self._image, [tracer], clusters)
         return None
@@ -143,20 +143,20 @@ class Replay:
             image.run(target.entry.symbol, target.shape, self._arguments, lambda: target.names, plugins, heap, clusters)
         except KernelFault as fault:
             if isinstance(fault, Deadlock) and STILL_RUNNING in str(fault):
-                raise TooLong from None
+                raise StepLimitReached from None
             trim_traceback(fault)
             return fault
         return None
 
 
-class TooLong(Error):
+class StepLimitReached(Error):
     pass
 
 
 @contextlib.contextmanager
 def if_quick(steps: int) -> Iterator[None]:
     """Gives up on what it holds once a replay has run so many warp instructions."""
-    with contextlib.suppress(TooLong), launch_settings(step_limit=steps, waivers=SETTINGS.get().waivers):
+    with contextlib.suppress(StepLimitReached), launch_settings(step_limit=steps, waivers=SETTINGS.get().waivers):
         yield
 
 

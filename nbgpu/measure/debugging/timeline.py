@@ -20,7 +20,7 @@ from nbgpu.faults import Dim
 from nbgpu.measure.debugging.instrumentation.stops import Stop
 from nbgpu.measure.debugging.instrumentation.tracer import NEVER, Enough, LineStep, Observer
 from nbgpu.measure.debugging.moments import Moment, capture
-from nbgpu.measure.debugging.replay import Replay, if_quick
+from nbgpu.measure.debugging.replay import TracedLaunch, if_quick
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.sizes import WARP_SIZE
 
@@ -60,7 +60,7 @@ class _Prefetch(NamedTuple):
 class BlockHistory:
     """Owns the window, and the moments that were last wanted."""
 
-    def __init__(self, replay: Replay, block: Dim) -> None:
+    def __init__(self, replay: TracedLaunch, block: Dim) -> None:
         self.replay, self.block = replay, block
         self.length: int | None = None  # Known once a replay has reached the end.
         self._first, self._steps = 0, np.zeros(0, LineStep.dtype)  # The window.

@@ -17,7 +17,7 @@ from nbgpu.measure.debugging.events import FloatOrigin, Write, Writes
 from nbgpu.measure.debugging.instrumentation.stops import Stop
 from nbgpu.measure.debugging.instrumentation.tracer import Special
 from nbgpu.measure.debugging.moments import POINTED, Moment
-from nbgpu.measure.debugging.replay import Replay
+from nbgpu.measure.debugging.replay import TracedLaunch
 from nbgpu.measure.debugging.timeline import BlockHistory, is_at
 from nbgpu.measure.debugging.values import Held, Masked, decode
 
@@ -32,7 +32,7 @@ class Pass(NamedTuple):
 class Trace:
     """One launch on the simulator, open at one block. In a notebook it shows as a debugger."""
 
-    def __init__(self, replay: Replay, block: Dim) -> None:
+    def __init__(self, replay: TracedLaunch, block: Dim) -> None:
         self.replay, self.timeline = replay, BlockHistory(replay, block)
         self._first = functools.cache(functools.partial(events.first_special, replay))
         self.start: Pass | Write | FloatOrigin | KernelFault | None = None  # Where its display opens.

@@ -50,7 +50,7 @@ class Held(NamedTuple):
         return self.data.ndim == 1
 
 
-class FragmentLayout(NamedTuple):
+class MatrixDistribution(NamedTuple):
     """How some threads hold a matrix between them."""
 
     dtype: DType
@@ -121,7 +121,7 @@ def arrangement(kind: CppType, members: Sequence[str], name: str) -> tuple[DType
     return dtype.base, offsets[..., *[None] * dtype.ndim] + _steps(dtype.shape, dtype.base.itemsize)
 
 
-def fragment_of(kind: CppType) -> FragmentLayout | None:
+def fragment_of(kind: CppType) -> MatrixDistribution | None:
     if not isinstance(kind, Struct) or not {"registers", "x"} & {item.name for item in kind.fields}:
         return None
     name, warps = _spelling(kind), 1
@@ -140,7 +140,7 @@ def fragment_of(kind: CppType) -> FragmentLayout | None:
     if (places.max() + 1) * dtype.itemsize > kind.size_bytes:
         return None
     holders = np.concatenate([lanes + warp * WARP_SIZE for warp in range(warps)])
-    return FragmentLayout(dtype, holders, np.tile(places * dtype.itemsize, (warps, 1)))
+    return MatrixDistribution(dtype, holders, np.tile(places * dtype.itemsize, (warps, 1)))
 
 
 def members_of(kind: CppType) -> list[tuple[str, ...]]:

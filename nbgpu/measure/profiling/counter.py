@@ -63,7 +63,7 @@ class Visits(Record):
     extra_paths = Field(U64)  # At a branch.
 
 
-class Counts(Record):
+class CounterState(Record):
     requests = Embedded(Requests)
     weights = Indirect(U64)  # Null if each is one.
     visits = Indirect(Visits)
@@ -106,7 +106,7 @@ class Traffic:
 
 
 class Counter(RequestPlugin):
-    state_bytes = Counts.stride
+    state_bytes = CounterState.stride
 
     def __init__(self, target: ProfileTarget, weights: Array | None, loops: LoopSampler, most_effort: float) -> None:
         """`weights` has one for each block that runs. `loops` must be the launch's second plugin."""
@@ -133,7 +133,7 @@ class Counter(RequestPlugin):
 
     def before_instruction(self, step: Step, address: U64 | None) -> None:
         thread, instruction = step.thread, step.instruction
-        state = Counts(self.state_of(thread.launch))
+        state = CounterState(self.state_of(thread.launch))
         if instruction in step.kernel.derived(block_starts):
             with when(thread.is_leader):
                 visits = state.visits[step.pc]
@@ -147,7 +147,7 @@ class Counter(RequestPlugin):
             state.branch = state.visits[step.pc]
 
     def on_group_end(self, warp: Warp, position: U32) -> None:
-        state, left = Counts(self.state_of(warp.block.launch)), Variable(warp.active)
+        state, left = CounterState(self.state_of(warp.block.launch)), Variable(warp.active)
         with when(state.branch != 0):
             with loop() as paths:
                 left.value &= ~warp.positions.matching(warp.positions[left.value.trailing_zeros()])
@@ -156,13 +156,13 @@ class Counter(RequestPlugin):
             state.branch = 0
 
     def on_traffic(self, thread: Thread) -> None:
-        Counts(self.state_of(thread.launch)).tile_units += U64(thread.launch.access.has(Mode.ASYNC))
+        CounterState(self.state_of(thread.launch)).tile_units += U64(thread.launch.access.has(Mode.ASYNC))
         join_request(thread).weight = loop_sampling.warp_loops(thread).weight
 
     def on_request(self, launch: Launch, request: Request) -> None:
         """Most requests repeat an earlier one's pattern. A hash of 128 bits tells them apart."""
         state, origin = (
-            Counts(self.state_of(launch)),
+            CounterState(self.state_of(launch)),
             U64(request.offsets[request.lanes.trailing_zeros()]) & -costs.ROW_BYTES,
         )
         first = Variable(U64(request.pc) << 32 | request.mode << 8 | request.space << 1 | request.continues)
@@ -181,7 +181,7 @@ class Counter(RequestPlugin):
             Request(state.patterns.data).after(entry.value - 1).weight += request.weight
 
     def start(self, machine: Machine) -> None:
-        self._state = Counts.struct.from_address(machine.state_of(self))
+        self._state = CounterState.struct.from_address(machine.state_of(self))
         self._visits = np.zeros(machine.kernel.pc_count, Visits.dtype)
         self._state.visits = self._visits.ctypes.data
         self._state.weights = 0 if self._weights is None else self._weights.ctypes.data

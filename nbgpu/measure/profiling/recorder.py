@@ -39,7 +39,7 @@ class _Full(Exception):
     pass
 
 
-class Touch(Record):
+class LoggedAccess(Record):
     pc = Field(U32)
     mode = Field(U32)
     width = Field(U32)
@@ -54,7 +54,7 @@ class Touch(Record):
     array_offset = Field(U64)  # In its buffer, or its block's shared memory.
 
 
-class Log(Record):
+class MapLog(Record):
     open_requests = Embedded(Requests)
     block = Field(U64)
     phases = Inline(U32, MOST_THREADS)
@@ -62,8 +62,8 @@ class Log(Record):
     requests = Embedded(Vector)
 
 
-class Recorder(RequestPlugin):
-    state_bytes = Log.stride
+class MapRecorder(RequestPlugin):
+    state_bytes = MapLog.stride
 
     def __init__(self, target: ProfileTarget, number: int) -> None:
         """`number` is the block's place among those that run."""
@@ -76,14 +76,14 @@ class Recorder(RequestPlugin):
                 self.on_cluster_departure(block.warps[index].threads[lane])
 
     def on_cluster_departure(self, thread: Thread) -> None:
-        log = Log(self.state_of(thread.launch))
+        log = MapLog(self.state_of(thread.launch))
         log.phases[thread.index] += U32(thread.block.number == log.block)
 
     def on_traffic(self, thread: Thread) -> None:
-        launch, log = thread.launch, Log(self.state_of(thread.launch))
+        launch, log = thread.launch, MapLog(self.state_of(thread.launch))
         access = launch.access
         with when((thread.block.number == log.block) & (access.space != Space.LOCAL)):
-            request, touch = join_request(thread), Touch(push(launch.arena, log.touches, Touch.stride))
+            request, touch = join_request(thread), LoggedAccess(push(launch.arena, log.touches, LoggedAccess.stride))
             touch.pc, touch.mode, touch.width, touch.space = (
                 access.pc,
                 access.type.mode,
@@ -96,10 +96,10 @@ class Recorder(RequestPlugin):
             touch.array_offset = offset_in_owner(thread) - touch.offset
 
     def on_request(self, launch: Launch, request: Request) -> None:
-        memmove(push(launch.arena, Log(self.state_of(launch)).requests, Request.stride), request, Request.stride)
+        memmove(push(launch.arena, MapLog(self.state_of(launch)).requests, Request.stride), request, Request.stride)
 
     def start(self, machine: Machine) -> None:
-        self._log = Log.struct.from_address(machine.state_of(self))
+        self._log = MapLog.struct.from_address(machine.state_of(self))
         self._log.block = self._number
 
     def inspect(self, machine: Machine) -> None:
@@ -109,7 +109,7 @@ class Recorder(RequestPlugin):
 
     def finish(self, machine: Machine) -> None:
         super().finish(machine)
-        raw = _side_by_side(items_of(self._log.touches, Touch)[:MOST_TOUCHES])
+        raw = _side_by_side(items_of(self._log.touches, LoggedAccess)[:MOST_TOUCHES])
         touches, summaries = self._describe(machine, raw)
         is_kept = touches["verb"] != ""
         # One shared array has several addresses, with and without a rank.
@@ -186,7 +186,7 @@ def record(target: ProfileTarget, block: Any) -> MemoryMap:
 
 
 def _record(target: ProfileTarget, index: Dim, clusters: Array | None, number: int) -> MemoryMap:
-    recorder, note = Recorder(target, number), CUT_SHORT
+    recorder, note = MapRecorder(target, number), CUT_SHORT
     with contextlib.suppress(_Full):
         target.replay([recorder], clusters)
         note = ""

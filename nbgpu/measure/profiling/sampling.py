@@ -17,12 +17,12 @@ from nbgpu.faults import Dim, unflatten
 FEWEST_INSIDE = 4
 
 
-class Sample(NamedTuple):
+class BlockSample(NamedTuple):
     numbers: Array  # In rising order.
     weights: Array  # How many each stands for. They add up to the whole grid.
 
 
-def spread_sample(grid: Dim, wanted: int) -> Sample:
+def spread_sample(grid: Dim, wanted: int) -> BlockSample:
     """Returns about `wanted` places, but at least one from each part of the grid. It is the same on every run."""
     generator, total = random.Random(0), math.prod(grid)
     parts = list(itertools.product(*map(_ends_and_middle, grid)))
@@ -34,22 +34,22 @@ def spread_sample(grid: Dim, wanted: int) -> Sample:
             x, y, z = unflatten(place, (len(xs), len(ys), len(zs)))
             chosen[xs[x] + grid[0] * (ys[y] + grid[1] * zs[z])] = weight
     numbers = sorted(chosen)
-    return Sample(np.array(numbers), np.array([chosen[number] for number in numbers]))
+    return BlockSample(np.array(numbers), np.array([chosen[number] for number in numbers]))
 
 
 def fewest_spread(grid: Dim) -> int:
     return len(spread_sample(grid, 1).numbers)
 
 
-def thin_sample(grid: Dim, count: int) -> Sample:
+def thin_sample(grid: Dim, count: int) -> BlockSample:
     """Returns a few places with no regard for the edges, for blocks too long to run many. One alone is the middle."""
     total = math.prod(grid)
     middle = grid[0] // 2 + grid[0] * (grid[1] // 2 + grid[1] * (grid[2] // 2))
     picks = [(middle, total)] if count == 1 else sorted(_picks(total, count, random.Random(0)))
-    return Sample(*np.array(picks).T)
+    return BlockSample(*np.array(picks).T)
 
 
-def with_neighbours(sample: Sample, grid: Dim) -> tuple[Sample, Array]:
+def with_neighbours(sample: BlockSample, grid: Dim) -> tuple[BlockSample, Array]:
     """Adds a place near the middle and those just before it, with no weight. Returns their numbers too."""
     middle = int(thin_sample(grid, 1).numbers[0])
     strides = [stride for stride, size in zip((1, grid[0], grid[0] * grid[1]), grid) if size > 1]
@@ -57,7 +57,7 @@ def with_neighbours(sample: Sample, grid: Dim) -> tuple[Sample, Array]:
     numbers = np.union1d(sample.numbers, added)
     weights = np.zeros(len(numbers), int)
     weights[np.searchsorted(numbers, sample.numbers)] = sample.weights
-    return Sample(numbers, weights), added
+    return BlockSample(numbers, weights), added
 
 
 def subsample(weights: Array, most: int) -> Array:
@@ -69,10 +69,10 @@ def subsample(weights: Array, most: int) -> Array:
     return np.where(hits, hits * weights.sum() / most, np.nan)
 
 
-def leading_sample(total: int, count: int) -> Sample:
+def leading_sample(total: int, count: int) -> BlockSample:
     """Returns the first blocks, which is all that can run where each waits for those before it."""
     ends = [0, *(1 + (total - 1) * step // (count - 1) for step in range(count))]  # The very first stands for itself.
-    return Sample(np.arange(count), np.diff(ends))
+    return BlockSample(np.arange(count), np.diff(ends))
 
 
 def _ends_and_middle(size: int) -> list[range]:

@@ -13,7 +13,7 @@ from nbgpu.errors import Deadlock, KernelFault, Unsupported
 from nbgpu.measure.profiling import sampling
 from nbgpu.measure.profiling.counter import TooLong
 from nbgpu.measure.profiling.loop_sampling import LEVELS, LoopSampler, Skip
-from nbgpu.measure.profiling.sampling import Sample
+from nbgpu.measure.profiling.sampling import BlockSample
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.measure.profiling.tracer import Tracer
 from nbgpu.measure.profiling.work_queues import has_queue, observed_atomics
@@ -43,7 +43,7 @@ class Survey(NamedTuple):
     note: str = ""
 
 
-class Run(Protocol):
+class BlockRunner(Protocol):
     """Runs some blocks, with some `caps` for a `LoopSampler`. Raises `TooLong` beyond `most_effort`."""
 
     def __call__(self, caps: Sequence[int] | None = None, most_effort: float = math.inf) -> Survey: ...
@@ -84,7 +84,7 @@ def _grow(target: ProfileTarget, max_blocks: int | None, effort: float, *, is_le
     """Each sample tells what a block costs, and so how many there is time for."""
     size, grid, total = target.cluster_size, target.clusters, math.prod(target.clusters)
 
-    def run_of(wanted: int) -> Run:
+    def run_of(wanted: int) -> BlockRunner:
         if wanted >= total:
             return functools.partial(_run, target, None, "")
         if is_leading:
@@ -110,7 +110,7 @@ def _grow(target: ProfileTarget, max_blocks: int | None, effort: float, *, is_le
     return latest
 
 
-def _within_effort(target: ProfileTarget, run_of: Callable[[int], Run], count: int, effort: float) -> Survey:
+def _within_effort(target: ProfileTarget, run_of: Callable[[int], BlockRunner], count: int, effort: float) -> Survey:
     """Runs so many clusters. If they are too long, it samples their loops."""
     budget = MOST_EFFORT * max(effort, LEAST_FOR_LOOPS)
     loops = [item.loop for item in _linked(target).entry.instructions if isinstance(item, Skip)]
@@ -123,7 +123,7 @@ def _within_effort(target: ProfileTarget, run_of: Callable[[int], Run], count: i
     )
 
 
-def _sample_loops(target: ProfileTarget, run_of: Callable[[int], Run], count: int, budget: float) -> Survey:
+def _sample_loops(target: ProfileTarget, run_of: Callable[[int], BlockRunner], count: int, budget: float) -> Survey:
     """Raises the caps while the effort allows. Inner loops come first, since the caches see their passes."""
     run, caps = run_of(count), [LEAST_CAP] * LEVELS
     limit = 4 * MOST_EFFORT + EFFORT_OF_A_THREAD * count * target.cluster_size * target.threads_per_block
@@ -142,7 +142,7 @@ def _sample_loops(target: ProfileTarget, run_of: Callable[[int], Run], count: in
 
 def _run(
     target: ProfileTarget,
-    sample: Sample | None,
+    sample: BlockSample | None,
     remark: str,
     caps: Sequence[int] | None = None,
     most_effort: float = math.inf,
@@ -150,7 +150,7 @@ def _run(
     has_neighbours: bool = True,
 ) -> Survey:
     size, grid, total = target.cluster_size, target.clusters, math.prod(target.clusters)
-    sample = sample or Sample(np.arange(total), np.ones(total, int))
+    sample = sample or BlockSample(np.arange(total), np.ones(total, int))
     ran, neighbours = len(sample.numbers), np.zeros(0, int)
     if has_neighbours and remark != LEADING:
         sample, neighbours = sampling.with_neighbours(sample, grid)

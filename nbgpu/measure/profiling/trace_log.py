@@ -1,6 +1,6 @@
 """The native side of the `Tracer`: the log of what the traced warps do."""
 
-from nbgpu.measure.profiling.counter import Counter, Counts
+from nbgpu.measure.profiling.counter import Counter, CounterState
 from nbgpu.measure.profiling.requests import Request, offset_in_owner
 from nbgpu.simulator.native import (
     U32,
@@ -85,7 +85,7 @@ class ConstantReads(Record):
 
 
 class Log(Record):
-    counts = Embedded(Counts)
+    counts = Embedded(CounterState)
     traced = Indirect(U32)  # For each block that runs: one more than its place among the traced, or zero.
     warps = Indirect(TracedWarp)
     room = Field(U64)  # For each warp, in touches.

@@ -13,7 +13,7 @@ from nbgpu.programs.loader import Loader
 MOST_FREED = 1024  # How many freed allocations are remembered, to name a use after `cudaFree`.
 
 
-class Kind(enum.Enum):
+class MemoryKind(enum.Enum):
     DEVICE = "device memory"
     VARIABLE = "a device variable"
     MANAGED = "managed memory"
@@ -23,7 +23,7 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False)
 class ProgramAllocation:
-    kind: Kind
+    kind: MemoryKind
     start: int
     size_bytes: int
     memory: Memory | None  # None once it is freed.
@@ -37,7 +37,7 @@ class ProgramAllocation:
 
     @property
     def is_device_only(self) -> bool:
-        return self.kind in (Kind.DEVICE, Kind.VARIABLE)
+        return self.kind in (MemoryKind.DEVICE, MemoryKind.VARIABLE)
 
 
 class AddressSpace:
@@ -70,7 +70,9 @@ class AddressSpace:
         index = bisect.bisect_right(self._starts, address)
         allocation = self.live[self._starts[index - 1]] if index else None
         # What follows registered memory is the program's own.
-        return allocation if allocation and address < allocation.end + (allocation.kind != Kind.REGISTERED) else None
+        return (
+            allocation if allocation and address < allocation.end + (allocation.kind != MemoryKind.REGISTERED) else None
+        )
 
     def freed_around(self, address: int) -> ProgramAllocation | None:
         """Returns the latest freed allocation that held an address. It is slow, and meant for reports."""

@@ -7,20 +7,26 @@ from typing import TypeVar
 
 from nbgpu.dtypes import Array
 from nbgpu.errors import DeviceError
-from nbgpu.programs.api.addresses import Kind, ProgramAllocation
+from nbgpu.programs.api.addresses import MemoryKind, ProgramAllocation
 from nbgpu.programs.api.state import Runtime
 from nbgpu.programs.api.table import Address, CallFailed, Size, Status, api, put
 from nbgpu.sizes import round_up
 
 Allocated = TypeVar("Allocated")
 PITCH_ALIGNMENT_BYTES = 512
-MEMORY_TYPES = {Kind.PINNED: 1, Kind.REGISTERED: 1, Kind.DEVICE: 2, Kind.VARIABLE: 2, Kind.MANAGED: 3}
+MEMORY_TYPES = {
+    MemoryKind.PINNED: 1,
+    MemoryKind.REGISTERED: 1,
+    MemoryKind.DEVICE: 2,
+    MemoryKind.VARIABLE: 2,
+    MemoryKind.MANAGED: 3,
+}
 RELEASED_BY = {
-    Kind.DEVICE: "Free it with cudaFree.",
-    Kind.MANAGED: "Free it with cudaFree.",
-    Kind.PINNED: "Free it with cudaFreeHost.",
-    Kind.REGISTERED: "Release it with cudaHostUnregister.",
-    Kind.VARIABLE: "It lasts as long as the program.",
+    MemoryKind.DEVICE: "Free it with cudaFree.",
+    MemoryKind.MANAGED: "Free it with cudaFree.",
+    MemoryKind.PINNED: "Free it with cudaFreeHost.",
+    MemoryKind.REGISTERED: "Release it with cudaHostUnregister.",
+    MemoryKind.VARIABLE: "It lasts as long as the program.",
 }
 
 
@@ -46,7 +52,7 @@ def allocate(runtime: Runtime, result: Address, size_bytes: Size) -> None:
     put(result, 0)
     if size_bytes:
         memory = _unless_exhausted(runtime.backend.allocate, size_bytes)
-        runtime.addresses.add(ProgramAllocation(Kind.DEVICE, memory.address, size_bytes, memory, runtime.calls()))
+        runtime.addresses.add(ProgramAllocation(MemoryKind.DEVICE, memory.address, size_bytes, memory, runtime.calls()))
         put(result, memory.address)
 
 
@@ -66,12 +72,12 @@ def allocate_slices(runtime: Runtime, result: Address, extent: CudaExtent) -> No
 
 @api("cudaMallocHost", "cudaHostAlloc")
 def allocate_pinned(runtime: Runtime, result: Address, size_bytes: Size) -> None:
-    _allocate_on_both(runtime, Kind.PINNED, runtime.backend.allocate_host, result, size_bytes)
+    _allocate_on_both(runtime, MemoryKind.PINNED, runtime.backend.allocate_host, result, size_bytes)
 
 
 @api("cudaMallocManaged")
 def allocate_managed(runtime: Runtime, result: Address, size_bytes: Size) -> None:
-    _allocate_on_both(runtime, Kind.MANAGED, runtime.backend.allocate_managed, result, size_bytes)
+    _allocate_on_both(runtime, MemoryKind.MANAGED, runtime.backend.allocate_managed, result, size_bytes)
 
 
 @api("cudaHostRegister")
@@ -79,24 +85,24 @@ def register(runtime: Runtime, address: Address, size_bytes: Size) -> None:
     if not address or not size_bytes or runtime.addresses.around(address):
         raise CallFailed(Status.InvalidValue, "needs ordinary host memory that is not yet registered")
     memory = runtime.backend.register_host(address, size_bytes)
-    runtime.addresses.add(ProgramAllocation(Kind.REGISTERED, address, size_bytes, memory, runtime.calls()))
+    runtime.addresses.add(ProgramAllocation(MemoryKind.REGISTERED, address, size_bytes, memory, runtime.calls()))
 
 
 @api("cudaFree")
 def free(runtime: Runtime, address: Address) -> None:
-    _release(runtime, address, Kind.DEVICE, Kind.MANAGED)
+    _release(runtime, address, MemoryKind.DEVICE, MemoryKind.MANAGED)
 
 
 @api("cudaFreeHost")
 def free_pinned(runtime: Runtime, address: Address) -> None:
-    _release(runtime, address, Kind.PINNED)
+    _release(runtime, address, MemoryKind.PINNED)
 
 
 @api("cudaHostUnregister")
 def unregister(runtime: Runtime, address: Address) -> None:
     if not runtime.addresses.around(address):
         raise CallFailed(Status.HostMemoryNotRegistered, "is given memory that is not registered")
-    _release(runtime, address, Kind.REGISTERED)
+    _release(runtime, address, MemoryKind.REGISTERED)
 
 
 @api("cudaHostGetDevicePointer")
@@ -123,7 +129,7 @@ def memory_info(runtime: Runtime, free_result: Address, total_result: Address) -
     put(total_result, runtime.backend.total_bytes)
 
 
-def to_be_freed(runtime: Runtime, address: int, *kinds: Kind) -> ProgramAllocation:
+def to_be_freed(runtime: Runtime, address: int, *kinds: MemoryKind) -> ProgramAllocation:
     """Returns the allocation that starts at the address, which must be of one of those kinds."""
     allocation = runtime.addresses.around(address)
     if not allocation:
@@ -141,7 +147,7 @@ def to_be_freed(runtime: Runtime, address: int, *kinds: Kind) -> ProgramAllocati
 
 
 def _allocate_on_both(
-    runtime: Runtime, kind: Kind, allocate_bytes: Callable[[int], Array], result: Address, size_bytes: Size
+    runtime: Runtime, kind: MemoryKind, allocate_bytes: Callable[[int], Array], result: Address, size_bytes: Size
 ) -> None:
     """The host and kernels reach it by the same address. It has its pages to itself, for `unwaited`."""
     put(result, 0)
@@ -163,7 +169,7 @@ def _unless_exhausted(allocate_bytes: Callable[[int], Allocated], size_bytes: in
         raise CallFailed(Status.MemoryAllocation, f"is {str(error).splitlines()[0]}", *cure) from None
 
 
-def _release(runtime: Runtime, address: int, *kinds: Kind) -> None:
+def _release(runtime: Runtime, address: int, *kinds: MemoryKind) -> None:
     if address:
         allocation = to_be_freed(runtime, address, *kinds)
         runtime.backend.synchronize()

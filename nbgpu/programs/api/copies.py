@@ -7,7 +7,7 @@ import numpy as np
 
 from nbgpu.backend import DEFAULT_STREAM, Backend, Memory, Step, Stream
 from nbgpu.dtypes import Array
-from nbgpu.programs.api.addresses import Kind, ProgramAllocation
+from nbgpu.programs.api.addresses import MemoryKind, ProgramAllocation
 from nbgpu.programs.api.allocation import CudaExtent, PitchedPointer
 from nbgpu.programs.api.arrays import CudaArray
 from nbgpu.programs.api.state import Runtime, in_turn
@@ -223,7 +223,7 @@ def copy_step(
     waits = (
         waits
         or len(on_host) == 2
-        or any(not side.allocation or side.allocation.kind != Kind.PINNED for side in on_host)
+        or any(not side.allocation or side.allocation.kind != MemoryKind.PINNED for side in on_host)
     )
 
     def step(stream: Stream) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbgpu.compiler.toolkit import toolkit
 from nbgpu.info import Info
-from nbgpu.programs.api.addresses import Kind
+from nbgpu.programs.api.addresses import MemoryKind
 from nbgpu.programs.api.state import Runtime
 from nbgpu.programs.api.table import Address, CallFailed, Int, Size, Status, api, put
 from nbgpu.programs.messages import LastErrorRead
@@ -121,7 +121,7 @@ def reset(runtime: Runtime) -> None:
     synchronize(runtime)
     calls = runtime.calls()
     for allocation in list(runtime.addresses.live.values()):
-        if allocation.kind == Kind.DEVICE:
+        if allocation.kind == MemoryKind.DEVICE:
             runtime.addresses.free(allocation, calls)
 
 

@@ -7,7 +7,7 @@ import threading
 from nbgpu.backend import BEFORE, Image, Launcher, LaunchShape, Plan, Step, Stream
 from nbgpu.compiler.build import Entry
 from nbgpu.errors import LaunchError
-from nbgpu.programs.api.addresses import Kind, words_of
+from nbgpu.programs.api.addresses import MemoryKind, words_of
 from nbgpu.programs.api.names import ProgramNames
 from nbgpu.programs.api.state import Runtime
 from nbgpu.programs.api.table import CallFailed, Status
@@ -21,7 +21,7 @@ from nbgpu.runtime.launch.shape import launch_shape
 
 DEFAULT_SHARED_BYTES = 48 << 10  # What a block has until the program asks for more.
 MOST_REMEMBERED = 1024
-ON_DEVICE = (Kind.DEVICE, Kind.VARIABLE, Kind.MANAGED)
+ON_DEVICE = (MemoryKind.DEVICE, MemoryKind.VARIABLE, MemoryKind.MANAGED)
 # The code for a shape that cannot launch, by a word of our report. Any other gets cudaErrorInvalidValue.
 REFUSALS = {
     "registers per thread": Status.LaunchOutOfResources,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nbgpu.backend import Image, LaunchShape
 from nbgpu.compiler.build import Entry
 from nbgpu.compiler.mangling import demangle
-from nbgpu.programs.api.addresses import Kind, ProgramAllocation
+from nbgpu.programs.api.addresses import MemoryKind, ProgramAllocation
 from nbgpu.programs.api.kernel import ProgramKernel
 from nbgpu.programs.api.state import CHEVRON_LAUNCH, Runtime
 from nbgpu.programs.api.table import Address, CallFailed, Dim3, Handle, Int, Size, Status, api, put
@@ -66,7 +66,9 @@ def register_variable(runtime: Runtime, module: Handle, stand_in: Address, _: Ad
     build, image = runtime.handles[module]
     if (symbol := ctypes.string_at(name).decode()) in build.binary.program.variables:
         memory = image.variable(symbol)
-        variable = ProgramAllocation(Kind.VARIABLE, memory.address, memory.size_bytes, memory, name=demangle(symbol))
+        variable = ProgramAllocation(
+            MemoryKind.VARIABLE, memory.address, memory.size_bytes, memory, name=demangle(symbol)
+        )
         runtime.addresses.add(variable)
         runtime.handles[stand_in] = variable
 
@@ -78,7 +80,7 @@ def register_managed(runtime: Runtime, module: Handle, pointer: Address, _: Addr
     address = runtime.backend.lend(memory)
     on_both = runtime.backend.borrow(address, memory.size_bytes, memory)
     variable = runtime.handles[address] = ProgramAllocation(
-        Kind.MANAGED, address, memory.size_bytes, on_both, name=demangle(symbol)
+        MemoryKind.MANAGED, address, memory.size_bytes, on_both, name=demangle(symbol)
     )
     runtime.addresses.add(variable)
     put(pointer, address)

@@ -4,7 +4,7 @@ import ctypes
 
 from nbgpu.backend import Step, Stream
 from nbgpu.programs.api import allocation
-from nbgpu.programs.api.addresses import Kind
+from nbgpu.programs.api.addresses import MemoryKind
 from nbgpu.programs.api.state import Runtime
 from nbgpu.programs.api.table import Address, CallFailed, Handle, Int, Size, Status, api, put
 
@@ -84,7 +84,7 @@ def free_step(runtime: Runtime, address: int) -> Step:
     if address not in runtime.graph_memory:
         raise CallFailed(Status.InvalidValue, "has a graph free memory that no graph allocated")
     calls = runtime.calls()
-    return lambda stream: runtime.addresses.free(allocation.to_be_freed(runtime, address, Kind.DEVICE), calls)
+    return lambda stream: runtime.addresses.free(allocation.to_be_freed(runtime, address, MemoryKind.DEVICE), calls)
 
 
 def _type_of(attribute: int) -> type[ctypes.c_int | ctypes.c_uint64]:

@@ -88,7 +88,7 @@ class LastError(threading.local):
 class Runtime:
     """Owns the program's allocations and handles, and runs its calls one at a time."""
 
-    def __init__(self, job: messages.Job, backend: Backend, loader: Loader) -> None:
+    def __init__(self, job: messages.ProgramJob, backend: Backend, loader: Loader) -> None:
         self.executable, self.check, self.backend, self.loader = job.executable, job.check, backend, loader
         self.lines, self.host_arrays = HostLines(job.executable), HostArrays(loader, job.executable.library)
         self.addresses = AddressSpace(loader)

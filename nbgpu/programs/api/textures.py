@@ -7,7 +7,7 @@ from nbgpu.backend import Memory, TextureObject
 from nbgpu.programs.api.arrays import ChannelFormat, CudaArray, require_within_limits, texel_of
 from nbgpu.programs.api.state import Runtime
 from nbgpu.programs.api.table import Address, CallCorrupts, CallFailed, Handle, Status, api, put
-from nbgpu.ptx.textures import ADDRESS_MODES, PITCH_ALIGNMENT_BYTES, START_ALIGNMENT_BYTES, Sampler, TexelLayout
+from nbgpu.ptx.textures import ADDRESS_MODES, PITCH_ALIGNMENT_BYTES, START_ALIGNMENT_BYTES, SamplerState, TexelLayout
 
 ARRAY, MIPMAPS, LINEAR, PITCHED = range(4)  # `cudaResourceType`.
 
@@ -128,7 +128,7 @@ def _memory(runtime: Runtime, start: int, layout: TexelLayout) -> tuple[Memory, 
     return allocation.memory.view(start - allocation.start, max(layout.span_bytes, 0)), layout
 
 
-def _sampler(description: TextureDescription, layout: TexelLayout) -> Sampler:
+def _sampler(description: TextureDescription, layout: TexelLayout) -> SamplerState:
     is_integer = layout.dtype.kind != "f"
     if max(description.address_modes) >= len(ADDRESS_MODES):
         raise CallFailed(Status.InvalidValue, "is given a bad address mode", "Set the cudaTextureDesc to zero first.")
@@ -138,7 +138,7 @@ def _sampler(description: TextureDescription, layout: TexelLayout) -> Sampler:
     if description.is_linear and is_integer and not description.scales_integers:
         cure = "Only floats can be blended: use float texels, or cudaReadModeNormalizedFloat."
         raise CallFailed(Status.InvalidFilterSetting, "is told to filter integers linearly", cure)
-    return Sampler(
+    return SamplerState(
         bool(description.is_linear),
         tuple(ADDRESS_MODES[mode] for mode in description.address_modes),
         bool(description.is_normalized),

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from nbgpu.backend import HostRaces
-from nbgpu.programs.api.addresses import AddressSpace, Kind
+from nbgpu.programs.api.addresses import AddressSpace, MemoryKind
 from nbgpu.programs.loader import Loader
 from nbgpu.sizes import round_up
 
@@ -20,7 +20,7 @@ SMALL_BYTES = 2 * mmap.PAGESIZE  # Such a buffer reaches the system by way of th
 MOST_PROTECTED = 32  # Ranges. Each costs two system calls in every call of the API.
 # What hands a large buffer straight to the system, which would fail on a protected page and raise no signal.
 DIRECT_IO = re.compile(r"_*[fp]?(read|write)(v|64|_\w+)*|_*(recv|send)\w*|_ZNS[io]\d(read|write)\w*")
-OWN_PAGES = (Kind.MANAGED, Kind.PINNED)
+OWN_PAGES = (MemoryKind.MANAGED, MemoryKind.PINNED)
 
 
 class UnwaitedMemory:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from nbgpu import dtypes
-from nbgpu.compiler.cpp_types import CppType, FixedArray, Pointer, Scalar, Struct, View, component_of, dtype_of
+from nbgpu.compiler.cpp_types import ArrayView, CppType, FixedArray, Pointer, Scalar, Struct, component_of, dtype_of
 from nbgpu.compiler.mangling import unqualified
 from nbgpu.dtypes import DType
 from nbgpu.runtime.scalars import Mismatch
@@ -26,13 +26,13 @@ def pointers_in(kind: CppType, offset: int = 0, name: str = "") -> Iterator[tupl
     """Gives the offset, name and type of each pointer within a value."""
     for start, path, part in parts_of(kind, offset, name):
         # The simulator's maps start with their address.
-        yield start, path, part.pointer if isinstance(part, View) else part if isinstance(part, Pointer) else ANY
+        yield start, path, part.pointer if isinstance(part, ArrayView) else part if isinstance(part, Pointer) else ANY
 
 
 def parts_of(kind: CppType, offset: int = 0, name: str = "") -> Iterator[tuple[int, str, CppType]]:
     """The same, for each part that takes an array: a pointer, a view or a tensor map."""
     match kind:
-        case _ if isinstance(kind, Pointer | View) or is_map_type(kind):
+        case _ if isinstance(kind, Pointer | ArrayView) or is_map_type(kind):
             yield offset, name, kind
         case Struct():
             for item in kind.fields:

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbgpu.backend import BEFORE, Backend
 from nbgpu.compiler.build import Entry
-from nbgpu.compiler.cpp_types import CppType, Pointer, Scalar, Struct, View
+from nbgpu.compiler.cpp_types import ArrayView, CppType, Pointer, Scalar, Struct
 from nbgpu.dtypes import Array, DType
 from nbgpu.errors import ArgumentError
 from nbgpu.ptx.tensor_maps import MAP_BYTES, use_of
@@ -51,7 +51,7 @@ class Slot(NamedTuple):
     path: str  # The field within the parameter, such as `.rows[1]`.
     type: Pointer
     map: MapArgument | None = None  # If the address goes into a tensor map instead.
-    view: View | None = None  # If the pointer is the start of one.
+    view: ArrayView | None = None  # If the pointer is the start of one.
     before_bytes: int = 0  # How far into its array it points.
 
     @property
@@ -169,7 +169,7 @@ class Packing(ValuePacker):
 
     def _put_struct(self, struct: Struct, offset: int, value: Any, path: str) -> None:
         super()._put_struct(struct, offset, value, path)
-        if isinstance(struct, View):  # It is the view that was given a value, and not its pointer.
+        if isinstance(struct, ArrayView):  # It is the view that was given a value, and not its pointer.
             self.given[offset] = value
 
     def _put_reference(self, kind: CppType, offset: int, value: Any, path: str) -> None:
@@ -177,7 +177,7 @@ class Packing(ValuePacker):
             self._put_texture(kind, offset, value)
             return
         self.given[offset] = value
-        if isinstance(kind, View):
+        if isinstance(kind, ArrayView):
             self._put_view(kind, Slot(offset, self._parameter, path, kind.pointer, view=kind), value)
         elif not isinstance(kind, Pointer):
             self._put_maps(kind, offset, [value], path, is_table=False)
@@ -204,7 +204,7 @@ class Packing(ValuePacker):
             return to_integer(value, integer_range(64, True, either_sign=True))
         raise _not_an_array("an array, a DeviceBuffer or None", value)
 
-    def _put_view(self, view: View, slot: Slot, value: Any) -> None:
+    def _put_view(self, view: ArrayView, slot: Slot, value: Any) -> None:
         if value is None and not any(view.extents):  # It is empty.
             self.sizes[slot.offset] = 0
             return

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbgpu.compiler.cpp_types import CppType, FixedArray, Member, Pointer, Scalar, Struct, View, WideInteger
+from nbgpu.compiler.cpp_types import ArrayView, CppType, FixedArray, Member, Pointer, Scalar, Struct, WideInteger
 from nbgpu.runtime.arguments.elements import is_map_type
 from nbgpu.runtime.scalars import Mismatch, integer_range, scalar_bytes, to_integer
 from nbgpu.runtime.tensor_map import TensorMap
@@ -29,7 +29,7 @@ class ValuePacker:
             match kind:
                 case _ if isinstance(kind, Pointer) or isinstance(value, TensorMap | Texture):
                     self._put_reference(kind, offset, value, path)
-                case View() if not _is_by_fields(value):
+                case ArrayView() if not _is_by_fields(value):
                     self._put_reference(kind, offset, value, path)
                 case Scalar():
                     self._write(offset, scalar_bytes(kind, value))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbgpu.compiler.cpp_types import View
+from nbgpu.compiler.cpp_types import ArrayView
 from nbgpu.compiler.views import POINTER_BYTES
 from nbgpu.dtypes import Array, DType
 from nbgpu.runtime.arguments.elements import device_dtype
@@ -33,7 +33,7 @@ class HostForm(NamedTuple):
     strides: Sizes | None  # That the original's axes then have. None is C order.
 
 
-def packed_axes(view: View, element_bytes: int, shape: Sizes, strides: Sizes | None) -> bytes:
+def packed_axes(view: ArrayView, element_bytes: int, shape: Sizes, strides: Sizes | None) -> bytes:
     """Returns what follows the parameter's pointer. Strides count the array's elements, and None is C order."""
     shape, strides = _in_view_elements(view, element_bytes, shape, strides or c_strides(shape))
     has_fixed_extents = view.extents.count(None) < len(shape)
@@ -55,7 +55,7 @@ def packed_axes(view: View, element_bytes: int, shape: Sizes, strides: Sizes | N
     return packed.ljust(view.size_bytes - POINTER_BYTES, b"\0")
 
 
-def unpacked_axes(view: View, packed: bytes) -> tuple[tuple[int, int], ...]:
+def unpacked_axes(view: ArrayView, packed: bytes) -> tuple[tuple[int, int], ...]:
     """Returns each axis's size and stride, from bytes that start with the parameter."""
     count = view.extents.count(None) + len(view.extents) * (view.layout == "stride")
     numbers = iter(np.frombuffer(packed, f"i{view.index.itemsize}", count, POINTER_BYTES).tolist())
@@ -64,7 +64,7 @@ def unpacked_axes(view: View, packed: bytes) -> tuple[tuple[int, int], ...]:
     return tuple(zip(shape, strides))
 
 
-def host_form(view: View, array: Array, dtype: DType) -> HostForm:
+def host_form(view: ArrayView, array: Array, dtype: DType) -> HostForm:
     """`dtype` is what the elements are on the device."""
     rank = len(view.extents)
     if view.layout == "left" and array.ndim >= rank:
@@ -89,7 +89,7 @@ class _Extractors(dict[type, Callable[[Any], Any]]):
         return self.setdefault(kind, self._make(kind))
 
 
-def view_extractors(view: View, strided: Mapping[type, StridedExtractor]) -> Mapping[type, Callable[[Any], Any]]:
+def view_extractors(view: ArrayView, strided: Mapping[type, StridedExtractor]) -> Mapping[type, Callable[[Any], Any]]:
     """Returns extractors that also give the packed axes."""
 
     @functools.lru_cache(maxsize=MOST_SHAPES)
@@ -118,12 +118,12 @@ def view_extractors(view: View, strided: Mapping[type, StridedExtractor]) -> Map
     return _Extractors(lambda kind: own.get(kind) or extractor(strided[kind]))
 
 
-def element_dtype(view: View, dtype: DType, *, on_device: bool) -> DType:
+def element_dtype(view: ArrayView, dtype: DType, *, on_device: bool) -> DType:
     return device_dtype(view.pointer.target, dtype, 0, on_device=on_device)
 
 
 @functools.lru_cache(maxsize=MOST_SHAPES)
-def _kept_strides(view: View, dtype: DType, shape: Sizes, strides_bytes: Sizes) -> tuple[Sizes, int, int] | None:
+def _kept_strides(view: ArrayView, dtype: DType, shape: Sizes, strides_bytes: Sizes) -> tuple[Sizes, int, int] | None:
     """Returns the strides and their `reach`, if the array can go to the device as it lies."""
     if any(step % dtype.itemsize for step in strides_bytes):
         return None
@@ -150,7 +150,7 @@ def _require_reach(index: DType, shape: Sizes, strides: Sizes, numbers: list[int
         raise Mismatch("has unsigned indices, but the array has a negative stride", "Make its index type `int`.")
 
 
-def _in_view_elements(view: View, element_bytes: int, shape: Sizes, strides: Sizes) -> tuple[Sizes, Sizes]:
+def _in_view_elements(view: ArrayView, element_bytes: int, shape: Sizes, strides: Sizes) -> tuple[Sizes, Sizes]:
     """An element such as `float4` takes up the array's last axis. A span takes all the axes as one."""
     target, rank = view.pointer.target, len(view.extents)
     assert target is not None

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbgpu.backend import BEFORE, SIZE_FORMAT, BoundCall, Plan
-from nbgpu.compiler.cpp_types import CppType, Pointer, View
+from nbgpu.compiler.cpp_types import ArrayView, CppType, Pointer
 from nbgpu.errors import STOPS, KernelFault, trim_traceback
 from nbgpu.runtime.arguments.elements import is_map_type
 from nbgpu.runtime.arguments.packing import LAUNCH_KEYWORDS
@@ -219,7 +219,7 @@ class FastPath:
 
 
 def _extractors(launch: PreparedLaunch, kind: CppType, *, is_written: bool) -> Mapping[type, Callable[[Any], Any]]:
-    if isinstance(kind, View):
+    if isinstance(kind, ArrayView):
         return view_extractors(kind, STRIDED_TO_WRITE if is_written else STRIDED_TO_READ)
     arrays = TO_WRITE if is_written else TO_READ
     arrays.setdefault(ArrayPointer, pointer_extractor(arrays))

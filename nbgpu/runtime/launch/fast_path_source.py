@@ -15,7 +15,7 @@ import numpy as np
 
 from nbgpu.backend import Backend
 from nbgpu.compiler.build import Entry
-from nbgpu.compiler.cpp_types import CppType, FixedArray, Pointer, Scalar, Struct, View
+from nbgpu.compiler.cpp_types import ArrayView, CppType, FixedArray, Pointer, Scalar, Struct
 from nbgpu.ptx.tensor_maps import MAP_BYTES
 from nbgpu.runtime.arguments.aliasing import restrictions
 from nbgpu.runtime.arguments.elements import is_map_type
@@ -96,7 +96,7 @@ class Leaf(NamedTuple):
 
     @property
     def is_array(self) -> bool:
-        return isinstance(self.type, Pointer | View) or is_map_type(self.type)
+        return isinstance(self.type, Pointer | ArrayView) or is_map_type(self.type)
 
     @property
     def is_integer(self) -> bool:
@@ -118,7 +118,7 @@ class Signature:
         ]
         self.arrays = [leaf for leaf in self.leaves if leaf.is_array]
         # What each view's extractor gives besides: its shape and strides, packed.
-        self._axes = {leaf.name: f"{leaf.name}_axes, " for leaf in self.arrays if isinstance(leaf.type, View)}
+        self._axes = {leaf.name: f"{leaf.name}_axes, " for leaf in self.arrays if isinstance(leaf.type, ArrayView)}
 
     def layout(self, end: int) -> str:
         """Returns the `struct` format of the leaves, padded to `end`."""
@@ -184,7 +184,7 @@ class Signature:
     def _split(self, name: str, kind: CppType, offset: int) -> Iterator[Leaf]:
         if isinstance(kind, Pointer):
             yield Leaf(name, kind, offset, "Q")
-        elif isinstance(kind, View):
+        elif isinstance(kind, ArrayView):
             yield Leaf(name, kind, offset, f"Q{kind.size_bytes - 8}s")
         elif is_map_type(kind):
             yield Leaf(name, kind, offset, f"{MAP_BYTES}s")

@@ -17,10 +17,10 @@ from nbgpu.errors import DeviceError, KernelWarning, warner
 from nbgpu.runtime.launch.names import LaunchNames
 from nbgpu.runtime.launch.packed import PackedLaunch
 from nbgpu.runtime.launch.prepare import PreparedLaunch
-from nbgpu.runtime.sampler.messages import Job
+from nbgpu.runtime.sampler.messages import SampleJob
 from nbgpu.runtime.sampler.process import SAMPLER
 
-SECONDS = 0.08  # For the snapshot and the wait together. The rest of a tenth of a second is for waking up.
+SECONDS = 0.08  # For the snapshot and the wait together, so that the launch is delayed by less than 0.1 s.
 MOST_UNDER_WAY = 16
 SNAPSHOTS_SHARE = 64  # The snapshots together take at most this fraction of the GPU's memory.
 EXPLANATION = "The simulator found this in a sample of the kernel's first launch. The result is the GPU's own."
@@ -74,8 +74,8 @@ class Sample:
         deadline = time.perf_counter() + SECONDS
         room_bytes = backend.total_bytes // SNAPSHOTS_SHARE - sum(list(_UNDER_WAY.values()))
         with contextlib.suppress(DeviceError):  # The GPU's memory is full.
-            snapshot = Snapshot(launch, stream, room_bytes // 2)  # The other half is for the next kernels.
-            job = Job(binary.program.text, binary.resources, snapshot.layout)
+            snapshot = DeviceSnapshot(launch, stream, room_bytes // 2)  # The other half is for the next kernels.
+            job = SampleJob(binary.program.text, binary.resources, snapshot.layout)
             # A notebook tells by the context which cell a late warning belongs to.
             run = functools.partial(contextvars.copy_context().run, self._run, job, snapshot, names_for)
             thread = threading.Thread(target=run, name="nbgpu sample", daemon=False)
@@ -92,7 +92,7 @@ class Sample:
         finally:
             self._has_launch_returned.set()
 
-    def _run(self, job: Job, snapshot: "Snapshot", names_for: NamesFor) -> None:
+    def _run(self, job: SampleJob, snapshot: "DeviceSnapshot", names_for: NamesFor) -> None:
         try:
             if (finding := SAMPLER.run(job, snapshot.read, names_for)) and finding.report:
                 self._warning = KernelWarning(f"{finding.report}\n  {EXPLANATION}", finding.line)
@@ -105,7 +105,7 @@ class Sample:
             del _UNDER_WAY[threading.current_thread()]
 
 
-class Snapshot:
+class DeviceSnapshot:
     """Owns a copy, on the device, of a launch's arrays and variables. Of those that do not fit it has the starts."""
 
     def __init__(self, launch: PackedLaunch, stream: Stream, room_bytes: int) -> None:

@@ -19,8 +19,8 @@ from nbgpu.runtime.scalars import scalar_bytes
 from nbgpu.runtime.tensor_map import TensorMap, encoded, moved
 
 RECENT_MAPS = 16
-# It is written out for each number of arguments, because a loop over them takes as long as all the rest. The driver's
-# call alone will do, unless a fault awaits its report or PyTorch may be capturing a graph.
+# This function is generated for each number of arguments, because a loop over them would double a launch's cost. It
+# only calls the driver, unless a fault awaits its report or PyTorch may be capturing a graph.
 FUNCTION = """
 def launch({arguments}):
     try:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nbgpu.compiler.cpp_types import View
+from nbgpu.compiler.cpp_types import ArrayView
 from nbgpu.dtypes import DType
 from nbgpu.runtime.arguments.aliasing import restrictions
 from nbgpu.runtime.arguments.arena import StagingArena, uninterrupted
@@ -85,7 +85,7 @@ def host_repeater(launch: PreparedLaunch, offsets: Sequence[int], run: Callable[
     return repeat
 
 
-def _host_form_function(view: View | None, value: Any, dtype: DType) -> Callable[[Any], Sequence[Any]] | None:
+def _host_form_function(view: ArrayView | None, value: Any, dtype: DType) -> Callable[[Any], Sequence[Any]] | None:
     """For values that are not staged as they are: returns what gives the array to stage, and where to point in it."""
     if view and (view.layout == "left" or not (type(value) is np.ndarray and value.flags.c_contiguous)):
         return functools.partial(host_form, view, dtype=dtype)

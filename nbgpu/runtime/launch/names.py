@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nbgpu.compiler.build import Entry
-from nbgpu.compiler.cpp_types import CppType, FixedArray, Pointer, Scalar, View, shape_and_element
+from nbgpu.compiler.cpp_types import ArrayView, CppType, FixedArray, Pointer, Scalar, shape_and_element
 from nbgpu.compiler.mangling import variable_name
 from nbgpu.compiler.source import Source
 from nbgpu.compiler.statements import function_body
@@ -127,9 +127,9 @@ class LaunchNames:
     def _pointers(self) -> Iterator[tuple[int, str, Pointer]]:
         return (pointer for parameter in self._parameters() for pointer in pointers_in(*parameter))
 
-    def _views(self) -> dict[int, tuple[str, View]]:
+    def _views(self) -> dict[int, tuple[str, ArrayView]]:
         parts = (part for parameter in self._parameters() for part in parts_of(*parameter))
-        return {offset: (name, kind) for offset, name, kind in parts if isinstance(kind, View)}
+        return {offset: (name, kind) for offset, name, kind in parts if isinstance(kind, ArrayView)}
 
     def _parameters(self) -> Iterator[tuple[CppType, int, str]]:
         for number, ((name, kind), offset) in enumerate(

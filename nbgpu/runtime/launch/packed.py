@@ -9,7 +9,7 @@ from nbgpu.compiler.build import Entry
 from nbgpu.errors import KernelFault
 from nbgpu.runtime.arguments.device_copies import Span, overlapping
 from nbgpu.runtime.launch.names import LaunchNames
-from nbgpu.runtime.regions import ADDRESS, ArrayPlace, LaunchCopy, LaunchLayout, Region
+from nbgpu.runtime.regions import ADDRESS, ArrayPlace, LaunchCopy, LaunchLayout, LaunchRegion
 from nbgpu.runtime.variables import module_variables
 
 MOST_COPIED_BYTES = 64 << 20  # For a fault to keep.
@@ -31,10 +31,10 @@ class PackedLaunch(NamedTuple):
         regions, parts = [], []
         for members, first, end in overlapping(self.arrays, _span):
             places = [ArrayPlace(at, item.address, item.position - first, item.size_bytes) for at, item in members]
-            regions.append(Region(end - first, places))
+            regions.append(LaunchRegion(end - first, places))
             parts.append([(item.position - first, item) for _, item in members])
         for name in sorted(module_variables(program).keys() & program.reachable(symbol)):
-            regions.append(Region(program.variables[name].size_bytes, [], name))
+            regions.append(LaunchRegion(program.variables[name].size_bytes, [], name))
             parts.append([(0, self.image.variable(name))])
         return LaunchLayout(self.backend.info, symbol, self.shape, self.arguments, regions), parts
 

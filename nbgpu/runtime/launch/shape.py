@@ -25,7 +25,7 @@ def dimensions(kernel: str, keyword: str, value: Any) -> Dim:
         )
     if type(value) is int:
         return value, 1, 1
-    if type(value) is tuple and 0 < len(value) <= 3:  # The rest of this function takes a fifth as long as a launch.
+    if type(value) is tuple and 0 < len(value) <= 3:  # A fast path, since every launch comes here.
         x, y, z = (*value, 1, 1)[:3]
         if type(x) is type(y) is type(z) is int:
             return x, y, z

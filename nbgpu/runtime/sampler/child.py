@@ -11,7 +11,7 @@ from nbgpu.errors import Error
 from nbgpu.faults import Fault, Names
 from nbgpu.host import reply_pipe
 from nbgpu.ptx.program import parse
-from nbgpu.runtime.sampler.messages import BytesWanted, Explained, Finding, Job, NameWanted, send
+from nbgpu.runtime.sampler.messages import BytesWanted, Explained, NameWanted, SampleJob, SampleResult, send
 from nbgpu.simulator import sampling
 
 Ask = Callable[[BytesWanted | NameWanted], Any]
@@ -35,7 +35,7 @@ class ParentsNames:
         return self._ask(NameWanted(self._packed, "error", (explained,)))
 
 
-def run(job: Job, ask: Ask) -> Finding:
+def run(job: SampleJob, ask: Ask) -> SampleResult:
     def read(region: int, offset: int, size_bytes: int) -> bytes | None:
         return ask(BytesWanted(region, offset, size_bytes))
 
@@ -47,7 +47,7 @@ def run(job: Job, ask: Ask) -> Finding:
     variables = {region.variable: copy for region, copy in zip(layout.regions, copies) if region.variable}
     binary, names_for = Binary(program, b"", job.resources), functools.partial(ParentsNames, ask)
     report = sample.run(binary, layout.symbol, layout.shape, layout.arguments_for(copies), variables, names_for)
-    return Finding(str(report), report.line) if report else Finding("", None)
+    return SampleResult(str(report), report.line) if report else SampleResult("", None)
 
 
 def main() -> None:

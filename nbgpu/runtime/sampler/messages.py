@@ -9,7 +9,7 @@ from nbgpu.faults import Fault, Names
 from nbgpu.runtime.regions import LaunchLayout
 
 
-class Job(NamedTuple):
+class SampleJob(NamedTuple):
     ptx: str
     resources: dict[str, Resources]
     layout: LaunchLayout
@@ -31,7 +31,7 @@ class NameWanted(NamedTuple):
     arguments: tuple[Any, ...] | None
 
 
-class Finding(NamedTuple):
+class SampleResult(NamedTuple):
     """Ends a job. `report` is empty if the sample found nothing."""
 
     report: str

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from nbgpu.backend import NamesFor
 from nbgpu.errors import Error
 from nbgpu.host import end_child, import_path, start_child
-from nbgpu.runtime.sampler.messages import BytesWanted, Finding, Job, NameWanted, send
+from nbgpu.runtime.sampler.messages import BytesWanted, NameWanted, SampleJob, SampleResult, send
 
 MOST_SECONDS = 30  # For one job, with the child's start and the compilations that a report takes.
 # Python 3.12.0 to 3.12.2 raise `RuntimeError` for a thread that starts after the main one has ended.
@@ -33,7 +33,9 @@ class Sampler:
                 self._running()
             self._turn.release()
 
-    def run(self, job: Job, read: Callable[[int, int, int], bytes | None], names_for: NamesFor) -> Finding | None:
+    def run(
+        self, job: SampleJob, read: Callable[[int, int, int], bytes | None], names_for: NamesFor
+    ) -> SampleResult | None:
         """Returns None if the child fails or takes too long: a GPU does not need the simulator to work."""
         with self._turn, contextlib.suppress(*FAILURES):
             process = self._running()
@@ -63,8 +65,8 @@ class Sampler:
 
 
 def _converse(
-    process: subprocess.Popen[bytes], job: Job, read: Callable[[int, int, int], bytes | None], names_for: NamesFor
-) -> Finding:
+    process: subprocess.Popen[bytes], job: SampleJob, read: Callable[[int, int, int], bytes | None], names_for: NamesFor
+) -> SampleResult:
     assert process.stdin and process.stdout
     reply: object = job
     while True:

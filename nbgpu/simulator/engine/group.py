@@ -13,7 +13,7 @@ from nbgpu.simulator.engine import waits
 from nbgpu.simulator.engine.machine import AddressOperand, Machine, PoisonUse
 from nbgpu.simulator.memory.bulk import Action, Batch, transfer_all
 from nbgpu.simulator.reports import LaneFault
-from nbgpu.simulator.state.access import AccessType, Mode, Outcome, Space
+from nbgpu.simulator.state.access import AccessType, Mode, Space, TranslationStatus
 from nbgpu.simulator.state.poison import ALL_BYTES
 from nbgpu.simulator.state.records import State
 from nbgpu.sizes import WORD_BYTES, ceil_div
@@ -96,7 +96,7 @@ class Accesses:
         machine.operands[group.pc, self._kind.verb] = operand
         outcomes, self.spaces, self.offsets = (np.empty(self.count, dtype) for dtype in (np.uint8, np.uint8, np.int64))
         while self._run(Action.LOCATE, outcomes=outcomes, spaces=self.spaces, offsets=self.offsets):
-            if (is_bad := outcomes == Outcome.FAULT).any():
+            if (is_bad := outcomes == TranslationStatus.FAULT).any():
                 place = machine.place(group.pc, self._kind.verb, int(self.addresses[np.argmax(is_bad)]))
                 mask = np.isin(group.leaders(team), self.group.leaders(team)[is_bad])
                 raise LaneFault(mask, functools.partial(BadAccess, verb=self._kind.verb, place=place))

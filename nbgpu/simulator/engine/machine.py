@@ -16,7 +16,7 @@ from nbgpu.simulator.engine import scheduler
 from nbgpu.simulator.engine.workspace import Workspace
 from nbgpu.simulator.memory.heap import Heap, bytes_at
 from nbgpu.simulator.native import Function, Record
-from nbgpu.simulator.native.jit import MachineCode
+from nbgpu.simulator.native.jit import LoadedCode
 from nbgpu.simulator.settings import SETTINGS
 from nbgpu.simulator.state.instrumentation import Instrumentation
 from nbgpu.simulator.state.records import State
@@ -63,7 +63,7 @@ class Machine:
     def __init__(
         self,
         kernel: LinkedKernel,
-        library: MachineCode,
+        library: LoadedCode,
         workspace: Workspace,
         heap: Heap,
         plugins: Sequence[Instrumentation],

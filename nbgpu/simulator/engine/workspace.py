@@ -13,7 +13,7 @@ from nbgpu.info import Info
 from nbgpu.simulator import addresses
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.memory.heap import sparse_zeros
-from nbgpu.simulator.state.access import WIDEST_BYTES, Region, Space
+from nbgpu.simulator.state.access import WIDEST_BYTES, BoundedArray, Space
 from nbgpu.simulator.state.instrumentation import Instrumentation, state_end
 from nbgpu.simulator.state.records import Block, Launch, StackArray, Thread, Warp
 from nbgpu.sizes import round_up, warps_for
@@ -62,7 +62,7 @@ class Workspace:
             code=(np.uint64, len(kernel.routines)),
             symbols=(np.uint64, len(kernel.variables)),
             local_variables=(StackArray.dtype, len(kernel.local_numbers)),
-            parameters=(Region.dtype, len(kernel.function.parameters)),
+            parameters=(BoundedArray.dtype, len(kernel.function.parameters)),
             arguments=(np.uint8, offsets[-1] + WIDEST_BYTES),
             queue=(np.uint32, capacity),
             blocks=(Block.dtype, capacity),
@@ -108,7 +108,7 @@ class Workspace:
         self.shared_arrays = kernel.shared.arrays(dynamic_bytes)
         for tag, (_, offset, size_bytes) in self.shared_arrays.items():
             start = addresses.SHARED_BASE + (tag << addresses.SHARED_TAG_SHIFT) + offset
-            launch.shared_arrays[tag] = Region.struct(start, size_bytes, offset, ctypes.addressof(launch.shared))
+            launch.shared_arrays[tag] = BoundedArray.struct(start, size_bytes, offset, ctypes.addressof(launch.shared))
 
     def reset(self) -> None:
         ctypes.memset(self._fresh, 0, self._fresh_bytes)

@@ -26,7 +26,7 @@ from nbgpu.simulator.native import (
 )
 from nbgpu.simulator.native.c_library import memmove
 from nbgpu.simulator.native.containers import Vector, allocate, push
-from nbgpu.simulator.state.access import Mode, Outcome
+from nbgpu.simulator.state.access import Mode, TranslationStatus
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.records import Launch, Thread
 from nbgpu.simulator.state.reporting import log_fault
@@ -36,7 +36,7 @@ MOST_IN_FLIGHT = 4096  # For each thread. Then they all complete, so that an end
 ALL_GROUPS = -1  # As the number of groups that a wait leaves in flight: not even uncommitted copies stay.
 
 
-class Copy(Record):
+class AsyncCopy(Record):
     """What one `cp.async` has read, and where it will go."""
 
     destination = Field(U64)
@@ -78,10 +78,10 @@ def start_copy(thread: Thread, pc: U32, destination: U64, writing: U64, source: 
         ret(Bool(False))
     with when(queue.copies.length == MOST_IN_FLIGHT, unlikely=True):
         await_copies(thread, ALL_GROUPS)
-    copy = Copy(push(launch.arena, queue.copies, Copy.stride))
+    copy = AsyncCopy(push(launch.arena, queue.copies, AsyncCopy.stride))
     copy.destination, copy.type, copy.pc, copy.group, copy.is_poisoned = destination, writing, pc, queue.commits, 0
     with when(reading != 0):
-        with when(locate(thread, source, pc, reading) != Outcome.DONE, unlikely=True):
+        with when(locate(thread, source, pc, reading) != TranslationStatus.DONE, unlikely=True):
             log_fault(thread, EventKind.BAD_SOURCE, pc, source)
             ret(Bool(False))
         fetch(launch)
@@ -91,7 +91,7 @@ def start_copy(thread: Thread, pc: U32, destination: U64, writing: U64, source: 
             copy.is_poisoned = 1
             memmove(copy.poison.address, access.poison.address, 8 * MOST_WORDS)
     store(copy.data.address, data.value)
-    with when(locate(thread, destination, pc, writing) != Outcome.DONE, unlikely=True):
+    with when(locate(thread, destination, pc, writing) != TranslationStatus.DONE, unlikely=True):
         log_fault(thread, EventKind.BAD_ACCESS, pc, destination)
         ret(Bool(False))
     access.type.mode |= Mode.STARTS_COPY
@@ -110,7 +110,7 @@ def await_copies(thread: Thread, groups_left: U32) -> None:
     launch, queue, done = thread.launch, _queue_of(thread), Variable(U64(0))
     with when(queue == 0, unlikely=True):
         ret()
-    access, copies = launch.access, Items(Copy, queue.copies.data)
+    access, copies = launch.access, Items(AsyncCopy, queue.copies.data)
     with loop() as oldest_first:
         oldest_first.leave_if(done.value == queue.copies.length)
         copy = copies[done.value]
@@ -126,7 +126,7 @@ def await_copies(thread: Thread, groups_left: U32) -> None:
         put(thread)
     queue.copies.length -= done.value
     with when((done.value != 0) & (queue.copies.length != 0)):
-        memmove(copies.address, copies[done.value], queue.copies.length * Copy.stride)
+        memmove(copies.address, copies[done.value], queue.copies.length * AsyncCopy.stride)
 
 
 @function

@@ -18,7 +18,7 @@ from nbgpu.simulator.native import (
     inline,
     when,
 )
-from nbgpu.simulator.state.access import Mode, Outcome
+from nbgpu.simulator.state.access import Mode, TranslationStatus
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.poison import Use
 from nbgpu.simulator.state.records import Block, Launch, Thread
@@ -81,7 +81,7 @@ def transfer_all(launch: Launch, batch: Batch) -> U32:
         with when(action == Action.LOCATE):
             batch.outcomes[index], batch.spaces[index], batch.offsets[index] = outcome, access.space, access.offset
             is_notable.value |= outcome
-        with when((action != Action.LOCATE) & (outcome == Outcome.DONE)):
+        with when((action != Action.LOCATE) & (outcome == TranslationStatus.DONE)):
             with when(batch.operations.address != 0):
                 access.operation = batch.operations[index]
             with when(action == Action.READ):

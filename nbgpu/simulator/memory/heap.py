@@ -16,7 +16,7 @@ from nbgpu.dtypes import Array
 from nbgpu.faults import Extent
 from nbgpu.simulator import addresses
 from nbgpu.simulator.native.c_library import allocate_zeros, release
-from nbgpu.simulator.state.access import DEFINED, WIDEST_BYTES, Region, Space, Storage
+from nbgpu.simulator.state.access import DEFINED, WIDEST_BYTES, BoundedArray, Space, Storage
 from nbgpu.sizes import round_up
 
 HOST_ALIGNMENT = 64  # JAX takes memory without a copy only if it is aligned so.
@@ -123,7 +123,7 @@ class Heap:
     """Owns the table of regions. A view has a window of its own, which is good while its buffer lives."""
 
     def __init__(self) -> None:
-        self._set_tables(np.zeros(FIRST_TABLE_SIZE, Region.dtype), np.zeros(0, Region.dtype))
+        self._set_tables(np.zeros(FIRST_TABLE_SIZE, BoundedArray.dtype), np.zeros(0, BoundedArray.dtype))
         self.from_malloc: dict[int, Allocation] = {}  # By address. They live until a kernel frees them.
         self.malloc_bytes, self.malloc_limit = 0, MALLOC_BYTES
         self.is_in_use = False  # By a launch, which may hold the address of any record.
@@ -241,7 +241,7 @@ class Heap:
         """Numbers are reused as late as can be, so that a pointer to freed memory is caught."""
         if 2 * len(self._windows) > len(self.table):
             regions = self.table[self.table["start"] != 0]
-            larger = np.zeros(2 * len(self.table), Region.dtype)
+            larger = np.zeros(2 * len(self.table), BoundedArray.dtype)
             larger[(regions["start"] >> addresses.WINDOW_BITS) % len(larger)] = regions
             self._set_tables(larger, self.host_table)
         starts = self.table["start"]

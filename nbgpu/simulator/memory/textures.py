@@ -4,7 +4,7 @@ import itertools
 import weakref
 
 from nbgpu.backend import Memory, Stream
-from nbgpu.ptx.textures import Box, Sampler, TexelLayout
+from nbgpu.ptx.textures import Box, SamplerState, TexelLayout
 
 _HANDLES = itertools.count(0x7E0001)  # Never small and never reused, so that a bad handle is caught.
 
@@ -12,7 +12,7 @@ _HANDLES = itertools.count(0x7E0001)  # Never small and never reused, so that a 
 class SimulatedTexture:
     """A texture object. Kernels read its memory in place, so a read after that is freed is a fault."""
 
-    def __init__(self, memory: Memory, layout: TexelLayout, sampler: Sampler) -> None:
+    def __init__(self, memory: Memory, layout: TexelLayout, sampler: SamplerState) -> None:
         self.address, self.layout, self.sampler = memory.address, layout, sampler
         self.handle = next(_HANDLES)
         LIVE[self.handle] = self

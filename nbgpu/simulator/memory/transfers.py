@@ -34,9 +34,9 @@ from nbgpu.simulator.state.access import (
     Access,
     AccessType,
     Mode,
-    Outcome,
     Space,
-    Translation,
+    TlbEntry,
+    TranslationStatus,
 )
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.instrumentation import instrumentation
@@ -186,7 +186,7 @@ def _make_room_for_poison(launch: Launch) -> None:
         storage.validity = calloc(storage.size_bytes, 1)
         with when(storage.validity != 0):
             memset(storage.validity, DEFINED, storage.size_bytes)
-        memset(launch.tlb.address, 0, TLB_ENTRIES * Translation.stride)
+        memset(launch.tlb.address, 0, TLB_ENTRIES * TlbEntry.stride)
     with when(storage.origins == 0):
         storage.origins = allocate(launch.arena, storage.size_bytes // ORIGIN_BYTES * 8)
         store(push(launch.arena, launch.poisoned_storages, 8), U64(storage))
@@ -222,14 +222,14 @@ def observe(thread: Thread) -> None:
 def is_paged_out(thread: Thread, address: U64, kind: U64) -> Bool:
     """Says whether an address's page is missing. It leaves the address in the lane's value, for Python to fill."""
     thread.warp.values[thread.lane] = address
-    return locate(thread, address, 0, kind) == Outcome.PAGE_MISSING
+    return locate(thread, address, 0, kind) == TranslationStatus.PAGE_MISSING
 
 
 @function
 def read(thread: Thread, address: U64, pc: U32, kind: U64) -> Bool:
     """A thread's load, or the first half of its atomic. Like `write`, it returns False if the thread must end."""
     launch = thread.launch
-    with when(locate(thread, address, pc, kind) != Outcome.DONE, unlikely=True):
+    with when(locate(thread, address, pc, kind) != TranslationStatus.DONE, unlikely=True):
         ret(_read_if_waived(thread, address, pc))
     fetch(launch)
     with when(launch.access.is_poisoned == 0):
@@ -255,7 +255,7 @@ def _read_if_waived(thread: Thread, address: U64, pc: U32) -> Bool:
     for back in count(width):  # From the last byte, since each read overwrites the first.
         byte, bad = width - 1 - back, Variable(poison_from(PoisonCause.OUTSIDE_ARRAY, U64(pc)))
         access.data[0] = 0
-        with when(locate(thread, address + byte, pc, AccessType(Mode.READS, 1, 1).word) == Outcome.DONE):
+        with when(locate(thread, address + byte, pc, AccessType(Mode.READS, 1, 1).word) == TranslationStatus.DONE):
             fetch(launch)
             observe(thread)
             bad.value = select(access.is_poisoned != 0, access.poison[0], 0)
@@ -270,7 +270,7 @@ def _read_if_waived(thread: Thread, address: U64, pc: U32) -> Bool:
 @function
 def write(thread: Thread, address: U64, pc: U32, kind: U64) -> Bool:
     """The caller has filled in the data, `is_poisoned`, and if that is set the poison."""
-    with when(locate(thread, address, pc, kind) != Outcome.DONE, unlikely=True):
+    with when(locate(thread, address, pc, kind) != TranslationStatus.DONE, unlikely=True):
         log_fault(thread, EventKind.BAD_ACCESS, pc, address)
         ret(Bool(False))
     observe(thread)

@@ -23,11 +23,20 @@ from nbgpu.simulator.native import (
     store,
     when,
 )
-from nbgpu.simulator.state.access import PAGE_SHIFT, WIDTHS, Access, Mode, Outcome, Region, Space, Storage
+from nbgpu.simulator.state.access import (
+    PAGE_SHIFT,
+    WIDTHS,
+    Access,
+    BoundedArray,
+    Mode,
+    Space,
+    Storage,
+    TranslationStatus,
+)
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.records import HASHED_TLB_ENTRIES, Launch, Thread
 
-PAGER: Function[U32] = Function("pager", [U64], U32)  # Takes an address, and returns an `Outcome`.
+PAGER: Function[U32] = Function("pager", [U64], U32)  # Takes an address, and returns an `TranslationStatus`.
 
 
 class PagerCallback:
@@ -38,10 +47,10 @@ class PagerCallback:
 
         def call(address: int) -> int:
             try:
-                return Outcome.FAULT if failures else fill_page(address)
+                return TranslationStatus.FAULT if failures else fill_page(address)
             except BaseException as error:
                 failures.append(error)
-                return Outcome.FAULT
+                return TranslationStatus.FAULT
 
         self._function = ctypes.CFUNCTYPE(ctypes.c_uint32, ctypes.c_uint64)(call)
         self.address = ctypes.cast(self._function, ctypes.c_void_p).value
@@ -62,23 +71,23 @@ def is_outside(offset: U64, width_shift: U64, limit: U64) -> Bool:
 
 @inline
 def locate(thread: Thread, address: U64, pc: U32, kind: U64) -> U32:
-    """Starts the launch's `access`, and returns an `Outcome`. `kind` is an `AccessType`'s word."""
+    """Starts the launch's `access`, and returns an `TranslationStatus`. `kind` is an `AccessType`'s word."""
     access = thread.launch.access
     store(access.type, kind)
     access.address, access.pc = address, pc
     with when(~find_region(thread, address)):
-        ret(U32(Outcome.FAULT))
+        ret(U32(TranslationStatus.FAULT))
     packed = access.type
     is_inside = (address + packed.first >= access.region_start) & (address + packed.stop <= access.region_end)
     is_read_only = access.has(Mode.WRITES) & (access.space >= Space.CONST)
     with when(~is_inside | address.has(packed.width - 1) | is_read_only, unlikely=True):
-        ret(U32(Outcome.FAULT))
+        ret(U32(TranslationStatus.FAULT))
     pages = access.storage.pages
     with when(pages != 0, unlikely=True), when(load(U8, pages + (access.offset >> PAGE_SHIFT)) == 0):
         with when(thread.launch.pager != 0):
             ret(PAGER.call_at(thread.launch.pager, address))
-        ret(U32(Outcome.PAGE_MISSING))
-    return U32(Outcome.DONE)
+        ret(U32(TranslationStatus.PAGE_MISSING))
+    return U32(TranslationStatus.DONE)
 
 
 @inline
@@ -140,7 +149,7 @@ def _find_local(thread: Thread, address: U64) -> Bool:
 
 
 @function
-def _special_region(launch: Launch, address: U64) -> Region:
+def _special_region(launch: Launch, address: U64) -> BoundedArray:
     """Returns a kernel's parameter, or the last piece of host memory that starts at or before the address."""
     window = address >> WINDOW_BITS
     with when(window >= addresses.FUNCTIONS):
@@ -165,7 +174,7 @@ def keep_translation(launch: Launch, index: U64) -> None:
 
 
 @rare
-def _fill_tlb(launch: Launch, index: U64, region: Region) -> None:
+def _fill_tlb(launch: Launch, index: U64, region: BoundedArray) -> None:
     entry, storage = launch.tlb[index], region.storage
     entry.start, entry.data = region.start, storage.data + region.offset
     entry.validity = select(storage.validity != 0, storage.validity + region.offset, 0)

@@ -25,7 +25,7 @@ Arguments = ParamSpec("Arguments")
 Made = TypeVar("Made")
 
 
-class MachineCode:
+class LoadedCode:
     """Owns the machine code of one module."""
 
     def __init__(self, object_file: bytes) -> None:
@@ -78,22 +78,22 @@ def once(make: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
     return made
 
 
-def cached(key: object) -> MachineCode | None:
+def cached(key: object) -> LoadedCode | None:
     parts = cache.load_parts(_cache_key(key))
-    return MachineCode(parts[0]) if parts else None
+    return LoadedCode(parts[0]) if parts else None
 
 
-def build(key: object, write: Callable[[], IrModule], *, is_optimized: bool) -> MachineCode:
+def build(key: object, write: Callable[[], IrModule], *, is_optimized: bool) -> LoadedCode:
     """`key` must tell apart all the modules that `write` can give."""
     if code := cached(key):
         return code
     if not is_optimized:
-        return MachineCode(_compile(key, write().text, is_optimized))
+        return LoadedCode(_compile(key, write().text, is_optimized))
     # LLVM cannot be interrupted, but a wait for it can.
     thread = concurrent.futures.ThreadPoolExecutor(1)
     compiling = thread.submit(_compile, key, write().text, is_optimized)
     thread.shutdown(wait=False)
-    return MachineCode(compiling.result())
+    return LoadedCode(compiling.result())
 
 
 def _compile(key: object, text: str, is_optimized: bool) -> bytes:

@@ -56,7 +56,7 @@ class Exclusive(Value):
         return word if kind.llvm == "i64" else compute(f"bitcast i64* {word} to {kind.llvm}*")
 
 
-class Member:
+class RecordMember:
     """A part of a `Record`."""
 
     name: str
@@ -78,7 +78,7 @@ class Record(U64):
     known: Mapping[str, Any] = MappingProxyType({})
 
     def __init_subclass__(cls) -> None:
-        members = {name: item for name, item in vars(cls).items() if isinstance(item, Member)}
+        members = {name: item for name, item in vars(cls).items() if isinstance(item, RecordMember)}
         assert members.keys().isdisjoint({*dir(Record), "struct", "dtype", "stride", "text"})
         fields = [(name, member.ctype) for name, member in members.items()]
         cls.struct = type(cls.__name__, (ctypes.Structure,), {"_fields_": fields})
@@ -130,7 +130,7 @@ class Items(Generic[Kind]):
         return self.address + U64(index) * (self._kind.bits // 8)
 
 
-class Field(Member, Generic[Kind]):
+class Field(RecordMember, Generic[Kind]):
     """A number, or a pointer to a record. A constant one is set by Python, or before any code that reads it runs."""
 
     def __init__(self, kind: type[Kind], *, is_constant: bool = False) -> None:
@@ -146,7 +146,7 @@ class Field(Member, Generic[Kind]):
         store(self._address(record), self._kind(value))
 
 
-class Inline(Member, Generic[Kind]):
+class Inline(RecordMember, Generic[Kind]):
     """An array that lies in the record."""
 
     def __init__(self, kind: type[Kind], count: int) -> None:
@@ -157,7 +157,7 @@ class Inline(Member, Generic[Kind]):
         return Items(self._kind, self._address(record))
 
 
-class Indirect(Member, Generic[Kind]):
+class Indirect(RecordMember, Generic[Kind]):
     """A pointer to an array."""
 
     def __init__(self, kind: type[Kind]) -> None:
@@ -171,7 +171,7 @@ class Indirect(Member, Generic[Kind]):
         store(self._address(record), U64(address))
 
 
-class Embedded(Member, Generic[Kind]):
+class Embedded(RecordMember, Generic[Kind]):
     """A record that lies in the record."""
 
     def __init__(self, kind: type[Kind]) -> None:

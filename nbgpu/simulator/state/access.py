@@ -22,7 +22,7 @@ class Space(enum.IntEnum):
     PARAM = 4
 
 
-class Outcome(enum.IntEnum):
+class TranslationStatus(enum.IntEnum):
     """Of translating an address."""
 
     DONE = 0
@@ -114,7 +114,7 @@ class Storage(Record):
     space = Field(U32)
 
 
-class Region(Record):
+class BoundedArray(Record):
     """An array, with bounds of its own."""
 
     start = Field(U64)  # Its simulated address.
@@ -123,7 +123,7 @@ class Region(Record):
     storage = Field(Storage)
 
 
-class Translation(Record):
+class TlbEntry(Record):
     """An entry of the TLB, through which optimized code reaches global memory."""
 
     start = Field(U64)
@@ -142,7 +142,7 @@ class Access(Record):
     address = Field(U64)
     pc = Field(U32)
     space = Field(U32)
-    region = Field(Region)  # Unless it is in shared or local memory.
+    region = Field(BoundedArray)  # Unless it is in shared or local memory.
     storage = Field(Storage)
     offset = Field(U64)  # In the storage.
     region_start = Field(U64)

@@ -9,7 +9,7 @@ from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.native import U32, U64, Bool, Function
 from nbgpu.simulator.native.module import current_body
-from nbgpu.simulator.state.access import AccessType, Region, Space
+from nbgpu.simulator.state.access import AccessType, BoundedArray, Space
 from nbgpu.simulator.state.records import Block, Launch, Thread, Warp
 from nbgpu.sizes import round_up
 
@@ -99,7 +99,7 @@ class Instrumentation:
     def on_block_step(self, block: Block) -> None:
         """With `keeps_block_in_step`: all its threads at one position have run. This may set `is_paused`."""
 
-    def on_translation(self, launch: Launch, tlb_index: U64, region: Region) -> None:
+    def on_translation(self, launch: Launch, tlb_index: U64, region: BoundedArray) -> None:
         """To be told of the region's reads, a plugin must clear the entry's `quiet_limits`."""
 
     def on_access(self, thread: Thread) -> None:

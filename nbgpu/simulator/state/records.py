@@ -7,7 +7,7 @@ from nbgpu.ptx.indices import MOST_AXES
 from nbgpu.simulator.addresses import SHARED_TAGS
 from nbgpu.simulator.native import U8, U32, U64, Bool, Embedded, Field, Indirect, Inline, Items, Record
 from nbgpu.simulator.native.containers import Arena, Map, Vector
-from nbgpu.simulator.state.access import Access, Region, Storage, Translation
+from nbgpu.simulator.state.access import Access, BoundedArray, Storage, TlbEntry
 from nbgpu.simulator.state.events import LoggedEvent
 from nbgpu.sizes import WARP_SIZE
 
@@ -96,11 +96,11 @@ class Launch(Record):
     local_variables = Indirect(StackArray)
     local_variable_count = Field(U32)
     parameter_count = Field(U32)
-    parameters = Indirect(Region)
+    parameters = Indirect(BoundedArray)
     arguments = Embedded(Storage)
     shared = Embedded(Storage)
     stacks = Embedded(Storage)
-    shared_arrays = Inline(Region, SHARED_TAGS)
+    shared_arrays = Inline(BoundedArray, SHARED_TAGS)
     prepared_slots = Field(U32)  # How many have had their constant fields set.
 
     # Python sets these for each launch.
@@ -111,9 +111,9 @@ class Launch(Record):
     stack_limit = Field(U64)
     waived_loads = Indirect(U8)  # For each pc: whether it may read outside its array. Null if none may.
     wave_limit = Field(U32)  # How many blocks may be resident now.
-    regions = Indirect(Region)  # The heap's, by window modulo their number.
+    regions = Indirect(BoundedArray)  # The heap's, by window modulo their number.
     region_mask = Field(U64)
-    host_regions = Indirect(Region)  # In order of address.
+    host_regions = Indirect(BoundedArray)  # In order of address.
     host_region_count = Field(U64)
 
     # The rest start each launch as zero.
@@ -151,7 +151,7 @@ class Launch(Record):
     poisoned_storages = Embedded(Vector)
     arena = Embedded(Arena)
     access = Embedded(Access)
-    tlb = Inline(Translation, TLB_ENTRIES)
+    tlb = Inline(TlbEntry, TLB_ENTRIES)
     signal_times = Inline(U64, SIGNAL_TIMES)  # When the latest strong write was, by a hash of its address.
 
     def block(self, slot: Any) -> "Block":

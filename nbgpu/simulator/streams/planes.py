@@ -23,7 +23,7 @@ from nbgpu.simulator.native import (
     when,
 )
 from nbgpu.simulator.native.containers import Arena, Map, Vector, allocate, entry_for, push
-from nbgpu.simulator.state.access import Region
+from nbgpu.simulator.state.access import BoundedArray
 from nbgpu.simulator.state.records import TLB_ENTRIES
 
 EARLY, KINDS = 4, 8  # A kind is a `ByteUse`, and whether the access comes before a dependent launch's wait.
@@ -83,7 +83,7 @@ class Planes(Record):
 
 
 @function
-def array_for(arena: Arena, planes: Planes, region: Region) -> ArrayPlanes:
+def array_for(arena: Arena, planes: Planes, region: BoundedArray) -> ArrayPlanes:
     """If memory runs out, the result has no planes."""
     entry = entry_for(arena, planes.arrays, region.start, 0)
     with when(entry.value == 0):

@@ -25,7 +25,7 @@ from nbgpu.simulator.native import (
 from nbgpu.simulator.native.c_library import memset
 from nbgpu.simulator.native.containers import allocate, free_all
 from nbgpu.simulator.native.control import jump_if
-from nbgpu.simulator.state.access import WIDTHS, Mode, Region, Space
+from nbgpu.simulator.state.access import WIDTHS, BoundedArray, Mode, Space
 from nbgpu.simulator.state.instrumentation import InlineAccess, Step
 from nbgpu.simulator.state.records import Block, Launch, Thread, Warp
 from nbgpu.simulator.streams.access_set import AccessSet, ByteUse, in_allocation
@@ -90,7 +90,7 @@ class ShadowKeeper(Plugin):
     def on_warp_barrier(self, warp: Warp) -> None:
         self.on_barrier(warp.block, U32(0), Bool(False))
 
-    def on_translation(self, launch: Launch, tlb_index: U64, region: Region) -> None:
+    def on_translation(self, launch: Launch, tlb_index: U64, region: BoundedArray) -> None:
         state = _state(launch)
         with when(state.is_on != 0, unlikely=True):
             state.planes.tlb[tlb_index] = array_for(launch.arena, state.planes, region)

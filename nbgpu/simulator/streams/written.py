@@ -13,8 +13,8 @@ from nbgpu.simulator.checks.races.records import (
     IS_GENERAL,
     PAGE_SHIFT,
     PC_SHIFT,
+    AccessKind,
     History,
-    Kind,
     Overflow,
     Races,
     Shadow,
@@ -24,8 +24,8 @@ from nbgpu.simulator.memory.heap import Allocation, Buffer, bytes_at
 from nbgpu.simulator.native.containers import Arena, MapEntry, free_all
 from nbgpu.simulator.streams.access_set import AccessSet, ByteUse, in_allocation
 
-KINDS = int(Kind.WRITES | Kind.STRONG)
-USES = {ByteUse.WRITES: int(Kind.WRITES), ByteUse.WRITES | ByteUse.STRONG: KINDS}
+KINDS = int(AccessKind.WRITES | AccessKind.STRONG)
+USES = {ByteUse.WRITES: int(AccessKind.WRITES), ByteUse.WRITES | ByteUse.STRONG: KINDS}
 MOST_SEARCHED = 256  # Of the cells whose own word is no write, but which remember more.
 
 
@@ -57,7 +57,7 @@ class WriteShadow:
         first, last = (address - buffer.record.data >> shadow.cell_shift for address in (near[0], near[-1]))
         cells = bytes_at(shadow.cells + 8 * first, 8 * (last + 1 - first)).view(np.int64)
         starts, ends, words = _runs_in(cells & self._mask)
-        for index in np.flatnonzero(words & (IS_GENERAL | int(Kind.WRITES)) == IS_GENERAL)[:MOST_SEARCHED]:
+        for index in np.flatnonzero(words & (IS_GENERAL | int(AccessKind.WRITES)) == IS_GENERAL)[:MOST_SEARCHED]:
             words[index] = _hidden_write(shadow, first + int(starts[index])) & self._mask
             ends[index] = starts[index] + 1
         bounds = (np.array([starts, ends]) + first << shadow.cell_shift) - allocation.offset
@@ -77,7 +77,7 @@ def _hidden_write(shadow: Any, cell: int) -> int:
     if word & HAS_HISTORY:
         history = History.struct.from_address(overflow.history)
         accesses = history.accesses[: history.length]
-    return next((access for access in accesses if access & Kind.WRITES), 0)
+    return next((access for access in accesses if access & AccessKind.WRITES), 0)
 
 
 def _runs_in(cells: Array) -> Array:

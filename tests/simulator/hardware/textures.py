@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 import nbgpu
-from nbgpu.ptx.textures import ADDRESS_MODES, CHANNEL_TYPES, Sampler, TexelLayout
+from nbgpu.ptx.textures import ADDRESS_MODES, CHANNEL_TYPES, SamplerState, TexelLayout
 from tests.simulator.hardware.record import digest
 
 RECORD = Path(__file__).with_suffix(".json")
@@ -29,7 +29,7 @@ EDGES = [np.nan, np.inf, -np.inf, 0, -0.0, 1e-45, -1e-40, 1.2e-38, -1e-10, 3e38,
 class Case(NamedTuple):
     texels: np.ndarray  # With a last axis of channels.
     points: np.ndarray  # A row for each read, x first.
-    sampler: Sampler
+    sampler: SamplerState
     resource: str = "array"
     is_layered: bool = False
     gathers: str = ""  # The channel, for `tld4`.
@@ -99,7 +99,7 @@ class Inputs:
 def cases():
     inputs, sizes, switch = Inputs(), [(7,), (7, 5), (7, 5, 3)], (False, True)
     for size, mode, is_normalized, is_linear in itertools.product([*sizes, (1000,)], ADDRESS_MODES, switch, switch):
-        sampler = Sampler(is_linear, (mode,) * 3, is_normalized, border=BORDER)
+        sampler = SamplerState(is_linear, (mode,) * 3, is_normalized, border=BORDER)
         name, points = f"{size} {mode} {is_normalized=} {is_linear=}", inputs.points(size, is_normalized, size[0] + 2)
         yield name, Case(inputs.texels(size), points, sampler)
         yield f"{name}, odd coordinates", Case(inputs.texels(size), inputs.with_edges(points), sampler)
@@ -113,7 +113,7 @@ def cases():
     for dtype, channels, scales in itertools.product(CHANNEL_TYPES, (1, 2, 4), switch):
         if scales and (dtype[0] == "f" or dtype.endswith("32")):
             continue
-        name, sampler = f"{channels} {dtype} {scales=}", Sampler(False, ("border",) * 3, False, scales, BORDER)
+        name, sampler = f"{channels} {dtype} {scales=}", SamplerState(False, ("border",) * 3, False, scales, BORDER)
         places = np.arange(-3, 67, dtype=np.int32)[:, None]
         yield f"{name}, fetched", Case(inputs.texels((64,), dtype, channels), places, sampler, "linear")
         for size, is_linear in itertools.product(sizes, switch if scales or dtype[0] == "f" else [False]):
@@ -122,20 +122,20 @@ def cases():
             )
             yield f"{name}, {size} {is_linear=}", case
     for size, dtype, is_linear in itertools.product([(64,), (9, 9), (5, 5, 5)], ("float32", "float16"), switch):
-        name, points, sampler = f"{size} {dtype} {is_linear=}", inputs.points(size), Sampler(is_linear)
+        name, points, sampler = f"{size} {dtype} {is_linear=}", inputs.points(size), SamplerState(is_linear)
         yield f"{name}, far apart", Case(inputs.texels(size, dtype, exponents=14), points, sampler)
         yield f"{name}, odd texels", Case(inputs.with_edges(inputs.texels(size, dtype)), points, sampler)
     for width in (2049, 4095, 4097, 8191, 8193, 16383, 16385, 32769, 65535, 65537, 131071):
-        sampler = Sampler(True, ("wrap",) * 3, True)
+        sampler = SamplerState(True, ("wrap",) * 3, True)
         yield f"{width} wide", Case(inputs.texels((width,), channels=1), inputs.points((width,), True), sampler)
     for size in [(3, 8193), (8193, 3), (2, 2, 8193), (8193, 2, 2)]:
         yield f"{size}", Case(inputs.texels(size, channels=1), inputs.points(size, True), sampler)
     for dtype, number in itertools.product(("uint8", "int8", "uint16", "int16", "float16"), range(8)):
         border = tuple(np.float32(2.2 * inputs.fractions(4) - 1.1).tolist())
-        sampler = Sampler(False, ("border",) * 3, False, dtype[0] != "f", border)
+        sampler = SamplerState(False, ("border",) * 3, False, dtype[0] != "f", border)
         yield f"{dtype}, border {number}", Case(inputs.texels((1,), dtype), np.float32([[-1]]), sampler)
     for mode, is_normalized, is_linear, is_layered in itertools.product(ADDRESS_MODES, switch, switch, switch):
-        sampler = Sampler(is_linear, (mode,) * 3, is_normalized, border=BORDER)
+        sampler = SamplerState(is_linear, (mode,) * 3, is_normalized, border=BORDER)
         points = inputs.points((0, 0, 0), margin=2)  # Some lie on the cube's edges and corners.
         points = np.c_[points, inputs.points((2,))] if is_layered else points
         case = Case(

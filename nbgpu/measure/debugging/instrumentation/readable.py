@@ -3,7 +3,7 @@
 import collections
 import functools
 
-from nbgpu.compiler.cpp_types import CppType, FixedArray, Struct, View
+from nbgpu.compiler.cpp_types import ArrayView, CppType, FixedArray, Struct
 from nbgpu.compiler.views import plain_fields
 
 RESERVED = "__"  # The start of a name that belongs to a library.
@@ -14,7 +14,7 @@ def readable(kind: CppType) -> CppType:
     """A wrapper such as `cuda::std::array` becomes what it wraps. Members that share a name are numbered."""
     if isinstance(kind, FixedArray):
         return FixedArray(kind.name, readable(kind.element), kind.shape)
-    if isinstance(kind, View):
+    if isinstance(kind, ArrayView):
         return Struct(kind.name, kind.size_bytes, plain_fields(kind.pointer, kind.extents, kind.layout, kind.index))
     if not isinstance(kind, Struct):
         return kind

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbgpu.compiler.scopes import Place, Scope
+from nbgpu.compiler.scopes import DwarfLocation, Scope
 from nbgpu.compiler.source import Source
 from nbgpu.measure.debugging.instrumentation.listing import Listing
 from nbgpu.measure.debugging.instrumentation.statements import statement_lines
@@ -68,7 +68,9 @@ class StopFinder:
             self._enter(root, (root,))
             given = (item for item in root.variables if not item.line) if listing.function.is_kernel else ()
             for variable, parameter in zip(given, listing.function.parameters):
-                variable.places = variable.places or [Place("", symbol=parameter.name)]  # It is `__grid_constant__`.
+                variable.places = variable.places or [
+                    DwarfLocation("", symbol=parameter.name)
+                ]  # It is `__grid_constant__`.
         self._known: dict[object, Stop] = {}
         self._blocks = collections.defaultdict[Stop, dict[Scope, None]](dict)
         self._is_glue = list(self._find_glue())

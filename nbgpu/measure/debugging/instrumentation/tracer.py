@@ -150,7 +150,7 @@ class Enough(Exception):
 
 
 def _tracing(launch: Launch) -> Tracing:
-    return Tracing(Tracer.state_of(launch))
+    return Tracing(StepTracer.state_of(launch))
 
 
 @function
@@ -199,7 +199,7 @@ def _log_if_watched(thread: Thread) -> None:
         memmove(event.data.address, access.data.address, WIDEST_BYTES)
 
 
-class Tracer(Plugin):
+class StepTracer(Plugin):
     state_bytes = Tracing.stride
     exports = (finish_line, log_special)
     services = (Silence,)

@@ -9,7 +9,7 @@ import re
 from typing import NamedTuple
 
 from nbgpu.compiler.cpp_types import CppType, Pointer, Struct
-from nbgpu.compiler.scopes import LocalVariable, Place
+from nbgpu.compiler.scopes import DwarfLocation, LocalVariable
 from nbgpu.measure.debugging.instrumentation.listing import Listing
 from nbgpu.measure.debugging.instrumentation.readable import readable
 from nbgpu.ptx.opcode import type_bytes
@@ -62,7 +62,7 @@ def bindings(whole: VariableLocation, declaration: str) -> dict[str, VariableLoc
     }
 
 
-def _add_store(listing: Listing, place: Place, start: int, size_bytes: int) -> bool:
+def _add_store(listing: Listing, place: DwarfLocation, start: int, size_bytes: int) -> bool:
     value: Operand = Immediate(place.number)
     definitions = listing.definitions[place.register]
     if place.register:

@@ -17,9 +17,9 @@ from nbgpu.simulator.checks.races.records import (
     MOST_WRITTEN_STORAGES,
     NOT_WRITTEN,
     PAGE_SHIFT,
+    AccessKind,
     BlockOrder,
-    Finding,
-    Kind,
+    LoggedRace,
     Overflow,
     Races,
     Shadow,
@@ -49,13 +49,18 @@ from nbgpu.simulator.native import (
 )
 from nbgpu.simulator.native.c_library import memmove, memset
 from nbgpu.simulator.native.containers import allocate, allocate_dense, entry_for
-from nbgpu.simulator.state.access import WIDTHS, Mode, Region, Space, Storage, Translation
+from nbgpu.simulator.state.access import WIDTHS, BoundedArray, Mode, Space, Storage, TlbEntry
 from nbgpu.simulator.state.instrumentation import Fence, InlineAccess, Step
 from nbgpu.simulator.state.records import TLB_ENTRIES, Block, Launch, Thread, Warp
 
 FEWEST_EPOCH_BITS = 16
 SPARE_ACCESSES = 1 << 16  # See `Races.spare_accesses`.
-KINDS = {Mode.WRITES: Kind.WRITES, Mode.STRONG: Kind.STRONG, Mode.ASYNC: Kind.ASYNC, Mode.STARTS_COPY: Kind.COPYING}
+KINDS = {
+    Mode.WRITES: AccessKind.WRITES,
+    Mode.STRONG: AccessKind.STRONG,
+    Mode.ASYNC: AccessKind.ASYNC,
+    Mode.STARTS_COPY: AccessKind.COPYING,
+}
 
 
 class RaceChecker(Plugin):
@@ -105,7 +110,7 @@ class RaceChecker(Plugin):
     def inspect(self, machine: Machine) -> None:
         if not self._races.findings.length:
             return
-        findings = items_of(self._races.findings, Finding).tolist()
+        findings = items_of(self._races.findings, LoggedRace).tolist()
         self._races.findings.length = 0
         for race in (race_of(machine, self._races, finding) for finding in findings):
             held, sites = machine.held_fault, race.sites
@@ -165,7 +170,7 @@ class RaceChecker(Plugin):
     def on_block_switch(self, block: Block) -> None:
         happens_before.switch_block(races_of(block.launch), block)
 
-    def on_translation(self, launch: Launch, tlb_index: U64, region: Region) -> None:
+    def on_translation(self, launch: Launch, tlb_index: U64, region: BoundedArray) -> None:
         races = races_of(launch)
         memmove(races.tlb[tlb_index], _shadow_of(launch, region.storage, NOT_WRITTEN), Shadow.stride)
         own = races.tlb[tlb_index]
@@ -181,8 +186,8 @@ class RaceChecker(Plugin):
                 kind |= select(access.has(mode), U64(own_kind), 0)
             subsumes = access.has(Mode.MBARRIER) | Exemption.COUNTER_RESET.applies
             is_scoped = access.has(Mode.BLOCK_SCOPE) & access.has(Mode.WRITES) & (access.space == Space.GLOBAL)
-            kind |= select(access.has(Mode.STRONG) & access.has(Mode.IS_USED) & subsumes, U64(Kind.SUBSUMES), 0)
-            kind |= select(access.has(Mode.STRONG) & is_scoped, U64(Kind.BLOCK_SCOPED), 0)
+            kind |= select(access.has(Mode.STRONG) & access.has(Mode.IS_USED) & subsumes, U64(AccessKind.SUBSUMES), 0)
+            kind |= select(access.has(Mode.STRONG) & is_scoped, U64(AccessKind.BLOCK_SCOPED), 0)
             _check(races, thread, kind)
             with when(access.has(Mode.STRONG) & ~access.has(Mode.ASYNC)):
                 with when(access.has(Mode.WRITES)):
@@ -276,15 +281,15 @@ def _check(races: Races, thread: Thread, kind: U64) -> None:
     with when(access.space == Space.GLOBAL):
         own.value = races.tlb[tlb_index(access.address)]
         # A write that the provenance analysis did not foresee finds no cells.
-        with when((own.value.cells.address == 0) & kind.has(Kind.WRITES), unlikely=True):
+        with when((own.value.cells.address == 0) & kind.has(AccessKind.WRITES), unlikely=True):
             own.value = _shadow_of(launch, access.storage, minimum(width_shift, 2))
-            memset(launch.tlb.address, 0, TLB_ENTRIES * Translation.stride)
+            memset(launch.tlb.address, 0, TLB_ENTRIES * TlbEntry.stride)
     # A write that is narrower than a cell would seem to race with writes of the cell's other bytes.
-    is_too_narrow = kind.has(Kind.WRITES) & (width_shift < own.value.cell_shift)
+    is_too_narrow = kind.has(AccessKind.WRITES) & (width_shift < own.value.cell_shift)
     with when((own.value.cells.address != 0) & ~is_too_narrow & (access.type.used != 0)):
         mine = shadow.stamp(races, thread, access.pc) | kind
         as_operation = mine % (U64(1) << races.epoch_shift) | access.operation << races.epoch_shift
-        mine = select(kind.has(Kind.ASYNC), as_operation, mine)
+        mine = select(kind.has(AccessKind.ASYNC), as_operation, mine)
         with when((races.has_granules != 0) & (access.space == Space.SHARED)):
             granules.check_access(races, thread, mine)
         with otherwise():

@@ -16,7 +16,7 @@ from nbgpu.simulator.checks.races.records import (
     IS_GENERAL,
     KIND_BITS,
     THREAD_BITS,
-    Kind,
+    AccessKind,
     Overflow,
     Races,
 )
@@ -24,10 +24,10 @@ from nbgpu.simulator.native import U64, Bool, Variable, load, otherwise, select,
 from nbgpu.simulator.native.control import jump, jump_if
 from nbgpu.simulator.native.module import new_label, place
 
-UPDATE = Kind.STRONG | Kind.WRITES
+UPDATE = AccessKind.STRONG | AccessKind.WRITES
 # A word of this kind is no access. It says that the overflow's two reads stand for all in its block and epoch.
 # With no block or epoch, the two come from blocks that nothing can order, and stand for all there will be.
-SETTLED = int(Kind.WHOLE_WARP) | HAS_OVERFLOW
+SETTLED = int(AccessKind.WHOLE_WARP) | HAS_OVERFLOW
 
 
 def _distance(races: Races, first: U64, second: U64) -> U64:
@@ -42,7 +42,7 @@ def is_settled(word: U64) -> Bool:
     return word & (KIND_BITS | CELL_FLAGS) == SETTLED
 
 
-class Cell(NamedTuple):
+class ShadowCell(NamedTuple):
     """Emits the fast path for one cell. `mine` is the new access's shadow word. Other cases jump to `slow_path`."""
 
     races: Races
@@ -54,17 +54,21 @@ class Cell(NamedTuple):
 
     def write(self, mine: U64, flags: U64 | int = 0) -> None:
         word = load(U64, self.address)
-        is_own = ~(word ^ mine).has(~(self.pc_bits | Kind.WRITES))  # As in `x[i] += 1`: the same thread and epoch.
+        is_own = ~(word ^ mine).has(
+            ~(self.pc_bits | AccessKind.WRITES)
+        )  # As in `x[i] += 1`: the same thread and epoch.
         with when(~is_own), when(word != 0):
             self._require(~word.has(IS_GENERAL) & self._is_past(word, mine))
             with when(word.has(HAS_OVERFLOW)):
                 overflow = self.overflow()
                 for earlier in (overflow.first, overflow.second):
                     self._require(self._is_past(earlier, mine))
-        store(self.address, mine | Kind.WRITES | flags)
+        store(self.address, mine | AccessKind.WRITES | flags)
 
     def end_copy(self, mine: U64) -> None:
-        self._require(load(U64, self.address) & (KIND_BITS | CELL_FLAGS) == Kind.WRITES | Kind.COPYING | IS_GENERAL)
+        self._require(
+            load(U64, self.address) & (KIND_BITS | CELL_FLAGS) == AccessKind.WRITES | AccessKind.COPYING | IS_GENERAL
+        )
         store(self.address, mine)
 
     def read(self, mine: U64, is_private: bool) -> None:
@@ -75,14 +79,16 @@ class Cell(NamedTuple):
         if is_private:
             with when(~word.has(CELL_FLAGS)):
                 jump_if(word - races.block_base < races.ordered_span, replace)
-        jump_if(~(word ^ mine).has(~(self.pc_bits | Kind.WRITES | HAS_OVERFLOW)), end)  # The same thread and epoch.
+        jump_if(
+            ~(word ^ mine).has(~(self.pc_bits | AccessKind.WRITES | HAS_OVERFLOW)), end
+        )  # The same thread and epoch.
         self._require(~word.has(IS_GENERAL))
         if is_private:  # Only the overflow of a settled cell is as old as its word.
             jump_if(is_settled(word) & (word - races.block_base < races.ordered_span), replace)
         is_past = self._is_past(word, mine)
-        jump_if(is_past & ~word.has(HAS_OVERFLOW | Kind.WRITES), replace)
-        self._require(is_past | ~word.has(Kind.WRITES))
-        overflow, has_write = self.overflow(), word.has(Kind.WRITES)
+        jump_if(is_past & ~word.has(HAS_OVERFLOW | AccessKind.WRITES), replace)
+        self._require(is_past | ~word.has(AccessKind.WRITES))
+        overflow, has_write = self.overflow(), word.has(AccessKind.WRITES)
         with when(word.has(HAS_OVERFLOW)):
             overflow.first, overflow.second = self._keep_two(overflow.first, overflow.second, mine)
         with otherwise():
@@ -104,14 +110,14 @@ class Cell(NamedTuple):
     def update(self, mine: U64, is_used: bool, is_private: Bool) -> None:
         """For a relaxed atomic, whose kind is in `mine`. Only a plain write may have come before the atomics."""
         word, end = load(U64, self.address), new_label()
-        replaces = mine.has(Kind.WRITES) & Bool(is_used)  # A used atomic subsumes the atomics before it.
-        kind_and_flags = CELL_FLAGS | KIND_BITS & ~int(Kind.SUBSUMES)
+        replaces = mine.has(AccessKind.WRITES) & Bool(is_used)  # A used atomic subsumes the atomics before it.
+        kind_and_flags = CELL_FLAGS | KIND_BITS & ~int(AccessKind.SUBSUMES)
         with when((word == 0) | replaces & (word & kind_and_flags == UPDATE | IS_GENERAL)):
             store(self.address, mine | IS_GENERAL)
             jump(end)
-        overflow, has_write = self.overflow(), word & KIND_BITS == Kind.WRITES
+        overflow, has_write = self.overflow(), word & KIND_BITS == AccessKind.WRITES
         if not is_used:
-            with when((word & CELL_FLAGS == IS_GENERAL | HAS_OVERFLOW) & mine.has(Kind.WRITES)):
+            with when((word & CELL_FLAGS == IS_GENERAL | HAS_OVERFLOW) & mine.has(AccessKind.WRITES)):
                 with when(has_write):
                     is_written_before = word - self.races.block_base < self.races.ordered_span
                     jump_if(is_written_before & self._stand_for_all(overflow.first, overflow.second, is_private), end)
@@ -126,14 +132,14 @@ class Cell(NamedTuple):
             ~word.has(HAS_HISTORY) & ~is_settled(word) & select(has_write, self._is_past(word, mine), more[1] == 0)
         )
         if is_used:
-            others = KIND_BITS & ~int(Kind.SUBSUMES | Kind.WRITES)
-            is_strong = [(item == 0) | (item & others == Kind.STRONG) for item in (first, second)]
+            others = KIND_BITS & ~int(AccessKind.SUBSUMES | AccessKind.WRITES)
+            is_strong = [(item == 0) | (item & others == AccessKind.STRONG) for item in (first, second)]
             # An atomic that only reads must leave the last writer, and other subsuming reads, in place.
-            self._require(is_strong[0] & is_strong[1] & (replaces | (second == 0) & first.has(Kind.WRITES)))
+            self._require(is_strong[0] & is_strong[1] & (replaces | (second == 0) & first.has(AccessKind.WRITES)))
             first, second = select(replaces, mine, first), select(replaces, 0, mine)
         else:
             is_alike = [(item == 0) | (item & KIND_BITS == UPDATE) for item in (first, second)]
-            self._require(is_alike[0] & is_alike[1] & mine.has(Kind.WRITES))
+            self._require(is_alike[0] & is_alike[1] & mine.has(AccessKind.WRITES))
             first, second = self._keep_two(first, second, mine)
         store(
             self.address,

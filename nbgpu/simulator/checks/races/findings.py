@@ -1,4 +1,4 @@
-"""Decodes a native `Finding`, which is two shadow words and an address, into the `Race` that a report describes."""
+"""Decodes a native `LoggedRace`, which is two shadow words and an address, into the `Race` that a report describes."""
 
 from typing import Any, NamedTuple
 
@@ -6,19 +6,19 @@ from nbgpu.simulator.checks.races import locks, volatile
 from nbgpu.simulator.checks.races.facts import KernelFacts
 from nbgpu.simulator.checks.races.operations import OperationTracker
 from nbgpu.simulator.checks.races.patterns import Pattern, relation_in_code
-from nbgpu.simulator.checks.races.records import PC_SHIFT, THREAD_BITS, THREAD_SHIFT, Kind, Relation
+from nbgpu.simulator.checks.races.records import PC_SHIFT, THREAD_BITS, THREAD_SHIFT, AccessKind, Relation
 from nbgpu.simulator.checks.races.report import Race, RaceSide
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.sizes import WARP_SIZE
 
 CAUSES: dict[int, str] = {Relation.SCOPE: "scope", Relation.NO_PROXY_FENCE: "proxy", Relation.REFILL: "refill"}
-IN_FLIGHT = Kind.ASYNC | Kind.COPYING
+IN_FLIGHT = AccessKind.ASYNC | AccessKind.COPYING
 
 
 class ShadowAccess(NamedTuple):
     """A shadow word, with its fields unpacked."""
 
-    word: int  # For testing against a `Kind`.
+    word: int  # For testing against a `AccessKind`.
     pc: int
     epoch: int
     block: int
@@ -27,7 +27,7 @@ class ShadowAccess(NamedTuple):
 
 
 def race_of(machine: Machine, races: Any, finding: tuple[int, ...]) -> Race:
-    """`races` is the launch's `Races` struct, and `finding` holds the fields of a `Finding`."""
+    """`races` is the launch's `Races` struct, and `finding` holds the fields of a `LoggedRace`."""
     later_word, earlier_word, address, relation, barrier_pc = finding
     later, earlier = _unpack(machine, races, later_word), _unpack(machine, races, earlier_word)
     epoch_gap = later.epoch - earlier.epoch
@@ -63,7 +63,7 @@ def _unpack(machine: Machine, races: Any, word: int) -> ShadowAccess:
     pc = word % (1 << races.epoch_shift) >> PC_SHIFT
     epoch = word % (1 << races.block_shift) >> races.epoch_shift
     thread = (word & THREAD_BITS) >> THREAD_SHIFT
-    if word & Kind.ASYNC:
+    if word & AccessKind.ASYNC:
         operation = word >> races.epoch_shift
         return ShadowAccess(word, pc, epoch, machine.service(OperationTracker).block_of(operation), thread, operation)
     # The block's number wraps, so take the latest block to have started whose low bits match.
@@ -92,8 +92,8 @@ def _is_reversed_on_gpu(machine: Machine, later: ShadowAccess, earlier: ShadowAc
 
 def _side(machine: Machine, access: ShadowAccess) -> RaceSide:
     location, word = machine.kernel.locate(access.pc), access.word
-    is_write = word & Kind.WRITES or word & (Kind.SUBSUMES | Kind.STRONG) == Kind.SUBSUMES
-    is_atomic = location.instruction.decoded.verb == "updates" and word & Kind.STRONG
+    is_write = word & AccessKind.WRITES or word & (AccessKind.SUBSUMES | AccessKind.STRONG) == AccessKind.SUBSUMES
+    is_atomic = location.instruction.decoded.verb == "updates" and word & AccessKind.STRONG
     verb = "updates" if is_atomic else "writes" if is_write else "reads"
     activity = None if access.operation is None else machine.service(OperationTracker).activity(access.operation)
     return RaceSide(machine.thread_name(access.block, access.thread), location.site, verb, activity)
@@ -111,5 +111,5 @@ def _cause(machine: Machine, later: ShadowAccess, earlier: ShadowAccess, relatio
         if earlier.word & IN_FLIGHT:
             return "in flight"
         if machine.kernel.locate(earlier.pc).instruction.decoded.name == "cp.async":
-            return "copied" if earlier.word & Kind.WRITES else scope
+            return "copied" if earlier.word & AccessKind.WRITES else scope
     return "lock" if any(map(locks.has_lock, machine.kernel.routines.values())) else scope

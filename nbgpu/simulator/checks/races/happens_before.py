@@ -8,7 +8,7 @@ from nbgpu.simulator.checks.races.records import (
     LANE_BITS,
     THREAD_BITS,
     THREAD_SHIFT,
-    Kind,
+    AccessKind,
     Races,
     Release,
     ThreadOrder,
@@ -101,7 +101,7 @@ def is_ordered_by_barriers(races: Races, earlier: U64, mine: U64, warp_span: U64
     since_start, is_past = earlier - races.block_base, Variable(Bool(True))
     with when(since_start >= races.ordered_span):
         apart = (earlier ^ mine) & (races.block_bits | THREAD_BITS)
-        with when((apart != 0) & (earlier >= Kind.WRITES)):
+        with when((apart != 0) & (earlier >= AccessKind.WRITES)):
             is_past.value = False if warp_span is None else (apart <= LANE_BITS) & (since_start < warp_span)
     return is_past.value
 
@@ -110,9 +110,9 @@ def is_ordered_by_barriers(races: Races, earlier: U64, mine: U64, warp_span: U64
 def is_ordered(races: Races, thread: Thread, earlier: U64) -> Bool:
     """Says whether a shadow access happens before what the thread does now."""
     clock, warp = races.threads[thread.number].clock, races.warps[thread.warp.number]
-    with when(earlier.has(Kind.ASYNC | Kind.COPYING)):
+    with when(earlier.has(AccessKind.ASYNC | AccessKind.COPYING)):
         has_ended = epoch_of(races.clocks, clock, Actor.OPERATION.key(earlier >> races.epoch_shift)) != 0
-        ret(earlier.has(Kind.ASYNC) & has_ended)
+        ret(earlier.has(AccessKind.ASYNC) & has_ended)
     mine = races.now | U64(thread.index) << THREAD_SHIFT
     with when(is_ordered_by_barriers(races, earlier, mine, warp.ordered_span)):
         ret(Bool(True))

@@ -1,8 +1,8 @@
 """The race check of an access in optimized code: finds its cells, and tries the common cases."""
 
-from nbgpu.simulator.checks.races.common_cases import Cell
+from nbgpu.simulator.checks.races.common_cases import ShadowCell
 from nbgpu.simulator.checks.races.facts import KernelFacts
-from nbgpu.simulator.checks.races.records import PAGE_SHIFT, Kind, Overflow, Races, Shadow, pc_bits
+from nbgpu.simulator.checks.races.records import PAGE_SHIFT, AccessKind, Overflow, Races, Shadow, pc_bits
 from nbgpu.simulator.checks.races.shadow import stamp
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.native import U64, Bool, count, select, when
@@ -58,11 +58,11 @@ def _check_cell(races: Races, access: InlineAccess, shadow: Shadow, index: U64) 
 
     warp_span = races.warps[thread.warp.number].ordered_span if facts.has_warp_barriers else None
     address = shadow.cells.address + index * 8
-    cell = Cell(races, address, overflow, warp_span, pc_bits(U64(facts.epoch_shift)), access.slow_path)
+    cell = ShadowCell(races, address, overflow, warp_span, pc_bits(U64(facts.epoch_shift)), access.slow_path)
     is_private = is_shared and facts.has_private_shared_memory
     if Mode.ATOMIC in mode:
         subsumes = Mode.IS_USED in mode and Exemption.COUNTER_RESET.applies
-        kind = select(access.writes, U64(Kind.WRITES), 0) | Kind.STRONG | Kind.SUBSUMES * subsumes
+        kind = select(access.writes, U64(AccessKind.WRITES), 0) | AccessKind.STRONG | AccessKind.SUBSUMES * subsumes
         cell.update(mine | kind, subsumes, Bool(is_private))
     elif Mode.WRITES in mode:
         cell.write(mine)

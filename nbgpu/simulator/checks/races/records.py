@@ -2,7 +2,7 @@
 
 A shadow access is one word. Each launch sizes the upper fields for its kernel and its grid.
 
-    block | epoch | pc | thread, 10 bits | `Kind`, 7 bits | 3 bits that are the cell's own
+    block | epoch | pc | thread, 10 bits | `AccessKind`, 7 bits | 3 bits that are the cell's own
 
 An asynchronous operation has its number in place of the block and the epoch. An epoch that outgrows its field stays at
 the largest, and a block's number wraps. Either can hide a race, and neither can invent one.
@@ -27,7 +27,7 @@ PAGE_SHIFT = 10  # Overflows of global memory are allocated for 1 << PAGE_SHIFT 
 NOT_WRITTEN = 0xFF  # The cell shift of a storage that nothing writes, and that so needs no cells.
 
 
-class Kind(enum.IntFlag):
+class AccessKind(enum.IntFlag):
     """The kind of a shadow access. A strong one is, as in the PTX manual, volatile, atomic or has a memory order."""
 
     READ = 0
@@ -41,7 +41,7 @@ class Kind(enum.IntFlag):
     COPYING = 1 << 9  # A `cp.async` that has not been waited for.
 
 
-KIND_BITS = (1 << THREAD_SHIFT) - Kind.WRITES
+KIND_BITS = (1 << THREAD_SHIFT) - AccessKind.WRITES
 
 
 def pc_bits(epoch_shift: U64) -> U64:
@@ -57,7 +57,7 @@ class Relation(enum.IntEnum):
     REFILL = 4  # The same, before an asynchronous write to what threads have read.
 
 
-class Finding(Record):
+class LoggedRace(Record):
     """A race, as native code leaves it for `findings.race_of`. `later` and `earlier` are shadow words."""
 
     later = Field(U64)
@@ -93,7 +93,7 @@ class Shadow(Record):
     offset = Field(U64)  # In a TLB's entry: where the region starts in the storage.
 
 
-class Verdict(Record):
+class CachedCheck(Record):
     """What the general check last made of a cell's three words. The cells of a wide access, or a tile, are alike."""
 
     mine = Field(U64)
@@ -185,4 +185,4 @@ class Races(Record):
     findings = Embedded(Vector)
     found_pairs = Embedded(Map)
     scratch = Embedded(History)
-    verdict = Embedded(Verdict)
+    verdict = Embedded(CachedCheck)

@@ -7,7 +7,7 @@ its `Overflow`; and with `HAS_HISTORY` they all lie in a `History`. This is the 
 
 import functools
 
-from nbgpu.simulator.checks.races.common_cases import Cell, further, is_settled
+from nbgpu.simulator.checks.races.common_cases import ShadowCell, further, is_settled
 from nbgpu.simulator.checks.races.happens_before import covers, epoch_in, is_in_same_warp, is_ordered
 from nbgpu.simulator.checks.races.records import (
     CELL_FLAGS,
@@ -21,9 +21,9 @@ from nbgpu.simulator.checks.races.records import (
     PC_SHIFT,
     THREAD_BITS,
     THREAD_SHIFT,
-    Finding,
+    AccessKind,
     History,
-    Kind,
+    LoggedRace,
     Overflow,
     Races,
     Relation,
@@ -77,7 +77,7 @@ def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> Non
     """Checks each cell of the launch's access."""
     access, shift = thread.launch.access, shadow.cell_shift
     kind, verdict = access.type, races.verdict
-    with when(~mine.has(Kind.ASYNC)):  # Only an operation's units come with nothing between them.
+    with when(~mine.has(AccessKind.ASYNC)):  # Only an operation's units come with nothing between them.
         verdict.mine = 0
     for cell in count((access.offset + kind.stop - 1 >> shift) + 1, start=access.offset + kind.first >> shift):
         general, end = new_label(), new_label()
@@ -88,7 +88,7 @@ def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> Non
         _try_common_cases(races, thread, shadow, cell, mine, general)
         jump(end)
         place(general)
-        with when((U64(kind.width) <= U64(1) << shift) & ~mine.has(Kind.ASYNC)):
+        with when((U64(kind.width) <= U64(1) << shift) & ~mine.has(AccessKind.ASYNC)):
             _check_cell(races, thread, shadow, cell, mine)
             jump(end)
         words = _words(thread, shadow, cell)
@@ -103,7 +103,7 @@ def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> Non
             for index in range(3):
                 verdict.old[index], verdict.new[index] = words[index], after[index]
             # A write that leaves the cell as it was is a same-value write, and the next may not be.
-            is_by_value = mine.has(Kind.ASYNC) & mine.has(Kind.WRITES) & (after[0] == words[0])
+            is_by_value = mine.has(AccessKind.ASYNC) & mine.has(AccessKind.WRITES) & (after[0] == words[0])
             verdict.mine = select((words[0] | after[0]).has(HAS_HISTORY) | is_by_value, 0, mine)
         place(end)
 
@@ -111,20 +111,20 @@ def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> Non
 def _try_common_cases(races: Races, thread: Thread, shadow: Shadow, index: U64, mine: U64, general: str) -> None:
     access, span = thread.launch.access, races.warps[thread.warp.number].ordered_span
     overflow = functools.partial(_overflow, thread, shadow, index)
-    cell = Cell(races, shadow.cells.address + index * 8, overflow, span, pc_bits(races.epoch_shift), general)
-    is_special = mine.has(Kind.ASYNC | Kind.BLOCK_SCOPED) | access.has(Mode.MBARRIER)
-    jump_if(is_special | mine.has(Kind.STRONG) & ~access.has(Mode.ATOMIC), general)
+    cell = ShadowCell(races, shadow.cells.address + index * 8, overflow, span, pc_bits(races.epoch_shift), general)
+    is_special = mine.has(AccessKind.ASYNC | AccessKind.BLOCK_SCOPED) | access.has(Mode.MBARRIER)
+    jump_if(is_special | mine.has(AccessKind.STRONG) & ~access.has(Mode.ATOMIC), general)
     is_private = (access.space == Space.SHARED) & (races.has_private_shared_memory != 0)
     for variant in (False, True):
-        with when(mine.has(Kind.STRONG) & (mine.has(Kind.SUBSUMES) == variant)):
+        with when(mine.has(AccessKind.STRONG) & (mine.has(AccessKind.SUBSUMES) == variant)):
             cell.update(mine, variant, is_private)
         with when(~mine.has(KIND_BITS) & (is_private == variant)):
             cell.read(mine, is_private=variant)
-    with when(mine & (Kind.WRITES | Kind.STRONG) == Kind.WRITES):
+    with when(mine & (AccessKind.WRITES | AccessKind.STRONG) == AccessKind.WRITES):
         with when(access.has(Mode.ENDS_COPY)):
             cell.end_copy(mine)
         with otherwise():
-            cell.write(mine, U64(mine.has(Kind.COPYING)) * IS_GENERAL)
+            cell.write(mine, U64(mine.has(AccessKind.COPYING)) * IS_GENERAL)
 
 
 def _words(thread: Thread, shadow: Shadow, cell: U64) -> list[U64]:
@@ -154,30 +154,32 @@ def copy_cell(races: Races, thread: Thread, source: Shadow, index: U64, target: 
 def _check_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U64) -> None:
     access, history = thread.launch.access, _load_history(races, thread, shadow, cell)
     oldest, own = select(history.length != 0, history.accesses[0], 0), Variable(mine)
-    has_write = oldest & (Kind.WRITES | Kind.STRONG) == Kind.WRITES
-    replaces = mine & (Kind.WRITES | Kind.STRONG) == Kind.WRITES
+    has_write = oldest & (AccessKind.WRITES | AccessKind.STRONG) == AccessKind.WRITES
+    replaces = mine & (AccessKind.WRITES | AccessKind.STRONG) == AccessKind.WRITES
     with when(_follows_own_warp(races, thread, history, mine)):
         _store_history(thread, shadow, cell, history)
         ret()
     is_checked = Variable(~access.has(Mode.ENDS_COPY))
-    with when(has_write & replaces & ~(access.has(Mode.ENDS_COPY) & oldest.has(Kind.COPYING))):
+    with when(has_write & replaces & ~(access.has(Mode.ENDS_COPY) & oldest.has(AccessKind.COPYING))):
         # Several threads may start the same copy.
-        with when(mine.has(Kind.COPYING) & (oldest != mine) & ~(oldest ^ mine).has(~THREAD_BITS)):
+        with when(mine.has(AccessKind.COPYING) & (oldest != mine) & ~(oldest ^ mine).has(~THREAD_BITS)):
             ret()
         with when(_is_same_value_write(races, thread, history, mine) & Exemption.SAME_VALUE.applies):
-            with when(mine.has(Kind.ASYNC)):
+            with when(mine.has(AccessKind.ASYNC)):
                 ret()
-            own.value, is_checked.value = mine & ~KIND_BITS | Kind.SUBSUMES, False
+            own.value, is_checked.value = mine & ~KIND_BITS | AccessKind.SUBSUMES, False
     with when(is_checked.value):
         _find_conflicts(races, thread, history, cell << shadow.cell_shift, mine)
     with when(access.has(Mode.NEEDS_PROXY_FENCE) & (access.space == Space.SHARED)):
-        follows_store = has_write & ~replaces & ~oldest.has(Kind.ASYNC | Kind.COPYING)
+        follows_store = has_write & ~replaces & ~oldest.has(AccessKind.ASYNC | AccessKind.COPYING)
         with when(follows_store), when(_lacks_proxy_fence(races, thread, oldest)):
             _report(races, thread, mine, oldest, cell << shadow.cell_shift, Relation.NO_PROXY_FENCE)
-        with when(replaces & (oldest.has(Kind.ASYNC) | (not Exemption.FIRST_FILL.applies))):
+        with when(replaces & (oldest.has(AccessKind.ASYNC) | (not Exemption.FIRST_FILL.applies))):
             _check_refill(races, thread, history, cell << shadow.cell_shift, mine)
-    with when(own.value & (Kind.WRITES | Kind.STRONG) == Kind.WRITES):  # A plain write replaces the history.
-        shadow.cells[cell] = mine | U64(mine.has(KIND_BITS & ~Kind.WRITES))
+    with when(
+        own.value & (AccessKind.WRITES | AccessKind.STRONG) == AccessKind.WRITES
+    ):  # A plain write replaces the history.
+        shadow.cells[cell] = mine | U64(mine.has(KIND_BITS & ~AccessKind.WRITES))
         ret()
     _remember(races, thread, history, own.value)
     _store_history(thread, shadow, cell, history)
@@ -187,16 +189,18 @@ def _check_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U
 def _follows_own_warp(races: Races, thread: Thread, history: History, mine: U64) -> Bool:
     """A shortcut for lanes that poll one flag, or set it, in turn: each takes the last one's place in the history."""
     access, place = thread.launch.access, maximum(history.length, 1) - 1
-    is_poll = (mine & KIND_BITS == Kind.STRONG | Kind.SUBSUMES) & ~access.has(Mode.MBARRIER)
-    is_write = (mine & KIND_BITS == Kind.WRITES) & ~access.has(Mode.ENDS_COPY) & Exemption.SAME_VALUE.applies
-    own = select(is_poll, mine, mine & ~KIND_BITS | Kind.SUBSUMES)
+    is_poll = (mine & KIND_BITS == AccessKind.STRONG | AccessKind.SUBSUMES) & ~access.has(Mode.MBARRIER)
+    is_write = (mine & KIND_BITS == AccessKind.WRITES) & ~access.has(Mode.ENDS_COPY) & Exemption.SAME_VALUE.applies
+    own = select(is_poll, mine, mine & ~KIND_BITS | AccessKind.SUBSUMES)
     apart, oldest = history.accesses[place] ^ own, history.accesses[0]
-    with when((place == 0) | ~apart.has(LANE_BITS) | apart.has(~(LANE_BITS | Kind.WHOLE_WARP))):
+    with when((place == 0) | ~apart.has(LANE_BITS) | apart.has(~(LANE_BITS | AccessKind.WHOLE_WARP))):
         ret(Bool(False))
-    may_conflict = (oldest & (Kind.WRITES | Kind.STRONG) == Kind.WRITES) | (races.has_narrow_acquires != 0)
+    may_conflict = (oldest & (AccessKind.WRITES | AccessKind.STRONG) == AccessKind.WRITES) | (
+        races.has_narrow_acquires != 0
+    )
     with when(select(is_poll, may_conflict, ~is_write | ~is_unchanged(access))):
         ret(Bool(False))
-    history.accesses[place] = own | Kind.WHOLE_WARP
+    history.accesses[place] = own | AccessKind.WHOLE_WARP
     return Bool(True)
 
 
@@ -224,12 +228,16 @@ def _is_same_value_write(races: Races, thread: Thread, history: History, mine: U
     can only repeat another of the same instruction.
     """
     access, write = thread.launch.access, history.accesses[0]
-    is_together = write.has(Kind.ASYNC) & mine.has(Kind.ASYNC) & (write >> races.epoch_shift >= races.first_operation)
-    is_allowed = (access.space == Space.GLOBAL) | ~(write | mine).has(Kind.ASYNC | Kind.COPYING) | is_together
-    with when(is_allowed & ~mine.has(Kind.COPYING) & is_unchanged(access)):
+    is_together = (
+        write.has(AccessKind.ASYNC) & mine.has(AccessKind.ASYNC) & (write >> races.epoch_shift >= races.first_operation)
+    )
+    is_allowed = (
+        (access.space == Space.GLOBAL) | ~(write | mine).has(AccessKind.ASYNC | AccessKind.COPYING) | is_together
+    )
+    with when(is_allowed & ~mine.has(AccessKind.COPYING) & is_unchanged(access)):
         for index in count(history.length):
             earlier = history.accesses[index]
-            is_write = (index == 0) | (earlier & (Kind.SUBSUMES | Kind.STRONG) == Kind.SUBSUMES)
+            is_write = (index == 0) | (earlier & (AccessKind.SUBSUMES | AccessKind.STRONG) == AccessKind.SUBSUMES)
             with when(is_write), when(~is_ordered(races, thread, earlier)):
                 ret(Bool(True))
     return Bool(False)
@@ -238,25 +246,31 @@ def _is_same_value_write(races: Races, thread: Thread, history: History, mine: U
 @inline
 def _find_conflicts(races: Races, thread: Thread, history: History, offset: U64, mine: U64) -> None:
     """Reports the accesses that race with `mine`. It goes newest first, so it meets a subsuming access first."""
-    is_plain_write = mine & (Kind.WRITES | Kind.STRONG) == Kind.WRITES
-    subsumed = Variable(select(history.has_lost_subsuming != 0, U64(Kind.STRONG | Kind.WRITES), 0))
+    is_plain_write = mine & (AccessKind.WRITES | AccessKind.STRONG) == AccessKind.WRITES
+    subsumed = Variable(select(history.has_lost_subsuming != 0, U64(AccessKind.STRONG | AccessKind.WRITES), 0))
     for age in count(history.length):
         earlier = history.accesses[history.length - 1 - age]
-        either, are_strong = earlier | mine, (earlier & mine).has(Kind.STRONG)
-        is_block_scoped = either.has(Kind.BLOCK_SCOPED) & ~either.has(Kind.ASYNC)
+        either, are_strong = earlier | mine, (earlier & mine).has(AccessKind.STRONG)
+        is_block_scoped = either.has(AccessKind.BLOCK_SCOPED) & ~either.has(AccessKind.ASYNC)
         is_beyond_scope = is_block_scoped & (earlier ^ mine).has(races.block_bits)
-        conflicts = either.has(Kind.WRITES) & (~are_strong | is_beyond_scope)
-        with when(conflicts | earlier.has(Kind.SUBSUMES) & ~are_strong):
+        conflicts = either.has(AccessKind.WRITES) & (~are_strong | is_beyond_scope)
+        with when(conflicts | earlier.has(AccessKind.SUBSUMES) & ~are_strong):
             # What can subsume it: a strong one for a strong access, and a same-value write for a write.
-            wanted = select(earlier.has(Kind.STRONG), U64(Kind.STRONG), Kind.WRITES)
-            can_be_subsumed = select(earlier.has(Kind.STRONG), ~are_strong, earlier.has(Kind.WRITES) & ~is_plain_write)
-            is_subsumed = can_be_subsumed & subsumed.value.has(wanted) & ~earlier.has(Kind.ASYNC | Kind.COPYING)
+            wanted = select(earlier.has(AccessKind.STRONG), U64(AccessKind.STRONG), AccessKind.WRITES)
+            can_be_subsumed = select(
+                earlier.has(AccessKind.STRONG), ~are_strong, earlier.has(AccessKind.WRITES) & ~is_plain_write
+            )
+            is_subsumed = (
+                can_be_subsumed & subsumed.value.has(wanted) & ~earlier.has(AccessKind.ASYNC | AccessKind.COPYING)
+            )
             is_past = is_ordered(races, thread, earlier)
             with when(conflicts & ~is_past & ~is_subsumed, unlikely=True):
                 relation = select(are_strong, U32(Relation.SCOPE), Relation.UNORDERED)
                 _report(races, thread, mine, earlier, offset, relation)
-            is_own_warp = earlier.has(Kind.WHOLE_WARP) & is_in_same_warp(races, earlier, stamp(races, thread, U32(0)))
-            subsumed.value |= select(earlier.has(Kind.SUBSUMES) & (is_past | is_own_warp), wanted, 0)
+            is_own_warp = earlier.has(AccessKind.WHOLE_WARP) & is_in_same_warp(
+                races, earlier, stamp(races, thread, U32(0))
+            )
+            subsumed.value |= select(earlier.has(AccessKind.SUBSUMES) & (is_past | is_own_warp), wanted, 0)
 
 
 @inline
@@ -266,7 +280,7 @@ def _remember(races: Races, thread: Thread, history: History, mine: U64) -> None
     length = Variable(U32(0))  # Of the history, which is compacted in place.
     alike = Variable(U32(0))  # How many accesses of the new one's kind have been kept.
     first, second = Variable(U64(0)), Variable(U32(0))  # The first of those, and the index of the latest.
-    subsumes, updates = mine.has(Kind.SUBSUMES), Kind.STRONG | Kind.WRITES | Kind.SUBSUMES
+    subsumes, updates = mine.has(AccessKind.SUBSUMES), AccessKind.STRONG | AccessKind.WRITES | AccessKind.SUBSUMES
 
     def keep(access: U64, is_alike: Bool) -> None:
         """Keeps two accesses of one kind, as the inline check does; or more, while `spare_accesses` lasts."""
@@ -282,25 +296,27 @@ def _remember(races: Races, thread: Thread, history: History, mine: U64) -> None
 
     for index in count(history.length):
         earlier, end = accesses[index], new_label()
-        is_alike, apart = Variable(~(earlier ^ mine).has(KIND_BITS & ~Kind.WHOLE_WARP)), earlier ^ mine
-        jump_if((mine & updates == updates) & (earlier & (Kind.STRONG | Kind.ASYNC) == Kind.STRONG), end)
+        is_alike, apart = Variable(~(earlier ^ mine).has(KIND_BITS & ~AccessKind.WHOLE_WARP)), earlier ^ mine
+        jump_if(
+            (mine & updates == updates) & (earlier & (AccessKind.STRONG | AccessKind.ASYNC) == AccessKind.STRONG), end
+        )
         with when(is_alike.value & subsumes):
             is_as_good = (apart >> races.epoch_shift == 0) | launch.access.has(Mode.MBARRIER)
             with when(is_as_good & is_in_same_warp(races, earlier, mine)):
-                new.value |= select(apart.has(LANE_BITS), U64(Kind.WHOLE_WARP), earlier & Kind.WHOLE_WARP)
+                new.value |= select(apart.has(LANE_BITS), U64(AccessKind.WHOLE_WARP), earlier & AccessKind.WHOLE_WARP)
                 jump(end)
             # A subsuming access is worth its place as long as its block may be running.
             is_alike.value = apart.has(races.block_bits) & (launch.resident == 1)
         with when(is_alike.value & ~subsumes):
             # Several warps may share one operation, and one thread's operations end in order.
-            jump_if(mine.has(Kind.ASYNC) & (~apart.has(THREAD_BITS) | (apart >> races.epoch_shift == 0)), end)
+            jump_if(mine.has(AccessKind.ASYNC) & (~apart.has(THREAD_BITS) | (apart >> races.epoch_shift == 0)), end)
             jump_if(is_ordered(races, thread, earlier), end)
         keep(earlier, is_alike.value)
         place(end)
     keep(new.value, ~subsumes)
     races.spare_accesses -= U64((alike.value > 2) & (races.spare_accesses != 0))
     with when(length.value > MOST_ACCESSES):
-        history.has_lost_subsuming |= U32(accesses[1].has(Kind.SUBSUMES))
+        history.has_lost_subsuming |= U32(accesses[1].has(AccessKind.SUBSUMES))
         memmove(accesses.address + 8, accesses.address + 16, 8 * (MOST_ACCESSES - 1))
         length.value = MOST_ACCESSES
     history.length = length.value
@@ -336,7 +352,7 @@ def _store_history(thread: Thread, shadow: Shadow, cell: U64, history: History) 
         _set_words(thread, shadow, cell, [U64(HAS_OVERFLOW), oldest, middle])
         ret()
     is_single = length == 1
-    is_plain = select(is_single, ~oldest.has(KIND_BITS & ~Kind.WRITES), oldest & KIND_BITS == Kind.WRITES)
+    is_plain = select(is_single, ~oldest.has(KIND_BITS & ~AccessKind.WRITES), oldest & KIND_BITS == AccessKind.WRITES)
     is_common = are_reads & is_plain
     flags = select(is_common, U64(0), IS_GENERAL) | select(length > 1, U64(HAS_OVERFLOW), 0)
     _set_words(thread, shadow, cell, [oldest | flags, middle, newest])
@@ -352,7 +368,7 @@ def _report(races: Races, thread: Thread, mine: U64, earlier: U64, offset: U64, 
     pair = entry_for(launch.arena, races.found_pairs, mine & pc_mask | case, earlier & pc_mask)
     with when((pair.value == 0) & (launch.fault_count == 0)):
         pair.value, launch.fuel = 1, 0
-        finding = Finding(push(launch.arena, races.findings, Finding.stride))
+        finding = LoggedRace(push(launch.arena, races.findings, LoggedRace.stride))
         finding.later, finding.earlier, finding.relation = mine, earlier, relation
         finding.address = access.address + (maximum(offset, access.offset) - access.offset)
         finding.barrier_pc = races.blocks[thread.block.slot].barrier_pc

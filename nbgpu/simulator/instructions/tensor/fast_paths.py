@@ -50,7 +50,7 @@ from nbgpu.simulator.native import (
 )
 from nbgpu.simulator.native.records import scratch
 from nbgpu.simulator.native.values import F64x8
-from nbgpu.simulator.state.access import Outcome, PackedType, Space
+from nbgpu.simulator.state.access import PackedType, Space, TranslationStatus
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.records import Warp
 from nbgpu.sizes import WARP_SIZE
@@ -238,7 +238,7 @@ def load_pieces(warp: Warp, plan: LoadPlan) -> Bool:
             is_checked = is_outside(address - entry.start, shift, entry.quiet_limits[shift]) | (plan.is_wmma == 0)
             source = Variable(entry.data + (address - entry.start))
             with when(is_checked | is_profiled):
-                is_found = locate(warp.threads[own], address, pc, load(U64, plan.type)) == Outcome.DONE
+                is_found = locate(warp.threads[own], address, pc, load(U64, plan.type)) == TranslationStatus.DONE
                 with when(~is_found | (plan.is_wmma == 0) & (launch.access.space != Space.SHARED), unlikely=True):
                     ret(Bool(False))
                 fetch(launch)

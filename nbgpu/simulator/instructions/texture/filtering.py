@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nbgpu.dtypes import Array, DType
-from nbgpu.ptx.textures import Sampler
+from nbgpu.ptx.textures import SamplerState
 from nbgpu.simulator.instructions.texture.coordinates import ONE
 
 QUAD = 4  # The hardware blends so many texels at a time: a volume takes two turns.
@@ -13,7 +13,7 @@ GUARD_BITS = 4  # What a texel keeps below the last place of its quad's largest.
 NAN_BITS = {2: 0x7FFFE000, 4: 0x7FFFFFFF}  # By the size of a channel.
 
 
-def border_of(sampler: Sampler, dtype: DType) -> Array:
+def border_of(sampler: SamplerState, dtype: DType) -> Array:
     """Returns the border's color as a texel of four channels."""
     color = np.array(sampler.border, np.float32)
     if dtype.kind == "f":
@@ -27,7 +27,7 @@ def border_of(sampler: Sampler, dtype: DType) -> Array:
     return np.round(cut * most).astype(dtype)
 
 
-def as_read(texels: Array, sampler: Sampler) -> Array:
+def as_read(texels: Array, sampler: SamplerState) -> Array:
     if sampler.scales_integers:
         return _words(np.maximum(texels / np.iinfo(texels.dtype).max, -1).astype(np.float32))
     return _words(texels.astype(np.float32 if texels.dtype.kind == "f" else np.int32))
