@@ -24,12 +24,13 @@ RECENT_MAPS = 16
 FUNCTION = """
 def launch({arguments}):
     try:
-        pack, record, rest, bare, run, {converters}= thread.repeat
+        pack, record, rest, bare, run, is_settled, {converters}= thread.repeat
         pack(record, 0, {values}rest)
     except Exception:
         pass
     else:
-        if bare and not (OPEN_BLOCKS or attention[0] or "torch" in MODULES and torch_streams.current() or bare()):
+        may_capture = not is_settled and "torch" in MODULES and torch_streams.current()
+        if bare and not (OPEN_BLOCKS or attention[0] or may_capture or bare()):
             return
         if not (OPEN_BLOCKS or run()):
             return
@@ -45,7 +46,7 @@ def fixed_launch(
     Each array must keep its Python type, element type, shape, strides, alignment and stream. For an index in `maps` the
     function takes a bare array, and lays that map over it.
     """
-    thread = threading.local()
+    thread, streams = threading.local(), torch_streams(kernel.backend)
 
     def prepare(leading: Sequence[Any]) -> None:
         kinds = kernel.entry.types
@@ -65,10 +66,14 @@ def fixed_launch(
         if all(converters):
             pack = struct.Struct(f"{layout}{len(rest)}s").pack_into
             bare = plan.bound_call() if check == "never" and prepared.route.is_direct else None
-            thread.repeat = (pack, plan.record, rest, bare, prepared.route.repeater(plan.launch), *converters)
+            # A tensor keeps its stream, so with one on the default stream PyTorch is not capturing.
+            tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
+            is_settled = any(isinstance(value, tensor_type) for value in leading) and not streams.current()
+            run = prepared.route.repeater(plan.launch)
+            thread.repeat = (pack, plan.record, rest, bare, run, is_settled, *converters)
 
     scope = {"thread": thread, "prepare": prepare, "OPEN_BLOCKS": OPEN_BLOCKS, "MODULES": sys.modules}
-    scope |= {"attention": kernel.backend.attention, "torch_streams": torch_streams(kernel.backend)}
+    scope |= {"attention": kernel.backend.attention, "torch_streams": streams}
     return types.FunctionType(_code(len(kernel.entry.types) - len(trailing)), scope)
 
 
