@@ -9,6 +9,7 @@ WARPGROUP_SIZE = WARPGROUP_WARPS * WARP_SIZE
 SECTOR_SHIFT, LINE_SHIFT, WORD_SHIFT = 5, 7, 2
 SECTOR_BYTES, LINE_BYTES, WORD_BYTES = 1 << SECTOR_SHIFT, 1 << LINE_SHIFT, 1 << WORD_SHIFT
 BANK_COUNT = 32
+PORTABLE_CLUSTER_SIZE = 8  # The most blocks in a cluster, unless a kernel asks for more.
 
 
 def ceil_div(count: Any, size: Any) -> Any:

@@ -21,9 +21,9 @@ from nbgpu.ptx import relocation
 from nbgpu.ptx.opcode import type_bytes
 from nbgpu.ptx.program import Program
 from nbgpu.ptx.variables import initial_values
+from nbgpu.sizes import PORTABLE_CLUSTER_SIZE
 
 DEFAULT_SHARED_LIMIT_BYTES = 48 << 10
-PORTABLE_CLUSTER_SIZE = 8
 MODULE_WEIGHT_BYTES = 4 << 20
 ATTRIBUTES_BYTES = 16  # The end of a `CUlaunchConfig`: their address and their count.
 

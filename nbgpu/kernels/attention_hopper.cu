@@ -45,8 +45,7 @@ __global__ void __launch_bounds__((Groups + 1) * gpu::warpgroup_size, 1)
     gpu::fence_mbarrier_init();
   }
   gpu::barrier();
-  gpu::launch_dependent_grids();
-  gpu::wait_on_dependent_grids();
+  wait_for_previous_kernel();
   gpu::Ring<2> q_ring;
   gpu::Ring<Stages> k_ring, v_ring;
 

@@ -82,7 +82,7 @@ __device__ Total total_of(const Packed<T, Width> (&held)[Count]) {
 __host__ __device__ constexpr int ceiling(int count, unsigned size) { return (count - 1) / size + 1; }
 
 // From sm_90 every kernel here is a dependent launch, which saves a microsecond or two. It calls this before it touches
-// global memory.
+// global memory. None lets the next start before its own end: that was up to a fifth slower.
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   gpu::wait_on_dependent_grids();

@@ -9,26 +9,16 @@ import numpy as np
 
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.kernels.operand import BFLOAT, FLOAT, HALF, Operand
-from nbgpu.kernels.plans import (
-    BARRIER_BYTES,
-    WARP,
-    WARPGROUP,
-    Launch,
-    Place,
-    Plan,
-    ceiling,
-    compute,
-    instance,
-    tensor_map,
-)
+from nbgpu.kernels.plans import BARRIER_BYTES, GROUP_ROWS, WARP_ROWS, Launch, Place, Plan, compute, instance, tensor_map
 from nbgpu.kernels.staging import after_copies, with_aligned_rows, zeros
 from nbgpu.runtime.buffer import DeviceBuffer
+from nbgpu.sizes import WARP_SIZE, WARPGROUP_SIZE, ceil_div
 from nbgpu.wording import describe
 
 WIDTHS = (64, 128)
 MOST_ROWS = 2**31 - 1024  # The kernels count a tile past the edge in an `int`.
 LOG2_E, LEAST_SCALE = math.log2(math.e), 2.0**-126  # A scale of zero would turn a masked score into NaN.
-GROUP_ROWS, WARP_ROWS, PANEL, ELEMENT_BYTES = 64, 16, 64, 2
+PANEL, ELEMENT_BYTES = 64, 2
 MERGE_WARPS, MERGE_LOADS = 4, 8
 MOST_SLICES = 32 * MERGE_LOADS
 FEW_STEPS = 6
@@ -57,7 +47,7 @@ class Problem(NamedTuple):
     band: int
 
     def tiles(self, rows: int) -> int:
-        return int(self.batches * self.heads * self.slices * ceiling(self.queries, rows))
+        return int(self.batches * self.heads * self.slices * ceil_div(self.queries, rows))
 
 
 @entry_point
@@ -81,9 +71,9 @@ def _plan(place: Place, causal: bool, q: Operand, k: Operand, v: Operand) -> Pla
         new = zeros(place, q.shape, q.dtype)  # With no keys, as in PyTorch.
         return lambda *_: new()
     shape = q.shape
-    q, k, v = (with_aligned_rows(place, x.broadcast(x.shape)) for x in (q, k, v))
+    q, k, v = (with_aligned_rows(x.broadcast(x.shape)) for x in (q, k, v))
     q = q if causal else _join_heads(q, k.shape[1])
-    return after_copies([q, k, v], _bind(place, causal, q, k, v, shape, _choose(place, causal, q, k)))
+    return after_copies(place, [q, k, v], _bind(place, causal, q, k, v, shape, _choose(place, causal, q, k)))
 
 
 def _check(place: Place, q: Operand, k: Operand, v: Operand) -> None:
@@ -118,15 +108,15 @@ def _join_heads(q: Operand, key_heads: int) -> Operand:
 def _choose(place: Place, causal: bool, q: Operand, k: Operand) -> Tiles:
     (batches, heads, queries, width), keys, sm_count = q.shape, k.shape[2], place.info.sm_count
     is_hopper, keys = place.info.compute[0] == 9, min(keys, queries) if causal else keys
-    steps = ceiling(keys, 128)
+    steps = ceil_div(keys, 128)
 
     def tile_keys(groups: int) -> int:
         """Smaller steps pay where they save half of one of a few, and give a lone group's wide loads more stages."""
-        saves_work = steps <= FEW_STEPS and ceiling(keys, 64) < 2 * steps
+        saves_work = steps <= FEW_STEPS and ceil_div(keys, 64) < 2 * steps
         return 64 if not is_hopper or saves_work or (groups, width, causal) == (1, 128, False) else 128
 
     def estimate_us(tiles: Tiles) -> float:
-        across, step_us = ceiling(queries, tiles.groups * GROUP_ROWS), STEP_US[width][tiles.groups]
+        across, step_us = ceil_div(queries, tiles.groups * GROUP_ROWS), STEP_US[width][tiles.groups]
         count = batches * heads * across * tiles.slices
         if causal:  # Tiles are half as long on average, and the mask wastes more of a taller one.
             average_us = (steps / 2 + tiles.groups / 2) * step_us + TILE_US
@@ -135,14 +125,14 @@ def _choose(place: Place, causal: bool, q: Operand, k: Operand) -> Tiles:
 
         def wave_us(blocks: int) -> float:
             ends_us = SLICE_US if tiles.slices > 1 else TILE_US
-            return ceiling(steps, tiles.slices) * math.hypot(step_us, blocks * memory_us) + ends_us if blocks else 0
+            return ceil_div(steps, tiles.slices) * math.hypot(step_us, blocks * memory_us) + ends_us if blocks else 0
 
         parts_us = MERGE_US + MEMORY_US * tiles.slices * q.size * 8 / 1e6 if tiles.slices > 1 else 0
         return count // sm_count * wave_us(sm_count) + wave_us(count % sm_count) + parts_us
 
     def candidates() -> Iterator[Tiles]:
         for groups in STEP_US[width] if is_hopper and not causal else (1, 2):
-            count = batches * heads * ceiling(queries, groups * GROUP_ROWS)
+            count = batches * heads * ceil_div(queries, groups * GROUP_ROWS)
             for waves in range(1 if causal else 5):
                 slices = min(waves * sm_count // count, steps // 2, MOST_SLICES)
                 yield Tiles(groups, tile_keys(groups), max(slices, 1))
@@ -161,8 +151,10 @@ def _bind(place: Place, causal: bool, q: Operand, k: Operand, v: Operand, shape:
         new_parts, attend = place.allocator((rows, slices, width + 4), FLOAT), launch
         is_shared = slices > MERGE_LOADS
         kernel = instance("attention_merge.cu", "attention_merge", q.dtype, width, MERGE_LOADS, is_shared)
-        blocks, warps = (rows, ceiling(slices, MERGE_LOADS)) if is_shared else (ceiling(rows, MERGE_WARPS), MERGE_WARPS)
-        merge = place.launcher(kernel, blocks, warps * WARP, rows, slices)
+        blocks, warps = (
+            (rows, ceil_div(slices, MERGE_LOADS)) if is_shared else (ceil_div(rows, MERGE_WARPS), MERGE_WARPS)
+        )
+        merge = place.launcher(kernel, blocks, warps * WARP_SIZE, rows, slices)
 
         def launch(q: Any, k: Any, v: Any, out: DeviceBuffer, factor: float) -> None:
             attend(q, k, v, parts := new_parts(), factor)
@@ -191,7 +183,7 @@ def _on_hopper(
     launch = place.launcher(
         instance("attention_hopper.cu", "attention_hopper", *arguments),
         min(problem.tiles(rows), sm_count),
-        (tiles.groups + 1) * WARPGROUP,
+        (tiles.groups + 1) * WARPGROUP_SIZE,
         *([problem] if is_uneven else [None, problem]),
         maps=maps,
         shared_bytes=shared_bytes,
@@ -206,4 +198,4 @@ def _with_mma(place: Place, causal: bool, q: Operand, k: Operand, v: Operand, pr
     width, rows, out_type = q.shape[3], tiles.groups * GROUP_ROWS, FLOAT if tiles.slices > 1 else q.dtype
     kernel = instance("attention_mma.cu", "attention_mma", q.dtype, out_type, width, causal, tiles.groups, tiles.keys)
     strides, shared_bytes = (x.strides[:3] for x in (q, k, v)), (rows + 2 * tiles.keys) * width * ELEMENT_BYTES
-    return place.launcher(kernel, problem.tiles(rows), WARPGROUP, problem, *strides, shared_bytes=shared_bytes)
+    return place.launcher(kernel, problem.tiles(rows), WARPGROUP_SIZE, problem, *strides, shared_bytes=shared_bytes)

@@ -57,21 +57,29 @@ class Strip {
 };
 
 // A block makes `Rows` by `Columns` of C, and a thread `Down` by `Across` of those.
-template <Major OrderA, Major OrderB, int WidthA, int WidthB, int Rows, int Columns, int Depth, int Down, int Across,
-          int Threads = Rows / Down * Columns / Across>
+template <Major OrderA, Major OrderB, int WidthA, int WidthB, bool IsAligned, int Rows, int Columns, int Depth,
+          int Down, int Across, int Threads = Rows / Down * Columns / Across>
 __global__ void __launch_bounds__(Threads, Down * Across > 64 ? 256 / Threads : 512 / Threads)
     matmul_float(const float* a, const float* b, float* c, const __grid_constant__ Problem p) {
   Work work = place_work<Rows, Columns, Depth>(blockIdx.x, p);
   Strip<OrderA, Rows, Depth, WidthA, Threads> from_a(a, p.a, work, work.top, p.m);
   Strip<OrderB, Columns, Depth, WidthB, Threads> from_b(b, p.b, work, work.left, p.n);
   // Two stages: one is filled while the other is read.
-  __shared__ alignas(16) typename decltype(from_a)::Tile a_tiles[2];
-  __shared__ alignas(16) typename decltype(from_b)::Tile b_tiles[2];
+  constexpr int row_step = Rows / Down * 4, column_step = Columns / Across * 4, warps_across = Columns / Across / 8;
+  struct Stages {
+    typename decltype(from_a)::Tile a[2];
+    typename decltype(from_b)::Tile b[2];
+  };
+  __shared__ union {
+    Stages stages;
+    gpu::SharedTile<float, row_step, Columns> results;
+  } shared;
+  auto& a_tiles = shared.stages.a;
+  auto& b_tiles = shared.stages.b;
   auto fetch = [&](int to_go) { from_a.fetch(to_go), from_b.fetch(to_go); };
   auto fill = [&](int stage) { from_a.fill(a_tiles[stage]), from_b.fill(b_tiles[stage]), gpu::barrier(); };
 
   // A thread's rows and columns come in fours. Neighbouring lanes share them, so that their reads merge.
-  constexpr int row_step = Rows / Down * 4, column_step = Columns / Across * 4, warps_across = Columns / Across / 8;
   int lane = threadIdx.x % gpu::warp_size, warp = threadIdx.x / gpu::warp_size;
   int row = (warp / warps_across * 4 + lane / 16 * 2 + lane % 2) * 4,
       column = (warp % warps_across * 8 + lane / 2 % 8) * 4;
@@ -111,12 +119,18 @@ __global__ void __launch_bounds__(Threads, Down * Across > 64 ? 256 / Threads : 
     }
   }
 
+  // Where C's rows are not aligned, a four would leave as single floats. They go by way of shared memory instead.
   Result result(c, work, p);
 #pragma unroll
-  for (int i = 0; i < Down; i++) {
+  for (int down = 0; down < Down / 4; down++) {
+    int top = work.top + down * row_step;
+    if (!IsAligned) gpu::barrier();
 #pragma unroll
-    for (int j = 0; j < Across / 4; j++) {
-      result.store(work.top + row + i / 4 * row_step + i % 4, work.left + column + j * column_step, sums[i][j]);
+    for (int i = 0; i < Across; i++) {
+      int y = i / (Across / 4), j = i % (Across / 4), x = column + j * column_step;
+      if (IsAligned) result.store(top + row + y, work.left + x, sums[4 * down + y][j]);
+      else gpu::store<4>(&shared.results(row + y, x), sums[4 * down + y][j]);
     }
+    if constexpr (!IsAligned) gpu::barrier(), result.template copy_tile<1, Threads>(top, work.left, shared.results);
   }
 }

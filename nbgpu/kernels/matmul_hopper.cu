@@ -72,6 +72,35 @@ struct Design {
     if constexpr (Cluster > 1) shared.pipeline.drain(ring);
   }
 
+  // Sends off a warp's 16 rows, a panel at a time, but for the columns that the tile has moved back over.
+  __device__ __forceinline__ static void write(const Output& c, const wgmma::Accumulator<float, Columns>& sums, int top,
+                                               int left, Panel (&buffers)[2], tma::StoreQueue<Panel, 2>& stores,
+                                               const Work& work, const Problem& p) {
+    auto buffer = [&](unsigned column) -> Panel& { return buffers[column / panel % 2]; };
+    auto fill = [&](int column) {
+      gpu::syncwarp(), wgmma::store<IsTransposed>(buffer(column), sums, column), gpu::syncwarp();
+    };
+    if constexpr (!StoresByTma && !IsTransposed && is_worth_realigning<Out, Columns>) {
+      auto element = [&](int row, unsigned column) -> Out& { return buffer(column)(row, column % panel); };
+      Result result(c, work, p);
+      result.template copy_realigned<gpu::warp_size, 16, Columns, panel>(top, left, work.left - left, gpu::lane_id(),
+                                                                         fill, element);
+    } else {
+#pragma unroll
+      for (int column = 0; column < Columns; column += panel) {
+        if (left + column < work.left || left + column >= p.n) continue;
+        auto [y, x] = in_memory<IsTransposed ? Major::mn : Major::k>(top, left + column);
+        if constexpr (StoresByTma) {
+          auto fill_free = [&](Panel& free) { wgmma::store<IsTransposed>(free, sums, column); };
+          stores.store(c, fill_free, work.slice * p.outer + work.outer, work.inner, y, x);
+        } else {
+          fill(column);
+          Result<Out, IsTransposed>(c, work, p).template copy<1, gpu::warp_size>(y, x, buffer(column), gpu::lane_id());
+        }
+      }
+    }
+  }
+
   __device__ __forceinline__ static void consume(Shared& shared, int warp, const Output& c, Scales scales,
                                                  const Problem& p) {
     gpu::Ring<Stages> ring;
@@ -135,22 +164,7 @@ struct Design {
         for (int i = 0; i < sums.size; i++) sums[i] *= row_scales[i / 2 % 2];
       }
 
-      if (top < own_top(work) || top >= p.m) continue;
-#pragma unroll
-      for (int column = 0; column < Columns; column += panel) {
-        if (left + column < work.left || left + column >= p.n) continue;
-        auto [y, x] = in_memory<IsTransposed ? Major::mn : Major::k>(top, left + column);
-        auto fill = [&](Panel& buffer) { wgmma::store<IsTransposed>(buffer, sums, column); };
-        if constexpr (StoresByTma) {
-          stores.store(c, fill, work.slice * p.outer + work.outer, work.inner, y, x);
-        } else {
-          fill(shared.c[warp][0]);
-          gpu::syncwarp();
-          Result<Out, IsTransposed>(c, work, p)
-              .template copy<1, gpu::warp_size>(y, x, shared.c[warp][0], gpu::lane_id());
-          gpu::syncwarp();
-        }
-      }
+      if (top >= own_top(work) && top < p.m) write(c, sums, top, left, shared.c[warp], stores, work, p);
     }
   }
 };
@@ -170,9 +184,7 @@ __global__ void __launch_bounds__(Design::threads, Design::blocks)
   }
   gpu::barrier();
   if constexpr (Design::cluster > 1) gpu::cluster::sync_relaxed();
-  // All of that may overlap the end of the kernel before, and the next may do the same.
-  gpu::launch_dependent_grids();
-  gpu::wait_on_dependent_grids();
+  wait_for_previous_kernel();
 
   if (warp >= 4 * Groups) {
     if constexpr (Design::blocks == 1) gpu::become_producer<Groups>();

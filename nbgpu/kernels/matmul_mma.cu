@@ -168,5 +168,5 @@ __global__ void __launch_bounds__(Threads)
     }
   }
   gpu::barrier();
-  Result(c, work, p).template copy<WidthC, Threads>(work.top, work.left, staged, threadIdx.x);
+  Result(c, work, p).template copy_tile<WidthC, Threads>(work.top, work.left, staged);
 }

@@ -1,8 +1,8 @@
 """What a plan knows of an array: its layout, and nothing of its contents."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import ml_dtypes
 import numpy as np
@@ -19,8 +19,7 @@ class Operand(NamedTuple):
     strides: tuple[int, ...]  # In elements.
     dtype: DType
     alignment_bytes: int = WIDEST_BYTES  # Of its address, up to the widest.
-    # Where this describes a copy: compiles, and returns, what makes that from the caller's array.
-    copier: Callable[[], Callable[[Any], Any]] | None = None
+    copy: "Copy | None" = None  # Where this is not the caller's array, but must be made from it.
 
     @classmethod
     def dense(cls, shape: tuple[int, ...], dtype: DType) -> Self:
@@ -60,6 +59,12 @@ class Operand(NamedTuple):
         """An axis of one element, or one that it lacks, gets a stride of 0."""
         strides = [stride * (size > 1) for size, stride in zip(self.shape, self.strides)]
         return self.view(shape, [0] * (len(shape) - len(strides)) + strides)
+
+
+class Copy(NamedTuple):
+    source: Operand
+    shape: tuple[int, ...]  # Its rows may be longer than the source's.
+    dtype: DType
 
 
 def require_floats(name: str, dtype: DType, wanted: str = "floats") -> None:

@@ -8,28 +8,18 @@ import numpy as np
 
 from nbgpu.dtypes import DType
 from nbgpu.errors import ArgumentError, entry_point
-from nbgpu.kernels.operand import WIDEST_BYTES, Operand, require_floats
-from nbgpu.kernels.plans import (
-    MOST_PLANS,
-    WARP,
-    Launch,
-    Place,
-    Plan,
-    ceiling,
-    instance,
-    of_one_array,
-    one_launch,
-    power_of_two,
-)
+from nbgpu.kernels.operand import WIDEST_BYTES, Copy, Operand, require_floats
+from nbgpu.kernels.plans import MOST_PLANS, Launch, Place, Plan, instance, of_one_array, one_launch, power_of_two
 from nbgpu.kernels.staging import after_copies, contiguous, repacker, word_type, zeros
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.context import context
+from nbgpu.sizes import WARP_SIZE, ceil_div
 from nbgpu.wording import describe
 
 THREADS = 256
 SUM_THREADS, SUM_LOADS = 1024, 4
 LONE_SUM_BYTES, SMALL_SUM_BYTES = 256 << 10, 16 << 20
-SCAN_THREADS, LONE_SCAN_THREADS, SCAN_BYTES_PER_THREAD, SCAN_SHARE_OF_L2 = 256, 1024, 256, 4
+SCAN_BYTES_PER_THREAD, SCAN_BLOCKS_PER_SM, SCAN_SHARE_OF_L2 = 256, 3, 4
 TRANSPOSE_SIDES = {1: 128, 2: 64, 4: 64, 8: 32, 16: 32}  # By the size of an element.
 NARROW_BYTES_PER_THREAD, NARROW_LOADS, NARROW_SHARE = 32, 16, 2
 RANDOM_STEPS = 4
@@ -53,21 +43,21 @@ def _randomizer(place: Place, size: int, dtype: DType) -> Launch:
         return lambda *_: None
     bits, numbers_per_step = int(ml_dtypes.finfo(dtype).nmant) + 1, 2 if dtype == np.float64 else 4
     kernel = instance("random_uniform.cu", "random_uniform", dtype, bits, THREADS, RANDOM_STEPS)
-    return place.launcher(kernel, ceiling(size, THREADS * RANDOM_STEPS * numbers_per_step), THREADS, size)
+    return place.launcher(kernel, ceil_div(size, THREADS * RANDOM_STEPS * numbers_per_step), THREADS, size)
 
 
 @of_one_array
 def sum(place: Place, x: Operand) -> Plan:
     """Returns the sum of all elements, in the type that NumPy gives it. The bits are the same on every run."""
     total, result = _sum_types("sum", x.dtype)
-    x, new = contiguous(place, x), place.allocator((), result)
+    x, new = contiguous(x), place.allocator((), result)
     size_bytes = x.size * x.dtype.itemsize
     # Smaller blocks spread a small array over more SMs, and meet sooner.
     threads = THREADS if LONE_SUM_BYTES < size_bytes <= SMALL_SUM_BYTES else SUM_THREADS
     kernel = instance("sum.cu", "sum", x.dtype, total, result, threads, SUM_LOADS)
     if size_bytes <= LONE_SUM_BYTES:
-        return after_copies([x], one_launch(new, place.launcher(kernel, 1, threads, None, x.size)))
-    blocks = min(ceiling(size_bytes, threads * SUM_LOADS * WIDEST_BYTES), place.info.sm_count, threads)
+        return after_copies(place, [x], one_launch(new, place.launcher(kernel, 1, threads, None, x.size)))
+    blocks = min(ceil_div(size_bytes, threads * SUM_LOADS * WIDEST_BYTES), place.info.sm_count, threads)
     add = place.launcher(kernel, blocks, threads, x.size, cooperative=True)
     new_totals = place.allocator((blocks,), total)
 
@@ -75,7 +65,7 @@ def sum(place: Place, x: Operand) -> Plan:
         add(values, out := new(), new_totals())
         return out
 
-    return after_copies([x], run)
+    return after_copies(place, [x], run)
 
 
 @of_one_array
@@ -85,23 +75,23 @@ def prefix_sum(place: Place, x: Operand) -> Plan:
     new = place.allocator((size,), result)
     if not size:
         return lambda _: new()
-    # A smaller tile is done sooner, so only an array that fills the GPU gets the largest.
-    x, most = contiguous(place, x), SCAN_BYTES_PER_THREAD // max(result.itemsize, 4)
-    items = min(max(power_of_two(ceiling(size, 3 * place.info.sm_count * SCAN_THREADS)), most // 4), most)
-    threads = LONE_SCAN_THREADS if SCAN_THREADS * items < size <= LONE_SCAN_THREADS * items else SCAN_THREADS
-    kernel = instance("prefix_sum.cu", "prefix_sum", x.dtype, total, result, threads, items)
-    if (tiles := ceiling(size, threads * items)) == 1:
-        return after_copies([x], one_launch(new, place.launcher(kernel, 1, threads, None, size, 0)))
-    new_scratch = zeros(place, (1 + (tiles + tiles // (WARP - 1)) * total.itemsize // 4,), np.dtype(np.uint64))
-    ahead = place.info.l2_bytes // SCAN_SHARE_OF_L2 // (SCAN_THREADS * SCAN_BYTES_PER_THREAD)
+    # A smaller tile is done sooner, so only an array that fills the GPU gets the largest. A lone one needs no scratch.
+    x, most = contiguous(x), SCAN_BYTES_PER_THREAD // max(result.itemsize, 4)
+    blocks = 1 if size <= THREADS * most // 4 else SCAN_BLOCKS_PER_SM * place.info.sm_count
+    items = min(max(power_of_two(ceil_div(size, blocks * THREADS)), most // 8), most)
+    kernel = instance("prefix_sum.cu", "prefix_sum", x.dtype, total, result, THREADS, items)
+    if (tiles := ceil_div(size, THREADS * items)) == 1:
+        return after_copies(place, [x], one_launch(new, place.launcher(kernel, 1, THREADS, None, size, 0)))
+    new_scratch = zeros(place, (1 + (tiles + tiles // (WARP_SIZE - 1)) * total.itemsize // 4,), np.dtype(np.uint64))
+    ahead = place.info.l2_bytes // SCAN_SHARE_OF_L2 // (THREADS * SCAN_BYTES_PER_THREAD)
     ahead *= items == most and ahead > place.info.sm_count  # Any nearer, and the tile would be on its way already.
-    scan = place.launcher(kernel, tiles, SCAN_THREADS, size, ahead)
+    scan = place.launcher(kernel, tiles, THREADS, size, ahead)
 
     def run(values: Any) -> DeviceBuffer:
         scan(values, out := new(), new_scratch())
         return out
 
-    return after_copies([x], run)
+    return after_copies(place, [x], run)
 
 
 @of_one_array
@@ -116,8 +106,8 @@ def transpose(place: Place, x: Operand) -> Plan:
         return lambda _: new()
     if x.transposed().is_contiguous:  # No element changes its place.
         flat = x.view((x.size,), (1,))
-        return one_launch(new, repacker(place, flat))
-    x = contiguous(place, x)
+        return one_launch(new, repacker(place, Copy(flat, flat.shape, x.dtype)))
+    x = contiguous(x)
     rows, columns = x.shape
     few, length, side = min(x.shape), max(x.shape), TRANSPOSE_SIDES[x.dtype.itemsize]
     if few * NARROW_SHARE <= side:
@@ -126,15 +116,15 @@ def transpose(place: Place, x: Operand) -> Plan:
         span = power_of_two(THREADS * items // few + 1) // 2
         arguments = word_type(x.dtype), few == columns, *widths, span, items, THREADS
         launch = place.launcher(
-            instance("transpose.cu", "transpose_narrow", *arguments), ceiling(length, span), THREADS, length, few
+            instance("transpose.cu", "transpose_narrow", *arguments), ceil_div(length, span), THREADS, length, few
         )
     else:
         width = x.width(rows, columns)
         while x.size < 2 * place.info.sm_count * side**2 and side**2 >= 4 * THREADS * width:
             side //= 2  # Smaller tiles fill the GPU, and are done sooner.
         kernel = instance("transpose.cu", "transpose", word_type(x.dtype), side, width, THREADS)
-        launch = place.launcher(kernel, ceiling(rows, side) * ceiling(columns, side), THREADS, rows, columns)
-    return after_copies([x], one_launch(new, launch))
+        launch = place.launcher(kernel, ceil_div(rows, side) * ceil_div(columns, side), THREADS, rows, columns)
+    return after_copies(place, [x], one_launch(new, launch))
 
 
 def _sum_types(name: str, dtype: DType) -> tuple[DType, DType]:

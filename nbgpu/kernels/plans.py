@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbgpu.backend import DEFAULT_STREAM, Stream
-from nbgpu.compiler.options import Options
+from nbgpu.compiler.options import Options, cpp_text
 from nbgpu.compiler.source import Source
 from nbgpu.dtypes import DType
 from nbgpu.errors import STOPS, ArgumentError, trim_traceback
@@ -26,9 +26,10 @@ from nbgpu.runtime.kernel import Kernel
 from nbgpu.runtime.module import Module, compile_source
 from nbgpu.runtime.scalars import Mismatch
 from nbgpu.runtime.tensor_map import TensorMap
+from nbgpu.sizes import PORTABLE_CLUSTER_SIZE
 
 MOST_PLANS = 256
-WARP, WARPGROUP = 32, 128
+GROUP_ROWS, WARP_ROWS = 64, 16  # Of a product, in a warpgroup and in each of its warps.
 BARRIER_BYTES = 1024  # Of shared memory. A kernel's barriers come after its tiles, and are padded to their alignment.
 
 Plan = Callable[..., DeviceBuffer]  # It takes a call's arrays and numbers, and returns its result.
@@ -54,6 +55,10 @@ class Place(NamedTuple):
     @property
     def info(self) -> Info:
         return self.device.info
+
+    @property
+    def most_cluster(self) -> int:
+        return PORTABLE_CLUSTER_SIZE if self.info.compute >= (9, 0) else 1
 
     def require_tensor_cores(self, name: str, dtype: DType) -> None:
         if dtype == BFLOAT and self.info.compute < (8, 0):
@@ -112,6 +117,12 @@ def compute(planner: Callable[..., Plan], arrays: tuple[Any, ...], options: tupl
     return result if on_device else result.to_numpy()[()]
 
 
+def forget() -> None:
+    """Drops every plan, so that the next calls choose afresh."""
+    _plans.clear()
+    _plan.cache_clear()
+
+
 def of_one_array(planner: Callable[[Place, Operand], Plan]) -> Callable[[Any], Any]:
     """Turns a planner into the public function of its name, which its docstring describes.
 
@@ -149,16 +160,17 @@ def instance(file: str, name: str, *arguments: Any) -> Kernel:
     return _module(file)[name][arguments]
 
 
+def template(name: str, *arguments: Any) -> str:
+    """Returns the C++ name of an instance of a class template."""
+    return f"{name}<{', '.join(map(cpp_text, arguments))}>"
+
+
 def tensor_map(x: Operand, rows: int, columns: int) -> TensorMap:
     """Returns the map that fills panels of a `SwizzledTile` from `x`, which has four axes."""
     strides, row_bytes = (*x.strides[:-1], 1), columns * x.dtype.itemsize
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, strides))
     stand_in = np.broadcast_to(np.zeros((), x.dtype), span)  # Each launch brings the real array.
     return TensorMap(stand_in, (1, 1, rows, columns), swizzle=row_bytes, shape=x.shape, strides=strides)
-
-
-def ceiling(count: Any, size: Any) -> Any:
-    return -(-count // size)
 
 
 def power_of_two(count: int) -> int:

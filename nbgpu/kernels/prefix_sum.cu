@@ -50,7 +50,7 @@ __device__ Total look_back(Word* tree, unsigned tile) {
 
 // `scratch` is cleared: a ticket counter, and then the tree. A lone block needs none.
 template <typename T, typename Total, typename Out, int Threads, int Items>
-__global__ void __launch_bounds__(Threads, Threads > 256 ? 1 : 3)
+__global__ void __launch_bounds__(Threads, 3)
     prefix_sum(const T* x, Out* out, Word* scratch, long long count, int tiles_ahead) {
   constexpr auto once = gpu::CacheOperation::streaming;
   constexpr int width = widest<Out>, rows = Items / width, row_size = gpu::warp_size * width;

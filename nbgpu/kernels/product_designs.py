@@ -3,28 +3,30 @@
 import math
 from typing import Any, NamedTuple, Protocol, Self
 
-from nbgpu.compiler.options import cpp_text
 from nbgpu.dtypes import DType
 from nbgpu.kernels.operand import FLOAT, Operand
 from nbgpu.kernels.plans import (
     BARRIER_BYTES,
-    WARP,
-    WARPGROUP,
+    GROUP_ROWS,
+    WARP_ROWS,
     Launch,
     Place,
     Plan,
-    ceiling,
     instance,
     power_of_two,
+    template,
     tensor_map,
 )
+from nbgpu.kernels.product_costs import Tiling, usable_sms
 from nbgpu.kernels.staging import after_copies, with_aligned_rows
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.kernel import Kernel
 from nbgpu.runtime.tensor_map import TensorMap
+from nbgpu.sizes import WARP_SIZE, WARPGROUP_SIZE, ceil_div
 
-GROUP_ROWS, WARP_ROWS, SWIZZLE_BYTES = 64, 16, 128
+SWIZZLE_BYTES = 128
 MOST_STAGES = 8
+BAND, SHORT_K = 8, 128
 ADD_THREADS = 256
 
 
@@ -65,7 +67,7 @@ class Product(NamedTuple):
         return Operand.dense(shape, FLOAT if self.slices > 1 else self.out_type)
 
     def tiles(self, rows: int, columns: int) -> int:
-        return self.batches * self.slices * ceiling(self.m, rows) * ceiling(self.n, columns)
+        return self.batches * self.slices * ceil_div(self.m, rows) * ceil_div(self.n, columns)
 
     def swapped(self) -> Self:
         a, b, a_scales, b_scales = self[1:5]
@@ -76,15 +78,17 @@ class Product(NamedTuple):
 
         def aligned(x: Operand) -> Operand:
             if is_along_k(x) or self.is_scaled:
-                return with_aligned_rows(self.place, x)
-            return with_aligned_rows(self.place, x.transposed()).transposed()
+                return with_aligned_rows(x)
+            return with_aligned_rows(x.transposed()).transposed()
 
         return self._replace(a=aligned(self.a), b=aligned(self.b))
 
     def launcher(self, kernel: Kernel, blocks: int, threads: int, takes_scales: bool = True, **options: Any) -> Launch:
         """Returns what takes A, B and C, and then any scales. The last argument is `Problem` in matmul.cuh."""
         strides = (x.strides for x in self[1:5])
-        problem = (self.m, self.n, self.k, *self.a.shape[:2], self.slices, *strides)
+        # Bands share loads in L2. With a short K stores matter more, and neighbours complete each other's lines.
+        band = 1 if self.k <= SHORT_K else BAND
+        problem = (self.m, self.n, self.k, *self.a.shape[:2], self.slices, band, *strides)
         unused = (None, None, 1.0) if takes_scales and not self.is_scaled else ()
         return self.place.launcher(kernel, blocks, threads, *unused, problem, **options)
 
@@ -126,22 +130,33 @@ class Hopper(NamedTuple):
     cluster: int = 1
     blocks_per_sm: int = 1
 
+    def panel_columns(self, out_type: DType) -> int:
+        return math.gcd(self.columns, SWIZZLE_BYTES // out_type.itemsize)
+
+    def shared_bytes(self, out_type: DType, stages: int) -> int:
+        panels_bytes = 2 * self.rows * self.panel_columns(out_type) * out_type.itemsize
+        return stages * (self.rows + self.columns) * self.depth_bytes + panels_bytes + BARRIER_BYTES
+
+    def tiling(self, product: Product) -> Tiling:
+        (rows, columns, depth_bytes, cluster, blocks_per_sm), info = self, product.place.info
+        room_bytes = info.shared_memory_per_multiprocessor // blocks_per_sm - info.reserved_shared_bytes
+        out_type = FLOAT if product.slices > 1 else product.out_type
+        stages = min((room_bytes - self.shared_bytes(out_type, 0)) // ((rows + columns) * depth_bytes), MOST_STAGES)
+        return Tiling(rows, columns, depth_bytes // product.a.dtype.itemsize, stages, blocks_per_sm, cluster)
+
     def bind(self, product: Product) -> Launch:
-        (rows, columns, depth_bytes, cluster, blocks_per_sm), (place, a, b, *_) = self, product
-        depth, out, info = depth_bytes // a.dtype.itemsize, product.out, place.info
-        panel = math.gcd(columns, SWIZZLE_BYTES // out.dtype.itemsize)
+        (rows, columns, depth, stages, blocks_per_sm, cluster), (place, a, b, *_) = self.tiling(product), product
+        out, groups, panel = product.out, rows // GROUP_ROWS, self.panel_columns(product.out.dtype)
         maps = {0: _tile_map(a, rows, depth), 1: _tile_map(b, columns, depth, cluster)}
         if stores_by_tma := out.width(out.shape[3]) == out.width():
             maps[2] = tensor_map(out, panel, WARP_ROWS) if product.is_swapped else tensor_map(out, WARP_ROWS, panel)
-        stage_bytes, other_bytes = (rows + columns) * depth_bytes, 2 * rows * panel * out.dtype.itemsize + BARRIER_BYTES
-        room_bytes = info.shared_memory_per_multiprocessor // blocks_per_sm - info.reserved_shared_bytes - other_bytes
-        stages = min(room_bytes // stage_bytes, MOST_STAGES)
         types = a.dtype, b.dtype, _order(a), _order(b), out.dtype, product.is_swapped, stores_by_tma
-        arguments = *types, rows // GROUP_ROWS, columns, depth, stages, cluster, blocks_per_sm
-        kernel = instance("matmul_hopper.cu", "matmul_hopper", f"Design<{', '.join(map(cpp_text, arguments))}>")
-        blocks = cluster * min(product.tiles(cluster * rows, columns), blocks_per_sm * info.sm_count // cluster)
-        threads = rows // GROUP_ROWS * WARPGROUP + (WARP if blocks_per_sm > 1 else WARPGROUP)
-        shared_bytes = stages * stage_bytes + other_bytes
+        design = template("Design", *types, groups, columns, depth, stages, cluster, blocks_per_sm)
+        kernel = instance("matmul_hopper.cu", "matmul_hopper", design)
+        most_clusters = max(blocks_per_sm * usable_sms(place.info, cluster) // cluster, 1)
+        blocks = cluster * min(product.tiles(cluster * rows, columns), most_clusters)
+        threads = groups * WARPGROUP_SIZE + (WARP_SIZE if blocks_per_sm > 1 else WARPGROUP_SIZE)
+        shared_bytes = self.shared_bytes(out.dtype, stages)
         return product.launcher(kernel, blocks, threads, maps=maps, shared_bytes=shared_bytes, cluster=cluster)
 
 
@@ -149,15 +164,17 @@ class Blackwell(NamedTuple):
     columns: int
     cluster: int
 
+    def tiling(self, product: Product) -> Tiling:
+        return Tiling(128, self.columns, SWIZZLE_BYTES // product.a.dtype.itemsize, 6, 1, self.cluster)
+
     def bind(self, product: Product) -> Launch:
-        (columns, cluster), (place, a, b, *_), rows, stages = self, product, 128, 6
+        (rows, columns, depth, stages, _, cluster), (place, a, b, *_) = self.tiling(product), product
         types = a.dtype, b.dtype, _order(a), _order(b), product.out.dtype
         kernel = instance("matmul_blackwell.cu", "matmul_blackwell", *types, columns, stages, cluster)
-        depth = SWIZZLE_BYTES // a.dtype.itemsize
         maps = {0: _tile_map(a, rows, depth), 1: _tile_map(b, columns // cluster, depth)}
         blocks = cluster * min(product.tiles(cluster * rows, columns), place.info.sm_count // cluster)
         shared_bytes = stages * (rows + columns // cluster) * SWIZZLE_BYTES + BARRIER_BYTES
-        return product.launcher(kernel, blocks, 6 * WARP, maps=maps, cluster=cluster, shared_bytes=shared_bytes)
+        return product.launcher(kernel, blocks, 6 * WARP_SIZE, maps=maps, cluster=cluster, shared_bytes=shared_bytes)
 
 
 class Mma(NamedTuple):
@@ -180,7 +197,7 @@ class Mma(NamedTuple):
         shared_bytes = max(
             self.stages * elements * a.dtype.itemsize, self.rows * self.columns * product.out.dtype.itemsize
         )
-        threads = WARP * self.warps_down * self.warps_across
+        threads = WARP_SIZE * self.warps_down * self.warps_across
         return product.launcher(kernel, product.tiles(self.rows, self.columns), threads, shared_bytes=shared_bytes)
 
 
@@ -191,11 +208,31 @@ class Floats(NamedTuple):
     down: int
     across: int
 
+    @property
+    def stages(self) -> int:
+        return 2
+
     def bind(self, product: Product) -> Launch:
         a, b = product.a, product.b
-        kernel = instance("matmul_float.cu", "matmul_float", _order(a), _order(b), width_of(a), width_of(b), *self)
+        layouts = _order(a), _order(b), width_of(a), width_of(b), product.n % 4 == 0
+        kernel = instance("matmul_float.cu", "matmul_float", *layouts, *self)
         threads = self.rows // self.down * self.columns // self.across
         return product.launcher(kernel, product.tiles(self.rows, self.columns), threads, takes_scales=False)
+
+
+class Thin(NamedTuple):
+    rows: int
+    columns: int
+    steps: int
+    warps: int
+
+    def bind(self, product: Product) -> Launch:
+        (rows, columns, steps, warps), (_, a, b, *_) = self, product
+        types = a.dtype, b.dtype, _order(a), _order(b), product.out.dtype, product.is_swapped
+        widths = (width_of(x) if is_along_k(x) else 1 for x in (a, b))
+        kernel = instance("matmul_thin.cu", "matmul_thin", *types, *widths, rows, columns, steps)
+        shared_bytes = warps * (rows * columns + 4 * (columns if product.is_swapped else rows)) * FLOAT.itemsize
+        return product.launcher(kernel, product.tiles(rows, columns), warps * WARP_SIZE, shared_bytes=shared_bytes)
 
 
 class Vectors(NamedTuple):
@@ -225,6 +262,9 @@ class Shallow(NamedTuple):
     columns: int
     threads: int = 128
 
+    def tiling(self) -> Tiling:
+        return Tiling(self.rows, self.columns, self.depth, 1, 8)
+
     def bind(self, product: Product) -> Launch:
         (depth, rows, columns, threads), types = self, (product.a.dtype, product.out.dtype)
         kernel = instance("matmul_shallow.cu", "matmul_shallow", *types, rows, columns, depth, threads)
@@ -242,7 +282,7 @@ def plan_for(product: Product, design: Design, shape: tuple[int, ...]) -> Plan:
         launch(a, b, out := new(), *scales)
         return out
 
-    plan = after_copies(product[1:5], run)
+    plan = after_copies(place, product[1:5], run)
     if not product.is_swapped:
         return plan
     if product.is_scaled:
@@ -253,9 +293,9 @@ def plan_for(product: Product, design: Design, shape: tuple[int, ...]) -> Plan:
 def _with_slices(product: Product, launch: Launch) -> Launch:
     place, slices, size = product.place, product.slices, product.batches * product.m * product.n
     new_parts, width = place.allocator((slices, size), FLOAT), math.gcd(size, 4)
-    lanes = min(power_of_two(ceiling(slices, 8)), WARP)
+    lanes = min(power_of_two(ceil_div(slices, 8)), WARP_SIZE)
     kernel = instance("add_slices.cu", "add_slices", product.out_type, width, lanes)
-    add = place.launcher(kernel, ceiling(size // width * lanes, ADD_THREADS), ADD_THREADS, size, slices)
+    add = place.launcher(kernel, ceil_div(size // width * lanes, ADD_THREADS), ADD_THREADS, size, slices)
 
     def multiply(a: Any, b: Any, out: DeviceBuffer, *scales: Any) -> None:
         launch(a, b, parts := new_parts(), *scales)

@@ -82,10 +82,10 @@ def _plan(
         new = zeros(place, shape, out_type)
         return lambda *_: new()
 
-    a, b = (x if 1 in x.strides[-2:] or 1 in x.shape[-2:] else contiguous(place, x) for x in (a, b))
+    a, b = (x if 1 in x.strides[-2:] or 1 in x.shape[-2:] else contiguous(x) for x in (a, b))
     operands = [a.broadcast(batch + a.shape[-2:]), b.broadcast(batch + b.shape[-2:]), a_scales, b_scales]
     if not (merged := _merge_batches(operands)):
-        merged = _merge_batches([contiguous(place, x) if any(x.strides[:-2]) else x for x in operands])
+        merged = _merge_batches([contiguous(x) if any(x.strides[:-2]) else x for x in operands])
     assert merged
     product = Product(place, merged[0], merged[1], merged[2], merged[3], out_type, is_scaled=a.dtype in FP8)
     plan = plan_for(*choose(product), shape)

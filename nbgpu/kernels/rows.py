@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from nbgpu.compiler.options import cpp_text
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.kernels.operand import DOUBLE, FLOAT, Operand, require_floats
-from nbgpu.kernels.plans import WARP, Place, Plan, ceiling, compute, instance, of_one_array, one_launch, power_of_two
+from nbgpu.kernels.plans import Place, Plan, compute, instance, of_one_array, one_launch, power_of_two, template
 from nbgpu.kernels.staging import after_copies, contiguous
 from nbgpu.runtime.buffer import DeviceBuffer
+from nbgpu.sizes import WARP_SIZE, ceil_div
 from nbgpu.wording import describe
 
-THREADS, MOST_THREADS, MOST_CLUSTER = 256, 1024, 8
+THREADS, MOST_THREADS = 256, 1024
 SHORTEST_RAGGED = 160  # Below this, narrower loads cost less than the elements at the ends.
 SUMMARIES = {"softmax": ("Softmax", 2), "layer_norm": ("LayerNorm", 5)}  # The C++ type, and how many numbers it holds.
 
@@ -40,8 +40,8 @@ def _plan(place: Place, name: str, epsilon: float, x: Operand) -> Plan:
     if not x.size:
         new = place.allocator(x.shape, x.dtype)
         return lambda _: new()
-    x = contiguous(place, x)
-    return after_copies([x], _bind(place, name, epsilon, x, *_choose(place, name, x)))
+    x = contiguous(x)
+    return after_copies(place, [x], _bind(place, name, epsilon, x, *_choose(place, name, x)))
 
 
 def _choose(place: Place, name: str, x: Operand) -> tuple[int, int, int]:
@@ -52,31 +52,31 @@ def _choose(place: Place, name: str, x: Operand) -> tuple[int, int, int]:
         {2: 32 if name == "softmax" else 64, 4: 32, 8: 8 if name == "softmax" else 16}[element_bytes], 16 * width
     )
     # Fewer will do where a short row should still coalesce over several lanes, or a small array still fill the GPU.
-    wanted = min(columns, max(columns // 8, 8), ceiling(x.size, place.info.sm_count * THREADS))
-    items = min(power_of_two(max(wanted, width, ceiling(columns, MOST_THREADS))), most)
-    chunks = ceiling(columns, items * MOST_THREADS)
-    if chunks > (MOST_CLUSTER if place.info.compute >= (9, 0) else 1):
-        chunks = ceiling(columns, items * THREADS)
+    wanted = min(columns, max(columns // 8, 8), ceil_div(x.size, place.info.sm_count * THREADS))
+    items = min(power_of_two(max(wanted, width, ceil_div(columns, MOST_THREADS))), most)
+    chunks = ceil_div(columns, items * MOST_THREADS)
+    if chunks > place.most_cluster:
+        chunks = ceil_div(columns, items * THREADS)
     elif chunks > 1:  # Smaller blocks take turns on an SM, so that one loads while another waits for its cluster.
-        chunks = min(2 * chunks, MOST_CLUSTER)
+        chunks = min(2 * chunks, place.most_cluster)
     return width, items // width, chunks
 
 
 def _bind(place: Place, name: str, epsilon: float, x: Operand, width: int, loads: int, chunks: int) -> Plan:
     """Each thread holds `loads` vectors of `width` elements, and each row is cut into about `chunks` chunks."""
     rows, columns = math.prod(x.shape[:-1]), x.shape[-1]
-    length = min(ceiling(columns, chunks * width) * width, columns)
-    chunks, is_ragged = ceiling(columns, length), columns % width > 0
+    length = min(ceil_div(columns, chunks * width) * width, columns)
+    chunks, is_ragged = ceil_div(columns, length), columns % width > 0
     # Each end of a ragged chunk may leave almost a vector of elements, and each of those needs a thread.
-    team = max(ceiling(length // width, loads), 2 * width * is_ragged)
-    lanes = power_of_two(team) if team <= WARP and chunks == 1 else 0
+    team = max(ceil_div(length // width, loads), 2 * width * is_ragged)
+    lanes = power_of_two(team) if team <= WARP_SIZE and chunks == 1 else 0
     blocks, threads = (
-        (ceiling(rows * lanes, THREADS), THREADS) if lanes else (rows * chunks, ceiling(team, WARP) * WARP)
+        (ceil_div(rows * lanes, THREADS), THREADS) if lanes else (rows * chunks, ceil_div(team, WARP_SIZE) * WARP_SIZE)
     )
-    (kind, fields), element = SUMMARIES[name], cpp_text(x.dtype)
-    types = f"{kind}<{element}>", f"Chunk<{element}, {width}, {loads}, {lanes}, {cpp_text(is_ragged)}>"
+    kind, fields = SUMMARIES[name]
+    types = template(kind, x.dtype), template("Chunk", x.dtype, width, loads, lanes, is_ragged)
     new, constants = place.allocator(x.shape, x.dtype), (epsilon, (rows, columns, chunks, length))
-    if chunks == 1 or (chunks <= MOST_CLUSTER and place.info.compute >= (9, 0)):
+    if chunks <= place.most_cluster:
         kernel = instance("rows.cu", "normalize", *types, chunks > 1)
         return one_launch(new, place.launcher(kernel, blocks, threads, *constants, cluster=chunks))
 

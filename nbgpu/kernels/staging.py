@@ -7,59 +7,71 @@ from typing import Any
 import numpy as np
 
 from nbgpu.dtypes import DType
-from nbgpu.kernels.operand import WIDEST_BYTES, Operand
-from nbgpu.kernels.plans import Launch, Place, Plan, ceiling, instance, one_launch
+from nbgpu.kernels.operand import WIDEST_BYTES, Copy, Operand
+from nbgpu.kernels.plans import Launch, Place, Plan, instance, template
 from nbgpu.runtime.buffer import DeviceBuffer
+from nbgpu.sizes import ceil_div, round_up
 
 THREADS = 256
 
 
-def contiguous(place: Place, x: Operand) -> Operand:
-    return x if x.is_contiguous else repacked(place, x)
+def contiguous(x: Operand) -> Operand:
+    return x if x.is_contiguous else _copied(x, x.shape[-1], x.dtype)
 
 
-def with_aligned_rows(place: Place, x: Operand, dtype: DType | None = None) -> Operand:
+def with_aligned_rows(x: Operand, dtype: DType | None = None) -> Operand:
     """Returns `x`, or a copy with padded rows, of `dtype` if that is given. What is broadcast is copied once."""
     if x.has_aligned_rows and dtype is None:
         return x
+    dtype = x.dtype if dtype is None else dtype
     shape = [size if stride else 1 for size, stride in zip(x.shape[:-1], x.strides)]
-    return repacked(place, x.view((*shape, x.shape[-1]), x.strides), dtype, pads=True).broadcast(x.shape)
+    pitch = round_up(x.shape[-1], WIDEST_BYTES // dtype.itemsize)
+    return _copied(x.view((*shape, x.shape[-1]), x.strides), pitch, dtype).broadcast(x.shape)
 
 
-def repacked(place: Place, x: Operand, dtype: DType | None = None, pads: bool = False) -> Operand:
-    """Returns the operand that describes a copy of `x` in C order."""
-    out_type = x.dtype if dtype is None else dtype
-    unit = WIDEST_BYTES // out_type.itemsize if pads else 1
-    shape = (*x.shape[:-1], ceiling(x.shape[-1], unit) * unit)
-
-    def copier() -> Plan:
-        return after_copies([x], one_launch(place.allocator(shape, out_type), repacker(place, x, dtype, shape[-1])))
-
-    return Operand.dense(shape, out_type)._replace(shape=x.shape, copier=copier)
+def _copied(x: Operand, pitch: int, dtype: DType) -> Operand:
+    shape = (*x.shape[:-1], pitch)
+    return Operand.dense(shape, dtype)._replace(shape=x.shape, copy=Copy(x, shape, dtype))
 
 
-def repacker(place: Place, x: Operand, dtype: DType | None = None, pitch: int = 0) -> Launch:
-    """Returns what copies `x` to a buffer of `dtype` with rows `pitch` apart. By default, both are as x's own."""
-    source, pitch = x.broadcast((1, 1)[len(x.shape) :] + x.shape), pitch or x.shape[-1]
-    types = (word_type(x.dtype),) * 2 if dtype is None else (x.dtype, dtype)
-    width = math.gcd(pitch, WIDEST_BYTES // types[1].itemsize)
-    pieces = math.prod(x.shape[:-1]) * pitch // width
-    index_type = np.uint32 if pieces < 2**31 else np.uint64
-    kernel = instance("repack.cu", "repack", *types, len(source.shape), width, source.strides[-2] == 1, index_type)
-    return place.launcher(kernel, ceiling(pieces, THREADS), THREADS, (source.shape, source.strides, pitch, pieces))
+def repacker(place: Place, first: Copy, second: Copy | None = None) -> Launch:
+    """Returns what takes each copy's source and then its destination."""
+    (first_type, first_sizes), (second_type, second_sizes) = _in_cpp(first), _in_cpp(second or first)
+    if second is None:
+        second_sizes = (*second_sizes[:-1], 0)
+    kernel, unused = instance("repack.cu", "repack", first_type, second_type), () if second else (None, None)
+    blocks = ceil_div(first_sizes[-1] + second_sizes[-1], THREADS)
+    return place.launcher(kernel, blocks, THREADS, *unused, first_sizes, second_sizes)
 
 
-def after_copies(operands: Sequence[Operand], plan: Plan) -> Plan:
+def _in_cpp(copy: Copy) -> tuple[str, tuple[Any, ...]]:
+    """Returns its type in repack.cu, and its fields."""
+    x, shape, dtype = copy
+    source, width = x.broadcast((1, 1)[len(x.shape) :] + x.shape), math.gcd(shape[-1], WIDEST_BYTES // dtype.itemsize)
+    types, pieces = (word_type(dtype),) * 2 if dtype == x.dtype else (x.dtype, dtype), math.prod(shape) // width
+    arguments = *types, len(source.shape), width, source.strides[-2] == 1, np.uint32 if pieces < 2**31 else np.uint64
+    return template("Copy", *arguments), (source.shape, source.strides, shape[-1], pieces)
+
+
+def after_copies(place: Place, operands: Sequence[Operand], plan: Plan) -> Plan:
     """Returns a plan that first makes the copies that these operands describe. They are its first arguments."""
-    copies = [(index, operand.copier()) for index, operand in enumerate(operands) if operand.copier]
+    copies = dict([(index, x.copy) for index, x in enumerate(operands) if x.copy][:2])
+    if not copies:
+        return plan
+    repack = repacker(place, *copies.values())
+    allocators = [(index, place.allocator(copy.shape, copy.dtype)) for index, copy in copies.items()]
 
     def run(*given: Any) -> DeviceBuffer:
-        arguments = list(given)
-        for index, copy in copies:
-            arguments[index] = copy(arguments[index])
+        arguments, pairs = list(given), []
+        for index, new in allocators:
+            arguments[index] = new()
+            pairs += [given[index], arguments[index]]
+        repack(*pairs)
         return plan(*arguments)
 
-    return run if copies else plan
+    return after_copies(
+        place, [copies[index].source if index in copies else x for index, x in enumerate(operands)], run
+    )
 
 
 def zeros(place: Place, shape: tuple[int, ...], dtype: DType) -> Callable[[], DeviceBuffer]:
@@ -67,7 +79,7 @@ def zeros(place: Place, shape: tuple[int, ...], dtype: DType) -> Callable[[], De
     new, size = place.allocator(shape, dtype), math.prod(shape)
     if not size:
         return new
-    clear = place.launcher(instance("clear.cu", "clear", word_type(dtype)), ceiling(size, THREADS), THREADS, size)
+    clear = place.launcher(instance("clear.cu", "clear", word_type(dtype)), ceil_div(size, THREADS), THREADS, size)
 
     def run() -> DeviceBuffer:
         clear(out := new())

@@ -7,7 +7,7 @@ from nbgpu import kernels
 from nbgpu.compiler.options import can_compile_for
 from nbgpu.kernels import plans, product_designs, products, staging
 from nbgpu.kernels.operand import Operand
-from nbgpu.kernels.product_designs import Floats, Hopper
+from nbgpu.kernels.product_designs import Floats, Hopper, Mma, Shallow, Thin
 from tests.kernels import more
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
@@ -38,6 +38,22 @@ def assert_equal(actual, expected):
 def check(m, n, k, dtype, layout="NN"):
     a, b = draw((m, k), dtype, layout[0] == "T"), draw((k, n), dtype, layout[1] == "T")
     assert_equal(kernels.matmul(a, b), product(a, b, dtype))
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Returns what overrules the choice of a design."""
+
+    def overrule(design, is_swapped=False, slices=1):
+        def choose(product):
+            product = product.for_tma() if isinstance(design, Hopper) or product.is_scaled else product
+            return (product.swapped() if is_swapped else product)._replace(slices=slices), design
+
+        monkeypatch.setattr(products, "choose", choose)
+        plans.forget()
+
+    yield overrule
+    plans.forget()
 
 
 def check_fp8(m, n, k):
@@ -92,7 +108,8 @@ def test_fp8_with_one_scale_or_none_gives_bfloat16(device):
         assert_equal(kernels.matmul(a, b, **scales), (factor * product(a, b, np.float32)).astype(ml_dtypes.bfloat16))
 
 
-def test_fp8_sums_keep_small_terms_after_large_ones(device):
+def test_fp8_sums_keep_small_terms_after_large_ones(device, force):
+    force(Hopper(64, 64))
     a = np.ones((64, 1024), E4M3)
     a[:, :256] = 448
     assert (kernels.matmul(a, a.T, dtype=np.float32) == 256 * 448**2 + 768).all()
@@ -104,16 +121,52 @@ def test_fp8_sums_keep_small_terms_after_large_ones(device):
         (Hopper(128, 256, 128, 2), False, 1, 264),
         (Hopper(192, 80, 64, 2), True, 2, 264),
         (Hopper(64, 64, 32, 1, 4), False, 1, 261),
+        *more((Hopper(256, 64, 128, 4), False, 1, 261), (Floats(32, 128, 16, 4, 8), False, 1, 261)),
         *more((Floats(128, 128, 16, 8, 8), False, 2, 261), (Hopper(64, 32, 32, 1, 4), True, 1, 263)),
     ],
 )
-def test_designs_that_only_large_products_would_choose(device, two_sms, monkeypatch, design, is_swapped, slices, n):
-    def choose(product):
-        product = product.for_tma() if isinstance(design, Hopper) else product
-        return (product.swapped() if is_swapped else product)._replace(slices=slices), design
+def test_designs_that_only_large_products_would_choose(device, two_sms, force, design, is_swapped, slices, n):
+    force(design, is_swapped, slices)
+    check(280, n, 130 + design.rows, np.float32 if isinstance(design, Floats) else np.float16)
 
-    monkeypatch.setattr(products, "choose", choose)
-    check(280, n, 130 + design.rows, np.float32 if isinstance(design, Floats) else np.float16)  # No other test's plan.
+
+@pytest.mark.parametrize(
+    ("design", "dtype"),
+    [
+        (Hopper(64, 128), np.float16),
+        *more((Hopper(64, 48), np.float16), (Mma(64, 64, 32, 2, 2, 2), np.float16)),
+        (Floats(64, 64, 16, 8, 4), np.float32),
+    ],
+)
+def test_unaligned_rows_of_the_result_may_end_anywhere_in_a_piece_or_panel(device, force, design, dtype):
+    force(design)
+    for n in (3, 63, 65, 129, 135, 201):
+        check(19, n, 72, dtype, "NT")
+
+
+@pytest.mark.parametrize(
+    ("design", "layout"),
+    [
+        (Hopper(64, 64), "TT"),
+        (Shallow(16, 64, 64), "TN"),
+        (Thin(16, 16, 1, 1), "NT"),
+        *more((Hopper(64, 64), "NN"), (Mma(64, 128, 32, 2, 2, 4), "TN"), (Shallow(16, 128, 32), "NT")),
+    ],
+)
+def test_each_kernel_broadcasts_batches_and_confines_nan(device, force, design, layout):
+    force(design)
+    a, b = draw((2, 1, 70, 13), np.float16, layout[0] == "T"), draw((3, 13, 67), np.float16, layout[1] == "T")
+    a[1, 0, -1, -1], b[2, -1, -1] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        assert_equal(kernels.matmul(a, b), np.einsum("...ik,...kj", a, b))
+
+
+def test_thin_products_in_each_type(device, force):
+    force(Thin(32, 16, 2, 3), is_swapped=True, slices=2)
+    check_fp8(11, 37, 1040)
+    force(Thin(16, 8, 1, 2))
+    for dtype in (ml_dtypes.bfloat16, np.float32):
+        check(37, 11, 75, dtype)
 
 
 @pytest.mark.parametrize(

@@ -96,11 +96,11 @@ class Pipeline {
   Mbarrier full_[Stages], empty_[Stages];
 };
 
-/// Gives up registers, in a block of one producer warpgroup and one to three `Consumers`. The whole warpgroup must call
+/// Gives up registers, in a block of one producer warpgroup and one to four `Consumers`. The whole warpgroup must call
 /// it, and the kernel needs `__launch_bounds__(threads, 1)`. It needs what `warpgroup_reg_dealloc` needs.
 template <int Consumers>
 __device__ __forceinline__ void become_producer() {
-  static_assert(Consumers >= 1 && Consumers <= 3, "a producer warpgroup serves one to three consumer warpgroups");
+  static_assert(Consumers >= 1 && Consumers <= 4, "a producer warpgroup serves one to four consumer warpgroups");
   if constexpr (Consumers > 1)
     warpgroup_reg_dealloc<Consumers == 2 ? 40 : 32>();  // A lone consumer has all it can use.
 }
@@ -108,7 +108,7 @@ __device__ __forceinline__ void become_producer() {
 /// Takes a share of the registers that `become_producer` gives up. Each consumer warpgroup must call it.
 template <int Consumers>
 __device__ __forceinline__ void become_consumer() {
-  if constexpr (Consumers > 1) warpgroup_reg_alloc<Consumers == 2 ? 232 : 160>();
+  if constexpr (Consumers > 1) warpgroup_reg_alloc<Consumers == 2 ? 232 : Consumers == 3 ? 160 : 112>();
 }
 
 /// Makes a block's first `Groups` warpgroups take turns, so that one uses the tensor cores while the others do other
