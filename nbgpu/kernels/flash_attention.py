@@ -9,7 +9,17 @@ import numpy as np
 
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.kernels.operand import BFLOAT, FLOAT, HALF, Operand
-from nbgpu.kernels.plans import BARRIER_BYTES, GROUP_ROWS, WARP_ROWS, Launch, Place, Plan, compute, instance, tensor_map
+from nbgpu.kernels.plans import (
+    BARRIER_BYTES,
+    GROUP_ROWS,
+    WARP_ROWS,
+    Launch,
+    Target,
+    Plan,
+    compute,
+    instance,
+    tensor_map,
+)
 from nbgpu.kernels.staging import after_copies, with_aligned_rows, zeros
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.sizes import WARP_SIZE, WARPGROUP_SIZE, ceil_div
@@ -65,18 +75,18 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
     return compute(_plan, (q, k, v), (bool(causal),), scale)
 
 
-def _plan(place: Place, causal: bool, q: Operand, k: Operand, v: Operand) -> Plan:
-    _check(place, q, k, v)
+def _plan(target: Target, causal: bool, q: Operand, k: Operand, v: Operand) -> Plan:
+    _check(target, q, k, v)
     if not (q.size and k.size):
-        new = zeros(place, q.shape, q.dtype)  # With no keys, as in PyTorch.
+        new = zeros(target, q.shape, q.dtype)  # With no keys, as in PyTorch.
         return lambda *_: new()
     shape = q.shape
     q, k, v = (with_aligned_rows(x.broadcast(x.shape)) for x in (q, k, v))
     q = q if causal else _join_heads(q, k.shape[1])
-    return after_copies(place, [q, k, v], _bind(place, causal, q, k, v, shape, _choose(place, causal, q, k)))
+    return after_copies(target, [q, k, v], _bind(target, causal, q, k, v, shape, _choose(target, causal, q, k)))
 
 
-def _check(place: Place, q: Operand, k: Operand, v: Operand) -> None:
+def _check(target: Target, q: Operand, k: Operand, v: Operand) -> None:
     if q.dtype not in (HALF, BFLOAT) or not q.dtype == k.dtype == v.dtype:
         raise ArgumentError(
             f"attention needs three arrays of float16 or of bfloat16, but got {q.dtype}, {k.dtype} and {v.dtype}\n"
@@ -93,7 +103,7 @@ def _check(place: Place, q: Operand, k: Operand, v: Operand) -> None:
         raise ArgumentError(f"attention needs the heads of q to be a multiple of those of k and v, {got}")
     if max(math.prod(q.shape[:3]), k.shape[2]) > MOST_ROWS:
         raise ArgumentError(f"attention takes up to {MOST_ROWS:,} queries in all, and as many keys in a head, {got}")
-    place.require_tensor_cores("attention", q.dtype)
+    target.require_tensor_cores("attention", q.dtype)
 
 
 def _join_heads(q: Operand, key_heads: int) -> Operand:
@@ -105,9 +115,9 @@ def _join_heads(q: Operand, key_heads: int) -> Operand:
     return q.view((batches, key_heads, group * queries, width), (batch_stride, group * head_stride, stride, 1))
 
 
-def _choose(place: Place, causal: bool, q: Operand, k: Operand) -> Tiles:
-    (batches, heads, queries, width), keys, sm_count = q.shape, k.shape[2], place.info.sm_count
-    is_hopper, keys = place.info.compute[0] == 9, min(keys, queries) if causal else keys
+def _choose(target: Target, causal: bool, q: Operand, k: Operand) -> Tiles:
+    (batches, heads, queries, width), keys, sm_count = q.shape, k.shape[2], target.info.sm_count
+    is_hopper, keys = target.info.compute[0] == 9, min(keys, queries) if causal else keys
     steps = ceil_div(keys, 128)
 
     def tile_keys(groups: int) -> int:
@@ -140,27 +150,29 @@ def _choose(place: Place, causal: bool, q: Operand, k: Operand) -> Tiles:
     return min(candidates(), key=estimate_us)
 
 
-def _bind(place: Place, causal: bool, q: Operand, k: Operand, v: Operand, shape: tuple[int, ...], tiles: Tiles) -> Plan:
+def _bind(
+    target: Target, causal: bool, q: Operand, k: Operand, v: Operand, shape: tuple[int, ...], tiles: Tiles
+) -> Plan:
     (batches, heads, queries, width), (_, key_heads, keys, _), slices = q.shape, k.shape, tiles.slices
     group, rows = heads // key_heads, batches * heads * queries
     # Without a mask all tiles cost the same, so they need only go head by head.
-    band = group * max(place.info.l2_bytes // SHARE_OF_L2 // (2 * keys * width * ELEMENT_BYTES), 1) if causal else 1
+    band = group * max(target.info.l2_bytes // SHARE_OF_L2 // (2 * keys * width * ELEMENT_BYTES), 1) if causal else 1
     problem = Problem(batches, heads, queries, keys, group, slices, min(band, batches * heads))
-    launch = (_on_hopper if place.info.compute[0] == 9 else _with_mma)(place, causal, q, k, v, problem, tiles)
+    launch = (_on_hopper if target.info.compute[0] == 9 else _with_mma)(target, causal, q, k, v, problem, tiles)
     if slices > 1:
-        new_parts, attend = place.allocator((rows, slices, width + 4), FLOAT), launch
+        new_parts, attend = target.allocator((rows, slices, width + 4), FLOAT), launch
         is_shared = slices > MERGE_LOADS
         kernel = instance("attention_merge.cu", "attention_merge", q.dtype, width, MERGE_LOADS, is_shared)
         blocks, warps = (
             (rows, ceil_div(slices, MERGE_LOADS)) if is_shared else (ceil_div(rows, MERGE_WARPS), MERGE_WARPS)
         )
-        merge = place.launcher(kernel, blocks, warps * WARP_SIZE, rows, slices)
+        merge = target.launcher(kernel, blocks, warps * WARP_SIZE, rows, slices)
 
         def launch(q: Any, k: Any, v: Any, out: DeviceBuffer, factor: float) -> None:
             attend(q, k, v, parts := new_parts(), factor)
             merge(parts, out, factor)
 
-    new, usual_factor = place.allocator(shape, q.dtype), LOG2_E / math.sqrt(width)
+    new, usual_factor = target.allocator(shape, q.dtype), LOG2_E / math.sqrt(width)
 
     def run(q: Any, k: Any, v: Any, scale: float | None) -> DeviceBuffer:
         launch(q, k, v, out := new(), usual_factor if scale is None else max(LOG2_E * float(scale), LEAST_SCALE))
@@ -170,9 +182,9 @@ def _bind(place: Place, causal: bool, q: Operand, k: Operand, v: Operand, shape:
 
 
 def _on_hopper(
-    place: Place, causal: bool, q: Operand, k: Operand, v: Operand, problem: Problem, tiles: Tiles
+    target: Target, causal: bool, q: Operand, k: Operand, v: Operand, problem: Problem, tiles: Tiles
 ) -> Launch:
-    width, rows, sm_count = q.shape[3], tiles.groups * GROUP_ROWS, place.info.sm_count
+    width, rows, sm_count = q.shape[3], tiles.groups * GROUP_ROWS, target.info.sm_count
     stages = 2 if tiles.keys * width > 128 * 64 else 4
     arguments = q.dtype, width, causal, tiles.slices > 1, tiles.groups, tiles.keys, stages
     maps = {0: tensor_map(q, rows, PANEL), 1: tensor_map(k, tiles.keys, PANEL), 2: tensor_map(v, tiles.keys, PANEL)}
@@ -180,7 +192,7 @@ def _on_hopper(
     shared_bytes = (2 * (rows + stages * tiles.keys) * width + rows * PANEL) * ELEMENT_BYTES + BARRIER_BYTES
     # Under a causal mask tiles differ in cost, so blocks take them from a counter.
     is_uneven = causal and problem.tiles(rows) > sm_count and problem.queries > rows
-    launch = place.launcher(
+    launch = target.launcher(
         instance("attention_hopper.cu", "attention_hopper", *arguments),
         min(problem.tiles(rows), sm_count),
         (tiles.groups + 1) * WARPGROUP_SIZE,
@@ -190,12 +202,14 @@ def _on_hopper(
     )
     if not is_uneven:
         return launch
-    new_counter = zeros(place, (1,), np.dtype(np.uint32))
+    new_counter = zeros(target, (1,), np.dtype(np.uint32))
     return lambda *arguments: launch(*arguments, new_counter())
 
 
-def _with_mma(place: Place, causal: bool, q: Operand, k: Operand, v: Operand, problem: Problem, tiles: Tiles) -> Launch:
+def _with_mma(
+    target: Target, causal: bool, q: Operand, k: Operand, v: Operand, problem: Problem, tiles: Tiles
+) -> Launch:
     width, rows, out_type = q.shape[3], tiles.groups * GROUP_ROWS, FLOAT if tiles.slices > 1 else q.dtype
     kernel = instance("attention_mma.cu", "attention_mma", q.dtype, out_type, width, causal, tiles.groups, tiles.keys)
     strides, shared_bytes = (x.strides[:3] for x in (q, k, v)), (rows + 2 * tiles.keys) * width * ELEMENT_BYTES
-    return place.launcher(kernel, problem.tiles(rows), WARPGROUP_SIZE, problem, *strides, shared_bytes=shared_bytes)
+    return target.launcher(kernel, problem.tiles(rows), WARPGROUP_SIZE, problem, *strides, shared_bytes=shared_bytes)

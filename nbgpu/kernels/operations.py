@@ -9,7 +9,7 @@ import numpy as np
 from nbgpu.dtypes import DType
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.kernels.operand import WIDEST_BYTES, Copy, Operand, require_floats
-from nbgpu.kernels.plans import MOST_PLANS, Launch, Place, Plan, instance, of_one_array, one_launch, power_of_two
+from nbgpu.kernels.plans import MOST_PLANS, Launch, Target, Plan, instance, of_one_array, one_launch, power_of_two
 from nbgpu.kernels.staging import after_copies, contiguous, repacker, word_type, zeros
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.context import context
@@ -32,81 +32,81 @@ def random_uniform(shape: Any, seed: int, dtype: Any = np.float32) -> Any:
         raise ArgumentError(f"seed must be a whole number from 0 to 2**64 - 1, but got {describe(seed)}")
     device = context()
     out = device.enqueue_create_buffer(shape, dtype)
-    _randomizer(Place(device, device.check), out.size, out.dtype)(out, int(seed))
+    _randomizer(Target(device, device.check), out.size, out.dtype)(out, int(seed))
     return out
 
 
 @functools.lru_cache(maxsize=MOST_PLANS)
-def _randomizer(place: Place, size: int, dtype: DType) -> Launch:
+def _randomizer(target: Target, size: int, dtype: DType) -> Launch:
     require_floats("random_uniform", dtype)
     if not size:
         return lambda *_: None
     bits, numbers_per_step = int(ml_dtypes.finfo(dtype).nmant) + 1, 2 if dtype == np.float64 else 4
     kernel = instance("random_uniform.cu", "random_uniform", dtype, bits, THREADS, RANDOM_STEPS)
-    return place.launcher(kernel, ceil_div(size, THREADS * RANDOM_STEPS * numbers_per_step), THREADS, size)
+    return target.launcher(kernel, ceil_div(size, THREADS * RANDOM_STEPS * numbers_per_step), THREADS, size)
 
 
 @of_one_array
-def sum(place: Place, x: Operand) -> Plan:
+def sum(target: Target, x: Operand) -> Plan:
     """Returns the sum of all elements, in the type that NumPy gives it. The bits are the same on every run."""
     total, result = _sum_types("sum", x.dtype)
-    x, new = contiguous(x), place.allocator((), result)
+    x, new = contiguous(x), target.allocator((), result)
     size_bytes = x.size * x.dtype.itemsize
     # Smaller blocks spread a small array over more SMs, and meet sooner.
     threads = THREADS if LONE_SUM_BYTES < size_bytes <= SMALL_SUM_BYTES else SUM_THREADS
     kernel = instance("sum.cu", "sum", x.dtype, total, result, threads, SUM_LOADS)
     if size_bytes <= LONE_SUM_BYTES:
-        return after_copies(place, [x], one_launch(new, place.launcher(kernel, 1, threads, None, x.size)))
-    blocks = min(ceil_div(size_bytes, threads * SUM_LOADS * WIDEST_BYTES), place.info.sm_count, threads)
-    add = place.launcher(kernel, blocks, threads, x.size, cooperative=True)
-    new_totals = place.allocator((blocks,), total)
+        return after_copies(target, [x], one_launch(new, target.launcher(kernel, 1, threads, None, x.size)))
+    blocks = min(ceil_div(size_bytes, threads * SUM_LOADS * WIDEST_BYTES), target.info.sm_count, threads)
+    add = target.launcher(kernel, blocks, threads, x.size, cooperative=True)
+    new_totals = target.allocator((blocks,), total)
 
     def run(values: Any) -> DeviceBuffer:
         add(values, out := new(), new_totals())
         return out
 
-    return after_copies(place, [x], run)
+    return after_copies(target, [x], run)
 
 
 @of_one_array
-def prefix_sum(place: Place, x: Operand) -> Plan:
+def prefix_sum(target: Target, x: Operand) -> Plan:
     """Returns the running sums of the flattened array, as `np.cumsum` does. The bits are the same on every run."""
     size, (total, result) = x.size, _sum_types("prefix_sum", x.dtype)
-    new = place.allocator((size,), result)
+    new = target.allocator((size,), result)
     if not size:
         return lambda _: new()
     # A smaller tile is done sooner, so only an array that fills the GPU gets the largest. A lone one needs no scratch.
     x, most = contiguous(x), SCAN_BYTES_PER_THREAD // max(result.itemsize, 4)
-    blocks = 1 if size <= THREADS * most // 4 else SCAN_BLOCKS_PER_SM * place.info.sm_count
+    blocks = 1 if size <= THREADS * most // 4 else SCAN_BLOCKS_PER_SM * target.info.sm_count
     items = min(max(power_of_two(ceil_div(size, blocks * THREADS)), most // 8), most)
     kernel = instance("prefix_sum.cu", "prefix_sum", x.dtype, total, result, THREADS, items)
     if (tiles := ceil_div(size, THREADS * items)) == 1:
-        return after_copies(place, [x], one_launch(new, place.launcher(kernel, 1, THREADS, None, size, 0)))
-    new_scratch = zeros(place, (1 + (tiles + tiles // (WARP_SIZE - 1)) * total.itemsize // 4,), np.dtype(np.uint64))
-    ahead = place.info.l2_bytes // SCAN_SHARE_OF_L2 // (THREADS * SCAN_BYTES_PER_THREAD)
-    ahead *= items == most and ahead > place.info.sm_count  # Any nearer, and the tile would be on its way already.
-    scan = place.launcher(kernel, tiles, THREADS, size, ahead)
+        return after_copies(target, [x], one_launch(new, target.launcher(kernel, 1, THREADS, None, size, 0)))
+    new_scratch = zeros(target, (1 + (tiles + tiles // (WARP_SIZE - 1)) * total.itemsize // 4,), np.dtype(np.uint64))
+    ahead = target.info.l2_bytes // SCAN_SHARE_OF_L2 // (THREADS * SCAN_BYTES_PER_THREAD)
+    ahead *= items == most and ahead > target.info.sm_count  # Any nearer, and the tile would be on its way already.
+    scan = target.launcher(kernel, tiles, THREADS, size, ahead)
 
     def run(values: Any) -> DeviceBuffer:
         scan(values, out := new(), new_scratch())
         return out
 
-    return after_copies(place, [x], run)
+    return after_copies(target, [x], run)
 
 
 @of_one_array
-def transpose(place: Place, x: Operand) -> Plan:
+def transpose(target: Target, x: Operand) -> Plan:
     """Returns a matrix with its rows and columns swapped, in new memory."""
     if len(x.shape) > 2:
         raise ArgumentError(f"transpose needs a matrix, but got shape {x.shape}")
     if x.dtype.itemsize not in TRANSPOSE_SIDES or x.dtype.names:
         raise ArgumentError(f"transpose needs numbers, but got {x.dtype}")
-    new = place.allocator(x.shape[::-1], x.dtype)
+    new = target.allocator(x.shape[::-1], x.dtype)
     if not x.size:
         return lambda _: new()
     if x.transposed().is_contiguous:  # No element changes its place.
         flat = x.view((x.size,), (1,))
-        return one_launch(new, repacker(place, Copy(flat, flat.shape, x.dtype)))
+        return one_launch(new, repacker(target, Copy(flat, flat.shape, x.dtype)))
     x = contiguous(x)
     rows, columns = x.shape
     few, length, side = min(x.shape), max(x.shape), TRANSPOSE_SIDES[x.dtype.itemsize]
@@ -115,16 +115,16 @@ def transpose(place: Place, x: Operand) -> Plan:
         items = min(NARROW_BYTES_PER_THREAD // x.dtype.itemsize, NARROW_LOADS * widths[1])
         span = power_of_two(THREADS * items // few + 1) // 2
         arguments = word_type(x.dtype), few == columns, *widths, span, items, THREADS
-        launch = place.launcher(
+        launch = target.launcher(
             instance("transpose.cu", "transpose_narrow", *arguments), ceil_div(length, span), THREADS, length, few
         )
     else:
         width = x.width(rows, columns)
-        while x.size < 2 * place.info.sm_count * side**2 and side**2 >= 4 * THREADS * width:
+        while x.size < 2 * target.info.sm_count * side**2 and side**2 >= 4 * THREADS * width:
             side //= 2  # Smaller tiles fill the GPU, and are done sooner.
         kernel = instance("transpose.cu", "transpose", word_type(x.dtype), side, width, THREADS)
-        launch = place.launcher(kernel, ceil_div(rows, side) * ceil_div(columns, side), THREADS, rows, columns)
-    return after_copies(place, [x], one_launch(new, launch))
+        launch = target.launcher(kernel, ceil_div(rows, side) * ceil_div(columns, side), THREADS, rows, columns)
+    return after_copies(target, [x], one_launch(new, launch))
 
 
 def _sum_types(name: str, dtype: DType) -> tuple[DType, DType]:

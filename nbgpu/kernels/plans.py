@@ -45,7 +45,7 @@ class _LentStream(NamedTuple):
         return 0, self.handle
 
 
-class Place(NamedTuple):
+class Target(NamedTuple):
     """Where a plan's work goes. All of it follows the operands' stream, or a graph captured there would miss some."""
 
     device: DeviceContext
@@ -90,7 +90,7 @@ class Place(NamedTuple):
 
 
 def compute(planner: Callable[..., Plan], arrays: tuple[Any, ...], options: tuple[Any, ...] = (), *numbers: Any) -> Any:
-    """`planner` takes a `Place`, the options, and an `Operand` for each array. The plan takes arrays and numbers."""
+    """`planner` takes a `Target`, the options, and an `Operand` for each array. The plan takes arrays and numbers."""
     key: Any = (planner, options, SESSION.get().launch_key)
     try:
         for array in arrays:
@@ -108,7 +108,7 @@ def compute(planner: Callable[..., Plan], arrays: tuple[Any, ...], options: tupl
     arguments, operands = zip(
         *(_in_place(array, item) if item else _uploaded(device, array) for array, item in zip(arrays, facts))
     )
-    plan = _plan(planner, Place(device, device.check, stream), options, operands, tuple(map(type, arguments)))
+    plan = _plan(planner, Target(device, device.check, stream), options, operands, tuple(map(type, arguments)))
     if key and all(facts):
         if len(_plans) >= MOST_PLANS:
             _plans.clear()
@@ -123,7 +123,7 @@ def forget() -> None:
     _plan.cache_clear()
 
 
-def of_one_array(planner: Callable[[Place, Operand], Plan]) -> Callable[[Any], Any]:
+def of_one_array(planner: Callable[[Target, Operand], Plan]) -> Callable[[Any], Any]:
     """Turns a planner into the public function of its name, which its docstring describes.
 
     This is `entry_point` and the start of `compute` in one frame: on a small array, they take longer than the kernel.
@@ -180,10 +180,10 @@ def power_of_two(count: int) -> int:
 
 @functools.lru_cache(maxsize=MOST_PLANS)
 def _plan(
-    planner: Callable[..., Plan], place: Place, options: tuple[Any, ...], operands: tuple[Operand, ...], _: object
+    planner: Callable[..., Plan], target: Target, options: tuple[Any, ...], operands: tuple[Operand, ...], _: object
 ) -> Plan:
     """The last argument only tells plans apart: a launch keeps to the Python types of its first arrays."""
-    return planner(place, *options, *operands)
+    return planner(target, *options, *operands)
 
 
 def _facts(array: Any) -> ArrayFacts | None:

@@ -9,7 +9,7 @@ import numpy as np
 from nbgpu.kernels import product_costs
 from nbgpu.kernels.operand import FLOAT, HALF, WIDEST_BYTES, Operand
 from nbgpu.kernels.plans import power_of_two
-from nbgpu.kernels.product_costs import Costs, Side, Sizes, Tiling, copies_us, count_tiles, estimate_us
+from nbgpu.kernels.product_costs import Costs, Side, Sizes, ProductTiling, copies_us, count_tiles, estimate_us
 from nbgpu.kernels.product_designs import (
     SWIZZLE_BYTES,
     Blackwell,
@@ -78,7 +78,7 @@ class Family(NamedTuple):
 
     product: Product
     costs: Costs
-    tilings: Mapping[Any, Tiling]  # By design.
+    tilings: Mapping[Any, ProductTiling]  # By design.
 
     @property
     def sizes(self) -> Sizes:
@@ -94,8 +94,8 @@ class Family(NamedTuple):
 
     def estimates(self) -> tuple[Any, Any]:
         """Returns slices of K and the GPU's time, with a column for each design."""
-        sizes, info = self.sizes, self.product.place.info
-        tiling = Tiling(*np.array(list(self.tilings.values())).T)
+        sizes, info = self.sizes, self.product.target.info
+        tiling = ProductTiling(*np.array(list(self.tilings.values())).T)
         room = (SLICED_WAVES * tiling.blocks_per_sm * product_costs.usable_sms(info, tiling.cluster)).astype(int)
         most_slices = np.maximum(sizes.k // tiling.depth // SHORTEST_SLICE_STEPS, 1)
         slices = np.clip(room // count_tiles(sizes, tiling), 1, most_slices)
@@ -118,7 +118,7 @@ def choose(product: Product) -> tuple[Product, Design]:
 
 
 def families(product: Product) -> Iterator[Family]:
-    generation, tall = product.place.info.compute[0], product.swapped() if product.m < product.n else product
+    generation, tall = product.target.info.compute[0], product.swapped() if product.m < product.n else product
     if product.a.dtype == FLOAT:
         yield _from_table(product, product_costs.FLOATS, FLOAT_DESIGNS)
         if generation == 9:
@@ -141,7 +141,7 @@ def _most_vectors(product: Product) -> int:
     if product.is_scaled:
         return 0
     if product.a.dtype == FLOAT:
-        return 4 if product.place.info.compute[0] == 9 else MOST_VECTORS
+        return 4 if product.target.info.compute[0] == 9 else MOST_VECTORS
     return 1 if all(in_memory(x).has_aligned_rows for x in (product.a, product.b)) else 4
 
 
@@ -175,7 +175,7 @@ def _for_mma(product: Product) -> Family:
 
     def fitted(design: Mma) -> Mma:
         """Asynchronous loads gain from more stages, and leave a warp registers for a larger share of the tile."""
-        if narrowest == 1 or product.place.info.compute < (8, 0) or product.k <= 4 * design.depth:
+        if narrowest == 1 or product.target.info.compute < (8, 0) or product.k <= 4 * design.depth:
             return design
         is_wide = narrowest == 8 and design.rows >= 64 and design.columns == 128
         return design._replace(stages=4, warps_across=2 if is_wide else design.warps_across)
@@ -191,7 +191,7 @@ def _for_thin(product: Product) -> Family:
     turns, tilings = ceil_div(product.k, steps * step_depth), {}
     for (rows, columns), sm_warps in THIN_TILES.items():
         for warps in {min(count, turns) for count in (1, 2, 4, 8, 16) if count <= sm_warps}:
-            tilings[Thin(rows, columns, steps, warps)] = Tiling(
+            tilings[Thin(rows, columns, steps, warps)] = ProductTiling(
                 rows, columns, warps * steps * step_depth, 1, sm_warps // warps
             )
     return Family(product, product_costs.THIN, tilings)
@@ -206,7 +206,7 @@ def _for_shallow(product: Product) -> Family:
 
 def _from_table(product: Product, costs: Costs, table: Mapping[Mma, int] | Mapping[Floats, int]) -> Family:
     return Family(
-        product, costs, {design: Tiling(*design[:3], design.stages, count) for design, count in table.items()}
+        product, costs, {design: ProductTiling(*design[:3], design.stages, count) for design, count in table.items()}
     )
 
 

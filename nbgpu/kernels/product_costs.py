@@ -63,7 +63,7 @@ class Sizes(NamedTuple):
     is_swapped: Any
 
 
-class Tiling(NamedTuple):
+class ProductTiling(NamedTuple):
     """Each field is a number, or an array with one for each of many tilings."""
 
     rows: Any
@@ -125,7 +125,7 @@ QUAD_LOAD = 0.172  # The same for four.
 OVERLAP = 3.34  # The higher, the better one kind of work hides another.
 
 
-def count_tiles(sizes: Sizes, tiling: Tiling) -> Any:
+def count_tiles(sizes: Sizes, tiling: ProductTiling) -> Any:
     """Returns how many blocks' worth of work there is, before K is split."""
     down = ceil_div(sizes.a.size, tiling.rows * tiling.cluster) * tiling.cluster
     return sizes.batches * down * ceil_div(sizes.b.size, tiling.columns)
@@ -136,7 +136,7 @@ def usable_sms(info: Info, cluster: Any) -> Any:
     return info.sm_count - (cluster > 2) * (info.sm_count // 44 * 4)
 
 
-def estimate_us(costs: Costs, sizes: Sizes, tiling: Tiling, slices: Any, info: Info) -> Any:
+def estimate_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, slices: Any, info: Info) -> Any:
     tiles, steps = count_tiles(sizes, tiling) * slices, ceil_div(ceil_div(sizes.k, tiling.depth), slices)
     tiles_per_sm = ceil_div(tiles, usable_sms(info, tiling.cluster))
     busy_share = tiles / (tiles_per_sm * info.sm_count)
@@ -166,7 +166,7 @@ def _longer(*times: Any) -> Any:
     return sum(time**OVERLAP for time in times) ** (1 / OVERLAP)
 
 
-def _memory_us(sizes: Sizes, tiling: Tiling, out_megabytes: Any, info: Info) -> tuple[Any, Any]:
+def _memory_us(sizes: Sizes, tiling: ProductTiling, out_megabytes: Any, info: Info) -> tuple[Any, Any]:
     """Returns how long all the bytes take, and the share of them that L2 has not kept from the call before."""
     a, b = (sizes.batches * side.size * sizes.k * sizes.element_bytes / 1e6 for side in (sizes.a, sizes.b))
     shared = a * (sizes.b.size > tiling.columns) + b * (sizes.a.size > tiling.rows * tiling.cluster)
@@ -177,14 +177,14 @@ def _memory_us(sizes: Sizes, tiling: Tiling, out_megabytes: Any, info: Info) -> 
     return miss_share * missing_us + (1 - miss_share) * megabytes * L2_US, miss_share
 
 
-def _multiply_us(costs: Costs, sizes: Sizes, tiling: Tiling) -> Any:
+def _multiply_us(costs: Costs, sizes: Sizes, tiling: ProductTiling) -> Any:
     """For one step."""
     columns = np.maximum(tiling.columns, costs.narrowest + tiling.columns / 2)
     millions = tiling.rows * columns * tiling.depth * sizes.element_bytes / 2e6
     return costs.multiply * millions * (1 + costs.one_group * (tiling.rows * tiling.blocks_per_sm == 64))
 
 
-def _load_us(costs: Costs, sizes: Sizes, tiling: Tiling, steps: Any, busy_share: Any) -> Any:
+def _load_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, steps: Any, busy_share: Any) -> Any:
     """For one of a tile's `steps`, while that share of the SMs is at work."""
     depth, rate = tiling.depth, costs.load * _longer(busy_share, costs.lone_load)
 
@@ -203,7 +203,7 @@ def _load_us(costs: Costs, sizes: Sizes, tiling: Tiling, steps: Any, busy_share:
     return side_us(sizes.a, tiling.rows) + side_us(sizes.b, tiling.columns) * own_share
 
 
-def _requests_per_line(sizes: Sizes, tiling: Tiling) -> Any:
+def _requests_per_line(sizes: Sizes, tiling: ProductTiling) -> Any:
     """Blocks that share an operand all want the same lines of it at once, and ask for each short row separately."""
 
     def rows_per_line(side: Side) -> Any:
@@ -213,7 +213,7 @@ def _requests_per_line(sizes: Sizes, tiling: Tiling) -> Any:
     return rows_per_line(a) * b.size / tiling.columns + rows_per_line(b) * a.size / (tiling.rows * tiling.cluster)
 
 
-def _store_us(costs: Costs, sizes: Sizes, tiling: Tiling, out_bytes: Any) -> Any:
+def _store_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, out_bytes: Any) -> Any:
     """For one tile."""
     rows, columns = np.minimum(sizes.a.size, tiling.rows), np.minimum(sizes.b.size, tiling.columns)
     row_bytes = np.where(sizes.is_swapped, sizes.a.size, sizes.b.size) * out_bytes
@@ -228,7 +228,7 @@ def _store_us(costs: Costs, sizes: Sizes, tiling: Tiling, out_bytes: Any) -> Any
     return costs.store * rows * columns * out_bytes / 1e6 * (1 + extra) + ends + costs.panel * tiling.columns / panel
 
 
-def _split_sectors(sizes: Sizes, tiling: Tiling) -> Any:
+def _split_sectors(sizes: Sizes, tiling: ProductTiling) -> Any:
     """Returns how many thousand sectors of C lie partly in one tile, and partly in another."""
     m, n = sizes.a.size, sizes.b.size
     runs = np.where(sizes.is_swapped, n * (m // tiling.rows), m * (n // tiling.columns))

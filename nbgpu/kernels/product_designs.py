@@ -10,14 +10,14 @@ from nbgpu.kernels.plans import (
     GROUP_ROWS,
     WARP_ROWS,
     Launch,
-    Place,
+    Target,
     Plan,
     instance,
     power_of_two,
     template,
     tensor_map,
 )
-from nbgpu.kernels.product_costs import Tiling, usable_sms
+from nbgpu.kernels.product_costs import ProductTiling, usable_sms
 from nbgpu.kernels.staging import after_copies, with_aligned_rows
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.kernel import Kernel
@@ -33,7 +33,7 @@ ADD_THREADS = 256
 class Product(NamedTuple):
     """Each operand is (outer, inner, M or N, K), and one of its last two axes is contiguous. Scales have a K of 1."""
 
-    place: Place
+    target: Target
     a: Operand
     b: Operand
     a_scales: Operand
@@ -90,7 +90,7 @@ class Product(NamedTuple):
         band = 1 if self.k <= SHORT_K else BAND
         problem = (self.m, self.n, self.k, *self.a.shape[:2], self.slices, band, *strides)
         unused = (None, None, 1.0) if takes_scales and not self.is_scaled else ()
-        return self.place.launcher(kernel, blocks, threads, *unused, problem, **options)
+        return self.target.launcher(kernel, blocks, threads, *unused, problem, **options)
 
 
 def is_along_k(x: Operand) -> bool:
@@ -137,15 +137,15 @@ class Hopper(NamedTuple):
         panels_bytes = 2 * self.rows * self.panel_columns(out_type) * out_type.itemsize
         return stages * (self.rows + self.columns) * self.depth_bytes + panels_bytes + BARRIER_BYTES
 
-    def tiling(self, product: Product) -> Tiling:
-        (rows, columns, depth_bytes, cluster, blocks_per_sm), info = self, product.place.info
+    def tiling(self, product: Product) -> ProductTiling:
+        (rows, columns, depth_bytes, cluster, blocks_per_sm), info = self, product.target.info
         room_bytes = info.shared_memory_per_multiprocessor // blocks_per_sm - info.reserved_shared_bytes
         out_type = FLOAT if product.slices > 1 else product.out_type
         stages = min((room_bytes - self.shared_bytes(out_type, 0)) // ((rows + columns) * depth_bytes), MOST_STAGES)
-        return Tiling(rows, columns, depth_bytes // product.a.dtype.itemsize, stages, blocks_per_sm, cluster)
+        return ProductTiling(rows, columns, depth_bytes // product.a.dtype.itemsize, stages, blocks_per_sm, cluster)
 
     def bind(self, product: Product) -> Launch:
-        (rows, columns, depth, stages, blocks_per_sm, cluster), (place, a, b, *_) = self.tiling(product), product
+        (rows, columns, depth, stages, blocks_per_sm, cluster), (target, a, b, *_) = self.tiling(product), product
         out, groups, panel = product.out, rows // GROUP_ROWS, self.panel_columns(product.out.dtype)
         maps = {0: _tile_map(a, rows, depth), 1: _tile_map(b, columns, depth, cluster)}
         if stores_by_tma := out.width(out.shape[3]) == out.width():
@@ -153,7 +153,7 @@ class Hopper(NamedTuple):
         types = a.dtype, b.dtype, _order(a), _order(b), out.dtype, product.is_swapped, stores_by_tma
         design = template("Design", *types, groups, columns, depth, stages, cluster, blocks_per_sm)
         kernel = instance("matmul_hopper.cu", "matmul_hopper", design)
-        most_clusters = max(blocks_per_sm * usable_sms(place.info, cluster) // cluster, 1)
+        most_clusters = max(blocks_per_sm * usable_sms(target.info, cluster) // cluster, 1)
         blocks = cluster * min(product.tiles(cluster * rows, columns), most_clusters)
         threads = groups * WARPGROUP_SIZE + (WARP_SIZE if blocks_per_sm > 1 else WARPGROUP_SIZE)
         shared_bytes = self.shared_bytes(out.dtype, stages)
@@ -164,15 +164,15 @@ class Blackwell(NamedTuple):
     columns: int
     cluster: int
 
-    def tiling(self, product: Product) -> Tiling:
-        return Tiling(128, self.columns, SWIZZLE_BYTES // product.a.dtype.itemsize, 6, 1, self.cluster)
+    def tiling(self, product: Product) -> ProductTiling:
+        return ProductTiling(128, self.columns, SWIZZLE_BYTES // product.a.dtype.itemsize, 6, 1, self.cluster)
 
     def bind(self, product: Product) -> Launch:
-        (rows, columns, depth, stages, _, cluster), (place, a, b, *_) = self.tiling(product), product
+        (rows, columns, depth, stages, _, cluster), (target, a, b, *_) = self.tiling(product), product
         types = a.dtype, b.dtype, _order(a), _order(b), product.out.dtype
         kernel = instance("matmul_blackwell.cu", "matmul_blackwell", *types, columns, stages, cluster)
         maps = {0: _tile_map(a, rows, depth), 1: _tile_map(b, columns // cluster, depth)}
-        blocks = cluster * min(product.tiles(cluster * rows, columns), place.info.sm_count // cluster)
+        blocks = cluster * min(product.tiles(cluster * rows, columns), target.info.sm_count // cluster)
         shared_bytes = stages * (rows + columns // cluster) * SWIZZLE_BYTES + BARRIER_BYTES
         return product.launcher(kernel, blocks, 6 * WARP_SIZE, maps=maps, cluster=cluster, shared_bytes=shared_bytes)
 
@@ -262,8 +262,8 @@ class Shallow(NamedTuple):
     columns: int
     threads: int = 128
 
-    def tiling(self) -> Tiling:
-        return Tiling(self.rows, self.columns, self.depth, 1, 8)
+    def tiling(self) -> ProductTiling:
+        return ProductTiling(self.rows, self.columns, self.depth, 1, 8)
 
     def bind(self, product: Product) -> Launch:
         (depth, rows, columns, threads), types = self, (product.a.dtype, product.out.dtype)
@@ -273,8 +273,8 @@ class Shallow(NamedTuple):
 
 def plan_for(product: Product, design: Design, shape: tuple[int, ...]) -> Plan:
     """The plan takes A and B as the caller has them, and for fp8 their scales and a factor."""
-    place, launch = product.place, design.bind(product)
-    new = place.allocator(shape, product.out_type)
+    target, launch = product.target, design.bind(product)
+    new = target.allocator(shape, product.out_type)
     if product.slices > 1:
         launch = _with_slices(product, launch)
 
@@ -282,7 +282,7 @@ def plan_for(product: Product, design: Design, shape: tuple[int, ...]) -> Plan:
         launch(a, b, out := new(), *scales)
         return out
 
-    plan = after_copies(place, product[1:5], run)
+    plan = after_copies(target, product[1:5], run)
     if not product.is_swapped:
         return plan
     if product.is_scaled:
@@ -291,11 +291,11 @@ def plan_for(product: Product, design: Design, shape: tuple[int, ...]) -> Plan:
 
 
 def _with_slices(product: Product, launch: Launch) -> Launch:
-    place, slices, size = product.place, product.slices, product.batches * product.m * product.n
-    new_parts, width = place.allocator((slices, size), FLOAT), math.gcd(size, 4)
+    target, slices, size = product.target, product.slices, product.batches * product.m * product.n
+    new_parts, width = target.allocator((slices, size), FLOAT), math.gcd(size, 4)
     lanes = min(power_of_two(ceil_div(slices, 8)), WARP_SIZE)
     kernel = instance("add_slices.cu", "add_slices", product.out_type, width, lanes)
-    add = place.launcher(kernel, ceil_div(size // width * lanes, ADD_THREADS), ADD_THREADS, size, slices)
+    add = target.launcher(kernel, ceil_div(size // width * lanes, ADD_THREADS), ADD_THREADS, size, slices)
 
     def multiply(a: Any, b: Any, out: DeviceBuffer, *scales: Any) -> None:
         launch(a, b, parts := new_parts(), *scales)

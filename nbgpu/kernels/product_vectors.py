@@ -12,7 +12,7 @@ FEW_STEPS, MANY_STEPS = 4, 32
 
 
 def choose_vectors(product: Product) -> tuple[Product, Vectors]:
-    a, b, sm_count = product.a, product.b, product.place.info.sm_count
+    a, b, sm_count = product.a, product.b, product.target.info.sm_count
     rows = min(power_of_two(product.m), MOST_VECTORS)
     if is_along_k(b):
         design = _along_k(product, rows, min(width_of(b), width_of(a) if is_along_k(a) else 1))
@@ -45,7 +45,7 @@ def _along_k(product: Product, rows: int, width: int) -> Vectors:
 
 def _along_n(product: Product, rows: int, width: int) -> Vectors:
     """Neighbouring lanes take neighbouring columns of B. Only as many threads share K as fill the GPU."""
-    k, sm_count, piece_bytes = product.k, product.place.info.sm_count, width * product.b.dtype.itemsize
+    k, sm_count, piece_bytes = product.k, product.target.info.sm_count, width * product.b.dtype.itemsize
     pieces = power_of_two(ceil_div(product.n, width))
     # Where pieces are narrow, a thread takes several side by side, so that each element of A serves more of B.
     count = min(WIDEST_BYTES // piece_bytes, MOST_SUMS // rows // width, 4, ceil_div(pieces, WARP_SIZE))
@@ -65,4 +65,4 @@ def _along_n(product: Product, rows: int, width: int) -> Vectors:
 
 def _sharers(product: Product, rows: int, outputs: int, threads_per_sm: int) -> int:
     """Returns how many threads must share the K of each `outputs` columns, for every SM to have so many."""
-    return power_of_two(ceil_div(product.place.info.sm_count * threads_per_sm, product.tiles(rows, outputs)))
+    return power_of_two(ceil_div(product.target.info.sm_count * threads_per_sm, product.tiles(rows, outputs)))

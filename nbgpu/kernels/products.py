@@ -11,7 +11,7 @@ import numpy as np
 from nbgpu.dtypes import DType
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.kernels.operand import BFLOAT, FLOAT, HALF, Operand
-from nbgpu.kernels.plans import Place, Plan, compute
+from nbgpu.kernels.plans import Target, Plan, compute
 from nbgpu.kernels.product_choice import choose
 from nbgpu.kernels.product_designs import Product, plan_for
 from nbgpu.kernels.staging import contiguous, zeros
@@ -59,7 +59,7 @@ def _element_type(dtype: Any) -> DType:
 
 
 def _plan(
-    place: Place,
+    target: Target,
     transpose_a: bool,
     transpose_b: bool,
     dtype: DType | None,
@@ -70,7 +70,7 @@ def _plan(
 ) -> Plan:
     """`has_scales` says which operands' scales are arrays. It is None where the call gave none at all."""
     a, b = a.transposed() if transpose_a else a, b.transposed() if transpose_b else b
-    out_type = _result_type(place, a.dtype, b.dtype, dtype, has_scales is not None)
+    out_type = _result_type(target, a.dtype, b.dtype, dtype, has_scales is not None)
     batch, shape = _shapes(a, b)
     # From here on both are (..., M or N, K).
     a, b = (x.broadcast((1, *x.shape)) if len(x.shape) == 1 else x for x in (a, b.transposed()))
@@ -79,7 +79,7 @@ def _plan(
     a_scales = _broadcast_scales("scale_a", a_scales, (*batch, a.shape[-2], 1))
     b_scales = _broadcast_scales("scale_b", b_scales, (*batch, 1, b.shape[-2])).transposed()
     if not (math.prod(shape) and a.shape[-1]):
-        new = zeros(place, shape, out_type)
+        new = zeros(target, shape, out_type)
         return lambda *_: new()
 
     a, b = (x if 1 in x.strides[-2:] or 1 in x.shape[-2:] else contiguous(x) for x in (a, b))
@@ -87,7 +87,7 @@ def _plan(
     if not (merged := _merge_batches(operands)):
         merged = _merge_batches([contiguous(x) if any(x.strides[:-2]) else x for x in operands])
     assert merged
-    product = Product(place, merged[0], merged[1], merged[2], merged[3], out_type, is_scaled=a.dtype in FP8)
+    product = Product(target, merged[0], merged[1], merged[2], merged[3], out_type, is_scaled=a.dtype in FP8)
     plan = plan_for(*choose(product), shape)
     if not product.is_scaled or has_scales == (True, True):
         return plan
@@ -97,7 +97,7 @@ def _plan(
     return lambda a, b, *rest: plan(a, b, rest[0] if has_a else None, rest[-2] if has_b else None, rest[-1])
 
 
-def _result_type(place: Place, a: DType, b: DType, wanted: DType | None, has_scales: bool) -> DType:
+def _result_type(target: Target, a: DType, b: DType, wanted: DType | None, has_scales: bool) -> DType:
     is_fp8 = a in FP8 and b in FP8
     if not is_fp8 and (a != b or a not in TYPES):
         raise ArgumentError(
@@ -106,7 +106,7 @@ def _result_type(place: Place, a: DType, b: DType, wanted: DType | None, has_sca
         )
     if has_scales and not is_fp8:
         raise ArgumentError(f"matmul takes scales only with fp8, but got {a}")
-    place.require_tensor_cores("matmul", a)
+    target.require_tensor_cores("matmul", a)
     allowed = (BFLOAT, HALF, FLOAT) if is_fp8 else tuple(dict.fromkeys((a, FLOAT)))
     if wanted is not None and wanted not in allowed:
         raise ArgumentError(f"matmul of {a} gives {' or '.join(map(str, allowed))}, but dtype is {wanted}")

@@ -8,7 +8,7 @@ import numpy as np
 
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.kernels.operand import DOUBLE, FLOAT, Operand, require_floats
-from nbgpu.kernels.plans import Place, Plan, compute, instance, of_one_array, one_launch, power_of_two, template
+from nbgpu.kernels.plans import Target, Plan, compute, instance, of_one_array, one_launch, power_of_two, template
 from nbgpu.kernels.staging import after_copies, contiguous
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.sizes import WARP_SIZE, ceil_div
@@ -20,9 +20,9 @@ SUMMARIES = {"softmax": ("Softmax", 2), "layer_norm": ("LayerNorm", 5)}  # The C
 
 
 @of_one_array
-def softmax(place: Place, x: Operand) -> Plan:
+def softmax(target: Target, x: Operand) -> Plan:
     """Returns `exp(x)`, scaled so that it sums to one along the last axis."""
-    return _plan(place, "softmax", 0.0, x)
+    return _plan(target, "softmax", 0.0, x)
 
 
 @entry_point
@@ -33,18 +33,18 @@ def layer_norm(x: Any, *, epsilon: float = 1e-5) -> Any:
     return compute(_plan, (x,), ("layer_norm", float(epsilon)))
 
 
-def _plan(place: Place, name: str, epsilon: float, x: Operand) -> Plan:
+def _plan(target: Target, name: str, epsilon: float, x: Operand) -> Plan:
     require_floats(name, x.dtype)
     if not x.shape:
         raise ArgumentError(f"{name} works along the last axis, but got a single number")
     if not x.size:
-        new = place.allocator(x.shape, x.dtype)
+        new = target.allocator(x.shape, x.dtype)
         return lambda _: new()
     x = contiguous(x)
-    return after_copies(place, [x], _bind(place, name, epsilon, x, *_choose(place, name, x)))
+    return after_copies(target, [x], _bind(target, name, epsilon, x, *_choose(target, name, x)))
 
 
-def _choose(place: Place, name: str, x: Operand) -> tuple[int, int, int]:
+def _choose(target: Target, name: str, x: Operand) -> tuple[int, int, int]:
     columns, element_bytes = x.shape[-1], x.dtype.itemsize
     width = x.width() if columns >= SHORTEST_RAGGED else x.width(columns)
     # A thread holds up to 128 bytes. Softmax keeps its powers too, unless they are cheap to make again.
@@ -52,17 +52,17 @@ def _choose(place: Place, name: str, x: Operand) -> tuple[int, int, int]:
         {2: 32 if name == "softmax" else 64, 4: 32, 8: 8 if name == "softmax" else 16}[element_bytes], 16 * width
     )
     # Fewer will do where a short row should still coalesce over several lanes, or a small array still fill the GPU.
-    wanted = min(columns, max(columns // 8, 8), ceil_div(x.size, place.info.sm_count * THREADS))
+    wanted = min(columns, max(columns // 8, 8), ceil_div(x.size, target.info.sm_count * THREADS))
     items = min(power_of_two(max(wanted, width, ceil_div(columns, MOST_THREADS))), most)
     chunks = ceil_div(columns, items * MOST_THREADS)
-    if chunks > place.most_cluster:
+    if chunks > target.most_cluster:
         chunks = ceil_div(columns, items * THREADS)
     elif chunks > 1:  # Smaller blocks take turns on an SM, so that one loads while another waits for its cluster.
-        chunks = min(2 * chunks, place.most_cluster)
+        chunks = min(2 * chunks, target.most_cluster)
     return width, items // width, chunks
 
 
-def _bind(place: Place, name: str, epsilon: float, x: Operand, width: int, loads: int, chunks: int) -> Plan:
+def _bind(target: Target, name: str, epsilon: float, x: Operand, width: int, loads: int, chunks: int) -> Plan:
     """Each thread holds `loads` vectors of `width` elements, and each row is cut into about `chunks` chunks."""
     rows, columns = math.prod(x.shape[:-1]), x.shape[-1]
     length = min(ceil_div(columns, chunks * width) * width, columns)
@@ -75,15 +75,15 @@ def _bind(place: Place, name: str, epsilon: float, x: Operand, width: int, loads
     )
     kind, fields = SUMMARIES[name]
     types = template(kind, x.dtype), template("Chunk", x.dtype, width, loads, lanes, is_ragged)
-    new, constants = place.allocator(x.shape, x.dtype), (epsilon, (rows, columns, chunks, length))
-    if chunks <= place.most_cluster:
+    new, constants = target.allocator(x.shape, x.dtype), (epsilon, (rows, columns, chunks, length))
+    if chunks <= target.most_cluster:
         kernel = instance("rows.cu", "normalize", *types, chunks > 1)
-        return one_launch(new, place.launcher(kernel, blocks, threads, *constants, cluster=chunks))
+        return one_launch(new, target.launcher(kernel, blocks, threads, *constants, cluster=chunks))
 
-    new_summaries = place.allocator((blocks, fields), DOUBLE if x.dtype == np.float64 else FLOAT)
-    summarize = place.launcher(instance("rows.cu", "summarize", *types), blocks, threads, *constants)
-    merge = place.launcher(instance("rows.cu", "merge", types[0]), rows, min(chunks, MOST_THREADS), chunks)
-    apply = place.launcher(instance("rows.cu", "apply", *types), blocks, threads, *constants)
+    new_summaries = target.allocator((blocks, fields), DOUBLE if x.dtype == np.float64 else FLOAT)
+    summarize = target.launcher(instance("rows.cu", "summarize", *types), blocks, threads, *constants)
+    merge = target.launcher(instance("rows.cu", "merge", types[0]), rows, min(chunks, MOST_THREADS), chunks)
+    apply = target.launcher(instance("rows.cu", "apply", *types), blocks, threads, *constants)
 
     def run(values: Any) -> DeviceBuffer:
         summarize(values, summaries := new_summaries())

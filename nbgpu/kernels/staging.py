@@ -8,7 +8,7 @@ import numpy as np
 
 from nbgpu.dtypes import DType
 from nbgpu.kernels.operand import WIDEST_BYTES, Copy, Operand
-from nbgpu.kernels.plans import Launch, Place, Plan, instance, template
+from nbgpu.kernels.plans import Launch, Target, Plan, instance, template
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.sizes import ceil_div, round_up
 
@@ -34,14 +34,14 @@ def _copied(x: Operand, pitch: int, dtype: DType) -> Operand:
     return Operand.dense(shape, dtype)._replace(shape=x.shape, copy=Copy(x, shape, dtype))
 
 
-def repacker(place: Place, first: Copy, second: Copy | None = None) -> Launch:
+def repacker(target: Target, first: Copy, second: Copy | None = None) -> Launch:
     """Returns what takes each copy's source and then its destination."""
     (first_type, first_sizes), (second_type, second_sizes) = _in_cpp(first), _in_cpp(second or first)
     if second is None:
         second_sizes = (*second_sizes[:-1], 0)
     kernel, unused = instance("repack.cu", "repack", first_type, second_type), () if second else (None, None)
     blocks = ceil_div(first_sizes[-1] + second_sizes[-1], THREADS)
-    return place.launcher(kernel, blocks, THREADS, *unused, first_sizes, second_sizes)
+    return target.launcher(kernel, blocks, THREADS, *unused, first_sizes, second_sizes)
 
 
 def _in_cpp(copy: Copy) -> tuple[str, tuple[Any, ...]]:
@@ -53,13 +53,13 @@ def _in_cpp(copy: Copy) -> tuple[str, tuple[Any, ...]]:
     return template("Copy", *arguments), (source.shape, source.strides, shape[-1], pieces)
 
 
-def after_copies(place: Place, operands: Sequence[Operand], plan: Plan) -> Plan:
+def after_copies(target: Target, operands: Sequence[Operand], plan: Plan) -> Plan:
     """Returns a plan that first makes the copies that these operands describe. They are its first arguments."""
     copies = dict([(index, x.copy) for index, x in enumerate(operands) if x.copy][:2])
     if not copies:
         return plan
-    repack = repacker(place, *copies.values())
-    allocators = [(index, place.allocator(copy.shape, copy.dtype)) for index, copy in copies.items()]
+    repack = repacker(target, *copies.values())
+    allocators = [(index, target.allocator(copy.shape, copy.dtype)) for index, copy in copies.items()]
 
     def run(*given: Any) -> DeviceBuffer:
         arguments, pairs = list(given), []
@@ -70,16 +70,16 @@ def after_copies(place: Place, operands: Sequence[Operand], plan: Plan) -> Plan:
         return plan(*arguments)
 
     return after_copies(
-        place, [copies[index].source if index in copies else x for index, x in enumerate(operands)], run
+        target, [copies[index].source if index in copies else x for index, x in enumerate(operands)], run
     )
 
 
-def zeros(place: Place, shape: tuple[int, ...], dtype: DType) -> Callable[[], DeviceBuffer]:
+def zeros(target: Target, shape: tuple[int, ...], dtype: DType) -> Callable[[], DeviceBuffer]:
     """Returns what makes a buffer of zeros."""
-    new, size = place.allocator(shape, dtype), math.prod(shape)
+    new, size = target.allocator(shape, dtype), math.prod(shape)
     if not size:
         return new
-    clear = place.launcher(instance("clear.cu", "clear", word_type(dtype)), ceil_div(size, THREADS), THREADS, size)
+    clear = target.launcher(instance("clear.cu", "clear", word_type(dtype)), ceil_div(size, THREADS), THREADS, size)
 
     def run() -> DeviceBuffer:
         clear(out := new())

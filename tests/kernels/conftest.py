@@ -29,4 +29,6 @@ def simulate(simulator):
 @pytest.fixture
 def two_sms(monkeypatch):
     """Plans as for a tiny GPU, so that small arrays take the paths of large ones. Use shapes that no other test has."""
-    monkeypatch.setattr(plans.Place, "info", property(lambda place: dataclasses.replace(place.device.info, sm_count=2)))
+    monkeypatch.setattr(
+        plans.Target, "info", property(lambda target: dataclasses.replace(target.device.info, sm_count=2))
+    )

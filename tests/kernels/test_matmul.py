@@ -293,21 +293,21 @@ def test_every_choice_of_tiles_can_be_launched(monkeypatch):
     monkeypatch.setattr(product_designs, "instance", lambda *_: None)
     monkeypatch.setattr(staging, "instance", lambda *_: None)
     monkeypatch.setattr(
-        plans.Place, "launcher", lambda _, __, *sizes, **options: launches.append((*sizes[:2], options))
+        plans.Target, "launcher", lambda _, __, *sizes, **options: launches.append((*sizes[:2], options))
     )
     generator = np.random.default_rng(0)
     for model in ["T4", "A10", "H100", "B200"] * 100:
-        place = plans.Place(nbgpu.DeviceContext(f"sim:{model}"), "auto")
+        target = plans.Target(nbgpu.DeviceContext(f"sim:{model}"), "auto")
         multiple, dtype = generator.choice([1, 8]), np.dtype(generator.choice([np.float16, np.float32, E4M3]))
         batch, m, n, k = (int(side) for side in np.exp2(generator.uniform(0, [4, 16, 16, 16])).astype(int) * multiple)
         a, b = (Operand.dense((batch, *sides), dtype) for sides in [(m, k), (n, k)])
         launches.clear()
         products._plan(
-            place, False, True, None, None, a, b if k % 3 else Operand.dense((batch, k, n), dtype).transposed()
+            target, False, True, None, None, a, b if k % 3 else Operand.dense((batch, k, n), dtype).transposed()
         )
         for blocks, threads, options in launches:
             assert blocks > 0 and threads % 32 == 0 and 0 < threads <= 1024
-            assert options.get("shared_bytes", 0) <= place.info.max_shared_bytes_per_block
+            assert options.get("shared_bytes", 0) <= target.info.max_shared_bytes_per_block
 
 
 def test_a_header_cell_does_not_replace_the_librarys_header(python, tmp_path):

@@ -21,7 +21,7 @@ from nbgpu.kernels.product_designs import Blackwell
 )
 def test_the_product_matches_numpy(monkeypatch, dtype, design, size):
     device, (m, n, k) = nbgpu.set_device("sim:B200"), size
-    monkeypatch.setattr(plans.Place, "info", dataclasses.replace(device.info, sm_count=2 * design.cluster))
+    monkeypatch.setattr(plans.Target, "info", dataclasses.replace(device.info, sm_count=2 * design.cluster))
     monkeypatch.setattr(products, "choose", lambda product: (product.for_tma(), design))
     a, b = (np.random.default_rng(0).integers(-3, 4, shape) for shape in [(m, k), (k, n)])
     actual = nbgpu.kernels.matmul(a.astype(dtype), b.astype(dtype))
