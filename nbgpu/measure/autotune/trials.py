@@ -26,6 +26,7 @@ from nbgpu.runtime.variables import Values, variable_layout
 
 # About what the simulator checks in a second: instructions of threads, of which one is worth so many tensor FLOPs.
 INSTRUCTIONS_PER_SECOND, FLOPS_PER_INSTRUCTION = 1 << 27, 16
+SPOT_CHECK_STEP = 1009
 STATUSES = {CompileError: "does not compile", KernelFault: "faults", LaunchError | ArgumentError: "cannot launch"}
 
 
@@ -105,7 +106,7 @@ def try_candidate(
             expected = after if job.expected is None else _matched(job.expected, before, after)
             if problem := _first_difference(after, expected, job.tolerance):
                 return Outcome(dataclasses.replace(trial, status="disagrees", reason=problem))
-            is_stale = expected and not _first_difference(before, expected, job.tolerance)
+            is_stale = expected and _agree(before, expected, job.tolerance)
             rewritten = _rewritten(device, work, outputs, expected, job) if is_stale else None
             if backend.can_time:
                 samples = time_runs(work, job.cold, job.runs).milliseconds
@@ -169,6 +170,12 @@ def _matched(expected: Expected, before: Expected, after: Expected) -> Expected:
 
 def _first_difference(actual: Expected, expected: Expected, tolerance: Tolerance) -> str:
     return next(filter(None, (difference(name, actual[name], expected[name], tolerance) for name in expected)), "")
+
+
+def _agree(actual: Expected, expected: Expected, tolerance: Tolerance) -> bool:
+    """They seldom do, and a few elements show that much sooner than all."""
+    few, few_expected = ({name: x.ravel()[::SPOT_CHECK_STEP] for name, x in own.items()} for own in (actual, expected))
+    return not (_first_difference(few, few_expected, tolerance) or _first_difference(actual, expected, tolerance))
 
 
 def _rewritten(

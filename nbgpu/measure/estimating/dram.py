@@ -67,7 +67,7 @@ def reach_dram(trace: Trace, placement: GridPlacement, constants: Constants) -> 
             # A sector that is only partly written must be read before it leaves L2.
             written = (requests["lanes"] * requests["width"])[own] @ weights[own]
             moved[0, own] += own_bytes * (written < 0.9 * total)
-    return _cycles(moved, weights * trace.work_scale, constants) * moved.sum(axis=0), chances
+    return _cycles(moved, weights, constants) * moved.sum(axis=0), chances
 
 
 def _own_repeats(trace: Trace, l2_bytes: float, placement: GridPlacement, is_write: bool) -> Array:

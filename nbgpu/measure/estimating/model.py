@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -107,7 +108,14 @@ class Model:
         """How often the average block runs each operation."""
         workload, weights = self._workload, self.trace.weights
         shares = np.repeat(weights / weights.sum(), np.diff(workload.stream_starts[:: workload.warps_per_block]))
-        return self.trace.work_scale * np.bincount(workload.stream, shares, len(workload.operations))
+        runs = np.bincount(workload.stream, shares, len(workload.operations))
+        return runs * self.trace.work_scale * self._scales[workload.operations["origin"]]
+
+    @functools.cached_property
+    def _scales(self) -> Array:
+        """Each instruction's `Trace.line_scales`. One with no line goes by the instruction before it."""
+        known = (self.trace.line_scales.get(item.ptx_line, 0) for item in self.code.instructions)
+        return np.array(list(itertools.accumulate(known, lambda before, own: own or before, initial=1.0))[1:])
 
     @functools.cached_property
     def _schedule(self) -> Schedule:
@@ -148,7 +156,9 @@ class Model:
         whole = run(count - tail).plus(run(tail)) if tail and count * mean_length > MOST_INSTRUCTIONS else run(count)
         # Such a run may also miss a late phase, such as atomics at the end, so the units get their whole work.
         units = count * self._runs_per_block @ workload.operations["unit_cycles"]
-        whole = whole._replace(cycles=max(whole.cycles, units.max()), units=units)
+        waited = whole.waited * self._scales
+        cycles = max(whole.cycles * waited.sum() / max(whole.waited.sum(), 1), whole.issued, units.max())
+        whole = whole._replace(cycles=cycles, units=units, waited=waited)
         longest = int(np.argmax(lengths * (weights > 0)))
         if lengths[longest] > 1.1 * mean_length:  # No grid ends before its longest block.
             alone = schedule(workload, np.array([longest]), lengths[longest], MOST_INSTRUCTIONS)

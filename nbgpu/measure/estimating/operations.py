@@ -42,6 +42,7 @@ TEXTURE_FETCHES = ("TEX", "TLD", "TLD4")
 GLOBAL_ACCESSES = ("LDG", "STG", "ATOMG", "RED", "REDG", "LDGSTS", "LDL", "STL", *TEXTURE_FETCHES, *GENERIC_ACCESSES)
 BULK_COPIES = ("UTMALDG", "UTMASTG", "UTMAREDG", "UBLKCP", "UBLKRED")
 LANE_EXCHANGES = ("SHFL", "MATCH", "REDUX", "MOVM")
+TWO_PASSES = re.compile(r"IMAD.*(WIDE|HI)|HADD2\.F32|MATCH|REDUX")  # Through their pipe or unit.
 PRODUCT = re.compile(r"([HIQDB])(G?)MMA\.(?:SP\.)?(?:(\d+)x(\d+)x(\d+)|(16|8)(8)(\d+))")
 # How much quicker than for halves the tensor cores are.
 PRODUCT_SPEEDS = {"TF32": 0.5, "tf32": 0.5, "H": 1, "f16": 1, "bf16": 1, "B": 16}
@@ -69,8 +70,7 @@ def describe(code: MachineCode, trace: Trace, constants: Constants) -> Array:
         # Only instructions that a scoreboard counts need a latency: the stalls cover the others'.
         operation["kind"], operation["latency"] = KINDS.get(name, OperationKind.PLAIN), constants.constant_latency
         if pipe := PIPES.get(name):
-            # A product of 64 bits goes through twice.
-            passes: float = 2 if name == "IMAD" and re.search("WIDE|HI", instruction.opcode) else 1
+            passes: float = 2 if TWO_PASSES.match(instruction.opcode) else 1
             if pipe is Pipe.CONSTANT:
                 is_indexed = re.search(r"\]\[R\d", instruction.operands)
                 passes = trace.constant_addresses.get(instruction.ptx_line, 1) if is_indexed else 1 / pipe_cycles[pipe]
@@ -82,7 +82,7 @@ def describe(code: MachineCode, trace: Trace, constants: Constants) -> Array:
             operation["unit_cycles"][HardwareUnit.L1] = max(width_of(instruction) // WORD_BYTES, 1)
             operation["latency"] = constants.l1_latency
         elif name in LANE_EXCHANGES:
-            operation["unit_cycles"][HardwareUnit.L1] = constants.shuffle_cycles
+            operation["unit_cycles"][HardwareUnit.L1] = constants.shuffle_cycles * (2 if TWO_PASSES.match(name) else 1)
             operation["latency"] = constants.shuffle_latency
         elif "MMA" in name:
             _multiply(operation, instruction, trace.product_flops, constants)

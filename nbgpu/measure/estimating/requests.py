@@ -21,7 +21,8 @@ BYPASSING_L1 = (".STRONG.GPU", ".STRONG.SYS", ".BYPASS", *BULK_COPIES)
 FLOATING = (".F16", ".BF16", ".F32", ".F64")
 BURST = 4  # The requests that a warp makes in its turn.
 SLICE_LINES = 4  # So many neighbouring lines lie in one slice of L2.
-WMMA_PASSES = 2  # For each line: a `wmma` load takes half a sector at a time, and its rows share their banks.
+# For each line: a `wmma` load takes half a sector at a time, and its rows share their banks. A row of bytes takes one.
+WMMA_PASSES = 2
 
 
 class RequestCosts(NamedTuple):
@@ -83,7 +84,8 @@ def cost_requests(code: MachineCode, trace: Trace, placement: GridPlacement, con
 def _l1_passes(trace: Trace) -> Array:
     lines, which = np.unique(trace.requests["ptx_line"], return_inverse=True)
     known = np.array([trace.l1_passes.get(line, 0) for line in lines.tolist()])[which]
-    each = np.where(trace.requests["array"] == LOCAL, 1, WMMA_PASSES)
+    of_bytes = [item.line for block in trace.basic_blocks for item in block if item.opcode.endswith(("s8", "u8"))]
+    each = np.where((trace.requests["array"] == LOCAL) | np.isin(trace.requests["ptx_line"], of_bytes), 1, WMMA_PASSES)
     return np.where(
         known,
         np.maximum(known, trace.requests["width"] * trace.requests["lanes"] / LINE_BYTES),

@@ -1,6 +1,8 @@
 """What the simulator saw some blocks do. It is all that an estimate knows of a launch, besides the machine code."""
 
+import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +34,8 @@ class SharedCost(NamedTuple):
     crowd: float  # The lanes at each address.
 
 
-class Trace(NamedTuple):
+@dataclass(frozen=True)
+class Trace:
     basic_blocks: list[list[Instruction]]  # Of the PTX.
     source_lines: Mapping[int, int | None]  # By line of the PTX.
     warps_per_block: int
@@ -50,14 +53,20 @@ class Trace(NamedTuple):
     places: Array  # For each block: its number in the grid.
     weights: Array  # How many blocks each stands for. One that ran only as another's neighbour has none.
     work_scale: float  # The whole sample's instructions, over what these blocks and weights make of them.
+    # By line of the PTX: how much more than that its own runs must be scaled. A trace that was cut short has too few of
+    # a loop's passes, and so too much of what comes before and after them.
+    line_scales: Mapping[int, float]
 
-    @property
+    @functools.cached_property
     def request_blocks(self) -> Array:
         return self.requests["warp"] // self.warps_per_block
 
-    @property
+    @functools.cached_property
     def request_weights(self) -> Array:
-        return self.weights[self.request_blocks]
+        """How many of the whole launch's requests each stands for."""
+        lines, which = np.unique(self.requests["ptx_line"], return_inverse=True)
+        scales = np.array([self.line_scales.get(line, 1) for line in lines.tolist()])[which]
+        return self.weights[self.request_blocks] * self.work_scale * scales
 
     def touches_of(self, is_chosen: Array) -> tuple[Array, Array]:
         """Returns the touches of some requests, and the request of each."""

@@ -157,7 +157,8 @@ class Counter(RequestPlugin):
 
     def on_traffic(self, thread: Thread) -> None:
         CounterState(self.state_of(thread.launch)).tile_units += U64(thread.launch.access.has(Mode.ASYNC))
-        join_request(thread).weight = loop_sampling.warp_loops(thread).weight
+        request, loops = join_request(thread), loop_sampling.warp_loops(thread)
+        request.weight, request.has_lost_locality = loops.weight, loops.has_lost_locality
 
     def on_request(self, launch: Launch, request: Request) -> None:
         """Most requests repeat an earlier one's pattern. A hash of 128 bits tells them apart."""

@@ -24,7 +24,6 @@ from nbgpu.simulator.native import (
     S64,
     U32,
     U64,
-    Bool,
     Field,
     Indirect,
     Inline,
@@ -55,6 +54,7 @@ class RunningLoop(Record):
 
 class WarpLoops(Record):
     weight = Field(U64)  # Of the basic block that the warp is in.
+    has_lost_locality = Field(U32)  # An innermost loop has just skipped the passes that would have filled the caches.
     loops = Inline(RunningLoop, LEVELS + 2)  # By depth. The first stands for the kernel itself.
 
 
@@ -121,13 +121,8 @@ def enter_basic_block(step: Step, block_weight: U64) -> U64:
         depth = skip.depth if skip else 0
         warp.loops[0].weight, warp.loops[depth + 1].key = block_weight, 0
         warp.weight = warp.loops[depth].weight
+        warp.has_lost_locality = U32(warp.loops[depth].skipped != 0) if skip and not skip.height else 0
     return warp.weight
-
-
-def has_lost_locality(step: Step) -> Bool:
-    """Says whether an innermost loop has just skipped. A cache would then miss what the real pass finds there."""
-    skip = step.kernel.derived(_innermost_skips).get(step.instruction)
-    return warp_loops(step.thread).loops[skip.depth].skipped != 0 if skip and not skip.height else Bool(False)
 
 
 def _innermost_skips(kernel: LinkedKernel) -> dict[Instruction, Skip]:

@@ -61,7 +61,8 @@ class Request(Record):
     visit = Field(U64)
     block = Field(U64)
     number = Field(U64)  # Among all the launch's requests.
-    weight = Field(U64)  # For the `Counter`: how many requests it stands for.
+    weight = Field(U64)  # These two are its warp's: see `WarpLoops`.
+    has_lost_locality = Field(U32)
     offsets = Inline(S64, WARP_SIZE)
 
 

@@ -1,6 +1,7 @@
 """The native side of the `Tracer`: the log of what the traced warps do."""
 
 from nbgpu.measure.profiling.counter import Counter, CounterState
+from nbgpu.measure.profiling.loop_sampling import warp_loops
 from nbgpu.measure.profiling.requests import Request, offset_in_owner
 from nbgpu.simulator.native import (
     U32,
@@ -115,13 +116,20 @@ def _traced_warp(launch: Launch, block_number: U64, warp: Warp, time: U64) -> U3
     return number
 
 
+def _leave_out_if_skipping(thread: Thread) -> None:
+    """The trace has only a loop's first passes, which follow each other. In the others, the native function returns."""
+    with when(warp_loops(thread).has_lost_locality != 0):
+        ret()
+
+
 @function
-def log_visit(warp: Warp, pc: U32, ends_trace: Bool) -> None:
+def log_visit(warp: Warp, pc: U32) -> None:
+    _leave_out_if_skipping(warp.threads[0])
     launch = warp.block.launch
     log = _log_of(launch)
     time = log.counts.requests.count
     number = _traced_warp(launch, warp.block.number, warp, time)
-    with when((log.warps[number].used > log.room) | ends_trace):
+    with when(log.warps[number].used > log.room):
         log.warps[number].end_time = time + 1
         ret()
     log.warps[number].used += ENTRY_TOUCHES
@@ -184,6 +192,7 @@ def log_request(launch: Launch, request: Request) -> None:
 
 @function
 def log_signal(thread: Thread) -> None:
+    _leave_out_if_skipping(thread)
     launch, log = thread.launch, _log_of(thread.launch)
     warp = _traced_warp(launch, thread.block.number, thread.warp, log.counts.requests.count)
     signal = Signal(push(launch.arena, log.signals, Signal.stride))

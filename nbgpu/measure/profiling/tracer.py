@@ -10,7 +10,7 @@ from nbgpu.dtypes import Array
 from nbgpu.measure.estimating.trace import LOCAL, READS, REQUEST, SIGNAL, UPDATES, WRITES, SharedCost, Trace
 from nbgpu.measure.profiling import costs, trace_log
 from nbgpu.measure.profiling.counter import Counter, Patterns, block_starts, is_real
-from nbgpu.measure.profiling.loop_sampling import LoopSampler, has_lost_locality
+from nbgpu.measure.profiling.loop_sampling import LoopSampler
 from nbgpu.measure.profiling.requests import Request, Style, style_of
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.measure.profiling.trace_log import ConstantReads, Log, LoggedRequest, Signal, Touch, TracedWarp, Visit
@@ -50,11 +50,11 @@ class Tracer(Counter):
         super().before_instruction(step, address)
         if step.instruction in step.kernel.derived(block_starts):
             with when(step.thread.is_leader):
-                trace_log.log_visit(step.thread.warp, step.pc, has_lost_locality(step))
+                trace_log.log_visit(step.thread.warp, step.pc)
 
     def on_request(self, launch: Launch, request: Request) -> None:
         super().on_request(launch, request)
-        with when(request.space != Space.SHARED):
+        with when((request.space != Space.SHARED) & (request.has_lost_locality == 0)):
             trace_log.log_request(launch, request)
 
     def on_access(self, thread: Thread) -> None:
@@ -81,7 +81,13 @@ class Tracer(Counter):
         numbers = {first: number for number, first in enumerate(kernel.derived(block_starts))}
         blocks = [list(filter(is_real, instructions)) for instructions in kernel.derived(block_starts).values()]
         path = reader.look_up(reader.visits["pc"], numbers.__getitem__)
-        lengths = np.bincount(reader.visits["warp"] // warps_per_block, np.array(list(map(len, blocks)))[path])
+        visits = np.bincount(path, self._traced_weights[reader.visits["warp"] // warps_per_block], len(blocks))
+        starts = np.flatnonzero(self._visits["warps"])
+        all_visits = np.bincount(
+            reader.look_up(starts, numbers.__getitem__), self._visits["warps"][starts], len(blocks)
+        )
+        lengths, scales = np.array(list(map(len, blocks))), all_visits / np.maximum(visits, 1)
+        scales *= visits @ lengths / (visits * scales @ lengths)
         locations = list(map(kernel.locate, range(kernel.pc_count)))
         requests, touches, array_bytes = reader.requests()
         self.trace = Trace(
@@ -113,8 +119,8 @@ class Tracer(Counter):
             grid=self._target.shape.grid_dim,
             places=self._places,
             weights=self._traced_weights,
-            work_scale=sum(tally["instructions"] for tally in self.lines.values())
-            / float(lengths @ self._traced_weights),
+            work_scale=float(all_visits @ lengths / (visits @ lengths)),
+            line_scales={item.line: scales[number] for number in np.flatnonzero(visits) for item in blocks[number]},
         )
 
 
