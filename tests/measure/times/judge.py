@@ -1,4 +1,4 @@
-"""Compares the estimates with the recorded times, and fails if the kernels that were set aside miss a target."""
+"""Compares the estimates with the recorded times, and fails if a set of kernels misses a target."""
 
 import itertools
 import json
@@ -9,7 +9,7 @@ import time
 from typing import NamedTuple
 
 import nbgpu
-from tests.measure.times.launches import HERE, LAUNCHES, SET_ASIDE
+from tests.measure.times.launches import HERE, LAUNCHES, SET_ASIDE, UNSEEN
 
 MEDIAN_ERROR, WITHIN, SHARE_WITHIN = 0.15, 1.5, 0.9
 APART, SHARE_IN_ORDER = 1.15, 0.95
@@ -43,10 +43,6 @@ def recorded(model):
     return json.loads((HERE / f"{model}.json").read_text())["microseconds"]
 
 
-def compare(launch, times):
-    return Row(launch.kernel, launch.name, times[launch.name], 1000 * nbgpu.profile(launch.bound()).estimate_ms)
-
-
 def score(rows):
     ratios = [row.estimated / row.measured for row in rows]
     pairs = [
@@ -63,24 +59,30 @@ def score(rows):
     )
 
 
-def judge(model, launches):
+def judge(model, title, launches):
     nbgpu.set_device(f"sim:{model}")
     times, rows, longest = recorded(model), [], 0
     for launch in (launch for launch in launches if launch.name in times):
-        start = time.process_time()
-        rows.append(row := compare(launch, times))
+        bound, start = launch.bound(), time.process_time()
+        rows.append(row := Row(launch.kernel, launch.name, times[launch.name], 1000 * nbgpu.profile(bound).estimate_ms))
         longest = max(longest, seconds := time.process_time() - start)
-        print(
-            f"{row.name:44}{row.measured:10.1f} µs, estimated {row.estimated / row.measured:5.2f}x in {seconds:.1f} s"
-        )
-    if built_on := [row for row in rows if row.kernel not in SET_ASIDE]:
-        print(f"{model}, {len(built_on)} launches that the model was built on: {score(built_on)}")
-    set_aside = [row for row in rows if row.kernel in SET_ASIDE]
-    print(f"{model}, {len(set_aside)} launches that were set aside: {score(set_aside)}")
-    print(f"The longest took {longest:.1f} CPU-seconds.")
-    return score(set_aside).passes
+        ratio = row.estimated / row.measured
+        print(f"{row.name:44}{row.measured:10.1f} µs, estimated {ratio:5.2f}x in {seconds:.1f} s")
+    if rows:
+        print(f"{model}, {len(rows)} launches {title}: {score(rows)}. The longest took {longest:.1f} CPU-seconds.")
+    return not rows or score(rows).passes
+
+
+def main():
+    sets = {
+        "that were set aside": [launch for launch in LAUNCHES if launch.kernel in SET_ASIDE],
+        "that the model has never seen": [launch for launch in LAUNCHES if launch.family == UNSEEN],
+    }
+    if "--all" in sys.argv:
+        sets["besides"] = [launch for launch in LAUNCHES if launch.kernel not in SET_ASIDE and launch.family != UNSEEN]
+    verdicts = [judge(path.stem, *own) for path in sorted(HERE.glob("H*.json")) for own in sets.items()]
+    return not all(verdicts)
 
 
 if __name__ == "__main__":
-    chosen = [launch for launch in LAUNCHES if launch.kernel in SET_ASIDE or "--all" in sys.argv]
-    sys.exit(not all([judge(path.stem, chosen) for path in sorted(HERE.glob("H*.json"))]))  # noqa: C419
+    sys.exit(main())

@@ -478,7 +478,7 @@ assorted("partition_sums", lambda queries, keys, block: (
 
 
 def _set_aside():
-    """Draws a third of each family's kernels. The draw was made before the model, which is never fitted to them."""
+    """Draws a third of each family's kernels. The draw was made before the model was built."""
     generator, chosen = random.Random(19), set()
     for family in ("memory", "compute", "latency", "tensor"):
         kernels = sorted({launch.kernel for launch in LAUNCHES if launch.family == family})
@@ -487,3 +487,4 @@ def _set_aside():
 
 
 SET_ASIDE = _set_aside()
+UNSEEN = "assorted"  # No change to the model has been prompted by this family.
