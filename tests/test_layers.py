@@ -26,7 +26,6 @@ ONLY_IN = {"IPython": "notebook", "llvmlite": "simulator", "cuda.bindings.driver
 ONLY_IN |= {"ipywidgets": "views", "matplotlib": "views"}
 # The native language has the same terms as PTX does, and both classes called `Trial` are public.
 SHARED_CLASS_NAMES = {"Function", "Thread", "Value", "Variable", "Vector", "Trial"}
-SHARED_CLASS_NAMES |= {"Trace"}
 
 
 @functools.cache

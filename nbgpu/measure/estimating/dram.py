@@ -14,7 +14,7 @@ from nbgpu.dtypes import Array
 from nbgpu.measure.estimating.constants import Constants
 from nbgpu.measure.estimating.placement import GridPlacement
 from nbgpu.measure.estimating.replay import replay
-from nbgpu.measure.estimating.trace import LOCAL, READS, WRITES, Trace
+from nbgpu.measure.estimating.trace import LOCAL, READS, WRITES, WarpTrace
 from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES
 
 # Masks of a line's sectors. DRAM is read by pairs.
@@ -36,7 +36,7 @@ class ArrayTraffic(NamedTuple):
     by_wave: float  # The sum of each wave's footprint.
 
 
-def reach_dram(trace: Trace, placement: GridPlacement, constants: Constants) -> tuple[Array, Array]:
+def reach_dram(trace: WarpTrace, placement: GridPlacement, constants: Constants) -> tuple[Array, Array]:
     """Returns the cycles of DRAM's time that each request takes, and the chance that it waits for DRAM."""
     requests, weights, l2_bytes = trace.requests, trace.request_weights, constants.l2_reuse_bytes
     lookups = tuple(_own_repeats(trace, l2_bytes, placement, is_write) for is_write in (False, True))
@@ -70,7 +70,7 @@ def reach_dram(trace: Trace, placement: GridPlacement, constants: Constants) -> 
     return _cycles(moved, weights, constants) * moved.sum(axis=0), chances
 
 
-def _own_repeats(trace: Trace, l2_bytes: float, placement: GridPlacement, is_write: bool) -> Array:
+def _own_repeats(trace: WarpTrace, l2_bytes: float, placement: GridPlacement, is_write: bool) -> Array:
     """Replays each block alone, in its share of L2. A small array is there for all, and takes none of that."""
     requests, blocks = trace.requests, trace.request_blocks
     is_chosen = (requests["array"] != LOCAL) & (requests["verb"] != (READS if is_write else WRITES))
@@ -93,7 +93,7 @@ def _cycles(moved: Array, weights: Array, constants: Constants) -> float:
 
 
 def _describe(
-    trace: Trace, placement: GridPlacement, is_write: bool, lookups: Array, array: int, reach: float
+    trace: WarpTrace, placement: GridPlacement, is_write: bool, lookups: Array, array: int, reach: float
 ) -> ArrayTraffic:
     is_own = (trace.requests["array"] == array) & (lookups["count"] > 0)
     weights = trace.request_weights[is_own]
@@ -123,7 +123,7 @@ def _describe(
     )
 
 
-def _unshared(trace: Trace, touches: Array, blocks: Array, masks: tuple[int, ...], reach: float) -> float:
+def _unshared(trace: WarpTrace, touches: Array, blocks: Array, masks: tuple[int, ...], reach: float) -> float:
     """Returns what part of the average block's footprint is new, given the block just before it along each axis.
 
     Only those count that are within `reach` blocks of it.

@@ -17,7 +17,7 @@ from nbgpu.measure.estimating.machine_code import MachineCode, MachineInstructio
 from nbgpu.measure.estimating.multiprocessor import HardwareUnit, Pipe, Schedule, Workload, schedule
 from nbgpu.measure.estimating.placement import GridPlacement, place
 from nbgpu.measure.estimating.result import Estimate
-from nbgpu.measure.estimating.trace import Trace
+from nbgpu.measure.estimating.trace import WarpTrace
 from nbgpu.measure.estimating.workload import Streams, align, make_workload
 
 Key = TypeVar("Key")
@@ -63,7 +63,7 @@ class Model:
 
     code: MachineCode
     streams: Streams
-    trace: Trace
+    trace: WarpTrace
     info: Info
     constants: Constants
     most_resident: int  # The blocks that an SM can hold.
@@ -71,7 +71,7 @@ class Model:
 
     @staticmethod
     def of(
-        code: MachineCode, trace: Trace, info: Info, constants: Constants, resident: int, shared_bytes: int
+        code: MachineCode, trace: WarpTrace, info: Info, constants: Constants, resident: int, shared_bytes: int
     ) -> "Model":
         return Model(code, align(code, trace), trace, info, constants, resident, shared_bytes)
 
@@ -113,7 +113,7 @@ class Model:
 
     @functools.cached_property
     def _scales(self) -> Array:
-        """Each instruction's `Trace.line_scales`. One with no line goes by the instruction before it."""
+        """Each instruction's `WarpTrace.line_scales`. One with no line goes by the instruction before it."""
         known = (self.trace.line_scales.get(item.ptx_line, 0) for item in self.code.instructions)
         return np.array(list(itertools.accumulate(known, lambda before, own: own or before, initial=1.0))[1:])
 

@@ -17,7 +17,7 @@ from nbgpu.measure.estimating.multiprocessor import (
     OperationKind,
     Pipe,
 )
-from nbgpu.measure.estimating.trace import SharedCost, Trace
+from nbgpu.measure.estimating.trace import SharedCost, WarpTrace
 from nbgpu.sizes import LINE_BYTES, WARP_SIZE, WORD_BYTES
 
 _NAMES_BY_PIPE = {
@@ -57,7 +57,7 @@ def width_of(instruction: MachineInstruction) -> int:
     return int(match[1]) // 8 if match else WORD_BYTES
 
 
-def describe(code: MachineCode, trace: Trace, constants: Constants) -> Array:
+def describe(code: MachineCode, trace: WarpTrace, constants: Constants) -> Array:
     """Returns an `MachineOperation` for each instruction. An access of global memory is given as one that hits L1."""
     operations = np.zeros(len(code.instructions), MachineOperation.dtype)
     for name in ("stall", "wait_mask", "write_scoreboard", "read_scoreboard"):
@@ -91,7 +91,7 @@ def describe(code: MachineCode, trace: Trace, constants: Constants) -> Array:
     return operations
 
 
-def _share(operation: np.void, instruction: MachineInstruction, trace: Trace, constants: Constants) -> None:
+def _share(operation: np.void, instruction: MachineInstruction, trace: WarpTrace, constants: Constants) -> None:
     width, known = width_of(instruction), trace.shared_costs.get(instruction.ptx_line)
     cost = known(width) if known else SharedCost(max(width // WORD_BYTES, 1), 0, 1)
     cycles, operation["latency"] = cost.passes, constants.shared_latency

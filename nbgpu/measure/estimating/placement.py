@@ -7,7 +7,7 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.info import Info
-from nbgpu.measure.estimating.trace import Trace
+from nbgpu.measure.estimating.trace import WarpTrace
 from nbgpu.sizes import ceil_div
 
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
@@ -30,7 +30,7 @@ class GridPlacement(NamedTuple):
         return self.order[np.searchsorted(ends, (0.5 + np.arange(count) * GOLDEN_RATIO) % 1).clip(max=len(ends) - 1)]
 
 
-def place(trace: Trace, info: Info, most_resident: int, shared_bytes: int) -> GridPlacement:
+def place(trace: WarpTrace, info: Info, most_resident: int, shared_bytes: int) -> GridPlacement:
     blocks = math.prod(trace.grid)
     blocks_per_sm = ceil_div(blocks, info.sm_count)
     needed = most_resident * (shared_bytes + info.reserved_shared_bytes)

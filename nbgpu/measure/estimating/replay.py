@@ -3,7 +3,7 @@
 import numpy as np
 
 from nbgpu.dtypes import Array
-from nbgpu.measure.estimating.trace import Trace
+from nbgpu.measure.estimating.trace import WarpTrace
 from nbgpu.simulator.native import (
     U8,
     U32,
@@ -89,7 +89,7 @@ def _native() -> jit.Standalone:
 
 
 def replay(
-    trace: Trace,
+    trace: WarpTrace,
     is_chosen: Array,
     groups: Array,
     capacity_bytes: float,

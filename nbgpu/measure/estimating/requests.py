@@ -12,7 +12,7 @@ from nbgpu.measure.estimating.multiprocessor import HardwareUnit
 from nbgpu.measure.estimating.operations import BULK_COPIES
 from nbgpu.measure.estimating.placement import GridPlacement
 from nbgpu.measure.estimating.replay import replay
-from nbgpu.measure.estimating.trace import LOCAL, READS, UPDATES, WRITES, Trace
+from nbgpu.measure.estimating.trace import LOCAL, READS, UPDATES, WRITES, WarpTrace
 from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES
 
 # Parts of opcodes.
@@ -33,7 +33,7 @@ class RequestCosts(NamedTuple):
     reaches_dram: Array
 
 
-def cost_requests(code: MachineCode, trace: Trace, placement: GridPlacement, constants: Constants) -> RequestCosts:
+def cost_requests(code: MachineCode, trace: WarpTrace, placement: GridPlacement, constants: Constants) -> RequestCosts:
     requests, verbs, sms = trace.requests, trace.requests["verb"], placement.active_sms
 
     def becomes(*words: str) -> Array:
@@ -81,7 +81,7 @@ def cost_requests(code: MachineCode, trace: Trace, placement: GridPlacement, con
     return RequestCosts(cycles, latencies, reaches_dram)
 
 
-def _l1_passes(trace: Trace) -> Array:
+def _l1_passes(trace: WarpTrace) -> Array:
     lines, which = np.unique(trace.requests["ptx_line"], return_inverse=True)
     known = np.array([trace.l1_passes.get(line, 0) for line in lines.tolist()])[which]
     of_bytes = [item.line for block in trace.basic_blocks for item in block if item.opcode.endswith(("s8", "u8"))]
@@ -93,7 +93,7 @@ def _l1_passes(trace: Trace) -> Array:
     )
 
 
-def _leave_l1(trace: Trace, placement: GridPlacement, bypasses: Array) -> tuple[Array, Array, Array]:
+def _leave_l1(trace: WarpTrace, placement: GridPlacement, bypasses: Array) -> tuple[Array, Array, Array]:
     """Returns the sectors and the lines that pass between the SM and L2, and the chance of waiting for some."""
     requests, weights = trace.requests, trace.request_weights
     touches, owners = trace.touches_of(np.ones(len(requests), bool))
@@ -117,7 +117,7 @@ def _leave_l1(trace: Trace, placement: GridPlacement, bypasses: Array) -> tuple[
     return sectors, lines, chances
 
 
-def _contend(trace: Trace, constants: Constants, sectors: Array, address_cycles: Array) -> Array:
+def _contend(trace: WarpTrace, constants: Constants, sectors: Array, address_cycles: Array) -> Array:
     """A slice of L2 runs its atomics one after another, so the busiest sets a pace for them all.
 
     Returns each request's share of that slice's time. Those on one address are slower still.

@@ -35,7 +35,7 @@ class SharedCost(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trace:
+class WarpTrace:
     basic_blocks: list[list[Instruction]]  # Of the PTX.
     source_lines: Mapping[int, int | None]  # By line of the PTX.
     warps_per_block: int

@@ -17,7 +17,7 @@ from nbgpu.measure.estimating.machine_code import NO_SCOREBOARD, MachineCode
 from nbgpu.measure.estimating.multiprocessor import MBARRIERS, OperationKind, Workload
 from nbgpu.measure.estimating.placement import GridPlacement
 from nbgpu.measure.estimating.requests import RequestCosts, cost_requests
-from nbgpu.measure.estimating.trace import Trace
+from nbgpu.measure.estimating.trace import WarpTrace
 
 SIGNALLERS = ("SYNCS", "UTMALDG", "UBLKCP", "UTCBAR", "ARRIVES", "STAS", "REDAS")
 
@@ -30,7 +30,7 @@ class Streams(NamedTuple):
     starts: Array
 
 
-def align(code: MachineCode, trace: Trace) -> Streams:
+def align(code: MachineCode, trace: WarpTrace) -> Streams:
     aligner = Aligner(code, trace.basic_blocks)
     paths = list(map(aligner.align, trace.paths, trace.lanes))
     instructions, steps = map(np.concatenate, zip(*paths))
@@ -38,7 +38,7 @@ def align(code: MachineCode, trace: Trace) -> Streams:
 
 
 def make_workload(
-    code: MachineCode, streams: Streams, trace: Trace, placement: GridPlacement, constants: Constants
+    code: MachineCode, streams: Streams, trace: WarpTrace, placement: GridPlacement, constants: Constants
 ) -> Workload:
     common = operations.describe(code, trace, constants)
     is_guarded = np.array([instruction.is_guarded for instruction in code.instructions])
@@ -81,7 +81,7 @@ def make_workload(
     )
 
 
-def _activity(code: MachineCode, streams: Streams, trace: Trace) -> Array:
+def _activity(code: MachineCode, streams: Streams, trace: WarpTrace) -> Array:
     """Returns, for each instruction, how often its guard lets any lane through."""
     visits = np.bincount(np.concatenate(trace.paths), minlength=len(trace.basic_blocks)).tolist()
     ptx_runs = {item.line: count for block, count in zip(trace.basic_blocks, visits) for item in block}
@@ -150,7 +150,7 @@ def _add_requests(own: Array, matches: Array, shares: Array, costs: RequestCosts
     own["reaches_dram"][is_active] = costs.reaches_dram[matches[is_active]]
 
 
-def _add_signals(own: Array, matches: Array, trace: Trace) -> None:
+def _add_signals(own: Array, matches: Array, trace: WarpTrace) -> None:
     """A wait ends once its mbarrier has had all the signals that came before it in the trace."""
     signals, is_active = trace.signals, matches >= 0
     is_signal = np.isin(np.arange(len(signals)), matches) & (signals["is_wait"] == 0)

@@ -1,4 +1,4 @@
-"""The plugin that counts, and also makes a `Trace` of some blocks, for an estimate."""
+"""The plugin that counts, and also makes a `WarpTrace` of some blocks, for an estimate."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbgpu.dtypes import Array
-from nbgpu.measure.estimating.trace import LOCAL, READS, REQUEST, SIGNAL, UPDATES, WRITES, SharedCost, Trace
+from nbgpu.measure.estimating.trace import LOCAL, READS, REQUEST, SIGNAL, UPDATES, WRITES, SharedCost, WarpTrace
 from nbgpu.measure.profiling import costs, trace_log
 from nbgpu.measure.profiling.counter import Counter, Patterns, block_starts, is_real
 from nbgpu.measure.profiling.loop_sampling import LoopSampler
@@ -90,7 +90,7 @@ class Tracer(Counter):
         scales *= visits @ lengths / (visits * scales @ lengths)
         locations = list(map(kernel.locate, range(kernel.pc_count)))
         requests, touches, array_bytes = reader.requests()
-        self.trace = Trace(
+        self.trace = WarpTrace(
             basic_blocks=blocks,
             source_lines={item.instruction.line: self._target.names.line(item.site) for item in locations},
             warps_per_block=warps_per_block,
