@@ -9,7 +9,7 @@ import numpy as np
 from nbgpu.dtypes import DType
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.kernels.operand import WIDEST_BYTES, Copy, Operand, require_floats
-from nbgpu.kernels.plans import MOST_PLANS, Launch, Target, Plan, instance, of_one_array, one_launch, power_of_two
+from nbgpu.kernels.plans import MOST_PLANS, Launch, Plan, Target, instance, of_one_array, one_launch, power_of_two
 from nbgpu.kernels.staging import after_copies, contiguous, repacker, word_type, zeros
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.context import context

@@ -9,7 +9,7 @@ import numpy as np
 from nbgpu.kernels import product_costs
 from nbgpu.kernels.operand import FLOAT, HALF, WIDEST_BYTES, Operand
 from nbgpu.kernels.plans import power_of_two
-from nbgpu.kernels.product_costs import Costs, Side, Sizes, ProductTiling, copies_us, count_tiles, estimate_us
+from nbgpu.kernels.product_costs import Costs, ProductTiling, Side, Sizes, copies_us, count_tiles, estimate_us
 from nbgpu.kernels.product_designs import (
     SWIZZLE_BYTES,
     Blackwell,

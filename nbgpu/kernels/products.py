@@ -11,7 +11,7 @@ import numpy as np
 from nbgpu.dtypes import DType
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.kernels.operand import BFLOAT, FLOAT, HALF, Operand
-from nbgpu.kernels.plans import Target, Plan, compute
+from nbgpu.kernels.plans import Plan, Target, compute
 from nbgpu.kernels.product_choice import choose
 from nbgpu.kernels.product_designs import Product, plan_for
 from nbgpu.kernels.staging import contiguous, zeros

@@ -8,7 +8,7 @@ import numpy as np
 
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.kernels.operand import DOUBLE, FLOAT, Operand, require_floats
-from nbgpu.kernels.plans import Target, Plan, compute, instance, of_one_array, one_launch, power_of_two, template
+from nbgpu.kernels.plans import Plan, Target, compute, instance, of_one_array, one_launch, power_of_two, template
 from nbgpu.kernels.staging import after_copies, contiguous
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.sizes import WARP_SIZE, ceil_div

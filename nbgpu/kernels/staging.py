@@ -8,7 +8,7 @@ import numpy as np
 
 from nbgpu.dtypes import DType
 from nbgpu.kernels.operand import WIDEST_BYTES, Copy, Operand
-from nbgpu.kernels.plans import Launch, Target, Plan, instance, template
+from nbgpu.kernels.plans import Launch, Plan, Target, instance, template
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.sizes import ceil_div, round_up
 
