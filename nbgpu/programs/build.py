@@ -3,7 +3,7 @@
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,8 +59,8 @@ class BuiltProgram:
             return ""
 
 
-def build(project: Project, arch: str, folder: Path, api_names: Iterable[str]) -> BuiltProgram:
-    """`api_names` are the runtime calls that exist."""
+def build(project: Project, arch: str, folder: Path, api_names: Callable[[], Iterable[str]]) -> BuiltProgram:
+    """`api_names` gives the runtime calls that exist."""
     nvcc = _nvcc(project, folder)
     flags = ["-c", HOST_FLAGS, "-Xptxas=-v", "--keep", f"--keep-dir={WORK}"] + ["-lineinfo"] * (
         "-G" not in project.flags
@@ -68,10 +68,10 @@ def build(project: Project, arch: str, folder: Path, api_names: Iterable[str]) -
     steps = [_compilation(project, unit, arch, flags, ["unit.o", "unit.ptx", "unit.cubin"]) for unit in project.units]
     with ThreadPoolExecutor(MOST_JOBS) as pool:
         try:
+            compiling = pool.map(nvcc.make, steps)
             # The loader is the same for every project, so its step runs in a fixed directory and is cached once.
-            loader = pool.submit(Nvcc(Path("/"), (), folder).make, _loader(api_names))
-            compiled = list(pool.map(nvcc.make, steps))
-            (loader_content,) = loader.result().outputs
+            loader = pool.submit(Nvcc(Path("/"), (), folder).make, _loader(api_names()))
+            compiled, (loader_content,) = list(compiling), loader.result().outputs
             (library,) = pool.submit(nvcc.make, _link(project, compiled, loader_content)).result().outputs
         except StepFailed as failure:
             raise diagnostics.error_from(str(failure), project) from None

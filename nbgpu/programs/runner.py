@@ -5,13 +5,12 @@ import functools
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from nbgpu.errors import CompileWarning, HostFault, KernelFault, KernelWarning, warn
 from nbgpu.programs import messages
-from nbgpu.programs.api import FUNCTIONS
 from nbgpu.programs.build import BuiltProgram, build
 from nbgpu.programs.crashes import crash_fault
 from nbgpu.programs.device_code import ProgramBuild
@@ -32,7 +31,7 @@ def build_and_run(
     with tempfile.TemporaryDirectory(prefix="nbgpu-") as scratch, _input(stdin) as input_file:
         folder = Path(scratch)
         with ChildProcess(device.spec, folder, input_file) as child:
-            executable = build(project, device.target, folder, FUNCTIONS)
+            executable = build(project, device.target, folder, _api_names)
             for text in executable.warnings:
                 warn(CompileWarning(text))
             status, stdout, stderr = child.run(messages.ProgramJob(executable, arguments, check))
@@ -50,6 +49,12 @@ def build_and_run(
     if any(isinstance(message, messages.FirstLaunch) for message in received):
         _qualify_times(executable, device, check)
     return status, stdout, stderr
+
+
+def _api_names() -> Iterable[str]:
+    from nbgpu.programs.api import FUNCTIONS  # Imported here, while nvcc is already running.
+
+    return FUNCTIONS
 
 
 @contextlib.contextmanager
