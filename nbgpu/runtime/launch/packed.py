@@ -1,6 +1,7 @@
 """A launch of which only the packed arguments are at hand, and the memory that they point into."""
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -49,9 +50,9 @@ class PackedLaunch(NamedTuple):
 
 
 class LoadedNames(LaunchNames):
-    """The names of a launch of code that is loaded on a device."""
+    """The names of a launch of code that is loaded on a device. Logs of launches keep them, and so must not keep that."""
 
-    def __init__(self, backend: Backend, image: Image, entry: Entry, arguments: bytes) -> None:
+    def __init__(self, backend: Backend, image: weakref.ref[Image], entry: Entry, arguments: bytes) -> None:
         super().__init__(entry, arguments)
         self._launch = functools.partial(_found_again, backend, image, entry, arguments)
 
@@ -65,17 +66,22 @@ def reopen_copy(entry: Entry, copy: LaunchCopy, fault: KernelFault) -> Any:
 
 
 def _found_again(
-    backend: Backend, image: Image, entry: Entry, arguments: bytes, shape: LaunchShape, sizes: Mapping[int, int]
+    backend: Backend,
+    code: weakref.ref[Image],
+    entry: Entry,
+    arguments: bytes,
+    shape: LaunchShape,
+    sizes: Mapping[int, int],
 ) -> PackedLaunch | None:
-    """Returns None if one of its arrays has been freed."""
-    arrays = []
+    """Returns None if its code or one of its arrays has been freed."""
+    image, arrays = code(), []
     for offset in (offset for offset in sizes if offset % ADDRESS.size == 0 and sizes[offset]):
         before_bytes = sizes.get(offset + BEFORE, 0)
         start = ADDRESS.unpack_from(arguments, offset)[0] - before_bytes
         if not (memory := backend.memory_at(start, before_bytes + sizes[offset])):
             return None
         arrays.append((offset, memory))
-    return PackedLaunch(backend, image, entry, shape, arguments, arrays)
+    return PackedLaunch(backend, image, entry, shape, arguments, arrays) if image else None
 
 
 def _span(array: tuple[int, Memory]) -> Span:

@@ -3,6 +3,7 @@
 import functools
 import struct
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ class LoadedKernel:
         self.was_sampled = False
         self.warned_of_overlap: list[tuple[int, int]] = []
         self.has_checked_shared_pointers = False
-        self.names_for = functools.partial(LoadedNames, backend, image, entry)
+        self.names_for = functools.partial(LoadedNames, backend, weakref.ref(image), entry)
         self._launcher = image.launcher(entry.symbol, self.names_for)
         self._thread = threading.local()
 
