@@ -2,5 +2,5 @@
 
 python -m tests.measure.times.record    # On a GPU: writes that model's times.
 python -m tests.measure.times.judge     # Anywhere: compares the estimates with them. `--all` takes every kernel.
-python -m tests.measure.times.space     # Judges `autotune(..., budget=20)`.
+python -m tests.measure.times.space     # Judges `autotune(..., budget=20)`, in all spaces or those named.
 """
