@@ -50,7 +50,7 @@ class PackedLaunch(NamedTuple):
 
 
 class LoadedNames(LaunchNames):
-    """The names of a launch of code that is loaded on a device. Logs of launches keep them, and so must not keep that."""
+    """The names of a launch of code that is loaded on a device. A log of launches may outlive that code."""
 
     def __init__(self, backend: Backend, image: weakref.ref[Image], entry: Entry, arguments: bytes) -> None:
         super().__init__(entry, arguments)
