@@ -16,7 +16,6 @@ struct Strides {
 struct Problem {
   int m, n, k, outer, inner;
   int slices;  // Where tiles are too few to fill the GPU, this many blocks share each one's K, and each has its own C.
-  int band;    // How many rows of tiles are worked on together.
   Strides a, b, a_scales, b_scales;
 
   __device__ int tiles(int rows, int columns) const {
@@ -41,7 +40,7 @@ __device__ Work place_work(unsigned tile, const Problem& p) {
     work = {int(batch / p.inner), int(batch % p.inner), int(slice), 0, 0, gpu::share_of_steps(steps, slice, p.slices)};
     tile %= down * across;
   }
-  auto [row, column] = gpu::banded_tile(tile, down, across, p.band);
+  auto [row, column] = gpu::banded_tile(tile, down, across);
   work.top = row * Rows, work.left = column * Columns;
   return work;
 }
@@ -164,17 +163,6 @@ class Result {
       }
     }
     copy_end(end - 1);
-  }
-
-  // The block copies a tile from shared memory, in the better of those ways. `Width` divides C's rows.
-  template <int Width, int Threads, int Rows, int Columns, int SwizzleBytes>
-  __device__ void copy_tile(int top, int left, gpu::SharedTile<Out, Rows, Columns, SwizzleBytes>& tile) const {
-    if constexpr (Width == widest<Out> || !is_worth_realigning<Out, Columns>) {
-      copy<Width, Threads>(top, left, tile, threadIdx.x);
-    } else {
-      auto element = [&](int row, int column) -> Out& { return tile(row, column); };
-      copy_realigned<Threads, Rows, Columns, 8 * widest<Out>>(top, left, 0, threadIdx.x, [](int) {}, element);
-    }
   }
 
  private:

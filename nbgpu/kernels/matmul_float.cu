@@ -131,6 +131,9 @@ __global__ void __launch_bounds__(Threads, Down * Across > 64 ? 256 / Threads : 
       if (IsAligned) result.store(top + row + y, work.left + x, sums[4 * down + y][j]);
       else gpu::store<4>(&shared.results(row + y, x), sums[4 * down + y][j]);
     }
-    if constexpr (!IsAligned) gpu::barrier(), result.template copy_tile<1, Threads>(top, work.left, shared.results);
+    if constexpr (!IsAligned) {
+      gpu::barrier();
+      result.template copy<1, Threads>(top, work.left, shared.results, threadIdx.x);
+    }
   }
 }

@@ -66,7 +66,7 @@ DOUBLE_DESIGNS = {
 FLOAT_DESIGNS = {
     Floats(128, 128, 16, 8, 8): 2,
     Floats(64, 64, 16, 8, 4): 4,
-    Floats(32, 128, 16, 4, 8): 4,
+    Floats(64, 64, 8, 8, 4): 4,
     Floats(128, 32, 16, 8, 4): 4,
     Floats(32, 32, 16, 4, 4): 8,
 }
@@ -142,7 +142,13 @@ def _most_vectors(product: Product) -> int:
         return 0
     if product.a.dtype == FLOAT:
         return 4 if product.target.info.compute[0] == 9 else MOST_VECTORS
-    return 1 if all(in_memory(x).has_aligned_rows for x in (product.a, product.b)) else 4
+    larger = product.a if product.m > product.n else product.b
+    is_fast = _has_wide_loads(larger) or all(in_memory(x).has_aligned_rows for x in (product.a, product.b))
+    return 1 if is_fast else 4
+
+
+def _has_wide_loads(x: Operand) -> bool:
+    return is_along_k(x) and 2 * width_of(x) * x.dtype.itemsize >= WIDEST_BYTES
 
 
 def _for_hopper(product: Product) -> Family:
@@ -186,8 +192,7 @@ def _for_mma(product: Product) -> Family:
 def _for_thin(product: Product) -> Family:
     """Narrow loads each take a register, so then a warp asks for one step at a time."""
     step_depth = 4 * WIDEST_BYTES // product.a.dtype.itemsize
-    is_wide = all(is_along_k(x) and width_of(x) * x.dtype.itemsize >= 8 for x in (product.a, product.b))
-    steps = 2 if is_wide and product.k > step_depth else 1
+    steps = 2 if _has_wide_loads(product.a) and _has_wide_loads(product.b) and product.k > step_depth else 1
     turns, tilings = ceil_div(product.k, steps * step_depth), {}
     for (rows, columns), sm_warps in THIN_TILES.items():
         for warps in {min(count, turns) for count in (1, 2, 4, 8, 16) if count <= sm_warps}:

@@ -25,8 +25,8 @@ from nbgpu.runtime.tensor_map import TensorMap
 from nbgpu.sizes import WARP_SIZE, WARPGROUP_SIZE, ceil_div
 
 SWIZZLE_BYTES = 128
-MOST_STAGES = 8
-BAND, SHORT_K = 8, 128
+LEAST_STAGES, MOST_STAGES = 3, 8
+FEW_STEPS = 12
 ADD_THREADS = 256
 
 
@@ -60,11 +60,15 @@ class Product(NamedTuple):
         return self.a.shape[0] * self.a.shape[1]
 
     @property
+    def written_type(self) -> DType:
+        return FLOAT if self.slices > 1 else self.out_type
+
+    @property
     def out(self) -> Operand:
         """What the kernel writes. Slices each have their own, and lie along the outer axis of batches."""
         sides = (self.n, self.m) if self.is_swapped else (self.m, self.n)
         shape = (self.slices * self.a.shape[0], self.a.shape[1], *sides)
-        return Operand.dense(shape, FLOAT if self.slices > 1 else self.out_type)
+        return Operand.dense(shape, self.written_type)
 
     def tiles(self, rows: int, columns: int) -> int:
         return self.batches * self.slices * ceil_div(self.m, rows) * ceil_div(self.n, columns)
@@ -86,9 +90,7 @@ class Product(NamedTuple):
     def launcher(self, kernel: Kernel, blocks: int, threads: int, takes_scales: bool = True, **options: Any) -> Launch:
         """Returns what takes A, B and C, and then any scales. The last argument is `Problem` in matmul.cuh."""
         strides = (x.strides for x in self[1:5])
-        # Bands share loads in L2. With a short K stores matter more, and neighbours complete each other's lines.
-        band = 1 if self.k <= SHORT_K else BAND
-        problem = (self.m, self.n, self.k, *self.a.shape[:2], self.slices, band, *strides)
+        problem = (self.m, self.n, self.k, *self.a.shape[:2], self.slices, *strides)
         unused = (None, None, 1.0) if takes_scales and not self.is_scaled else ()
         return self.target.launcher(kernel, blocks, threads, *unused, problem, **options)
 
@@ -130,33 +132,45 @@ class Hopper(NamedTuple):
     cluster: int = 1
     blocks_per_sm: int = 1
 
-    def panel_columns(self, out_type: DType) -> int:
-        return math.gcd(self.columns, SWIZZLE_BYTES // out_type.itemsize)
+    def panel_columns(self, product: Product) -> int:
+        return math.gcd(self.columns, SWIZZLE_BYTES // product.written_type.itemsize)
 
-    def shared_bytes(self, out_type: DType, stages: int) -> int:
-        panels_bytes = 2 * self.rows * self.panel_columns(out_type) * out_type.itemsize
-        return stages * (self.rows + self.columns) * self.depth_bytes + panels_bytes + BARRIER_BYTES
+    def shared_bytes(self, product: Product, stages: int, buffers: int) -> int:
+        panel_bytes = self.rows * self.panel_columns(product) * product.written_type.itemsize
+        return stages * (self.rows + self.columns) * self.depth_bytes + buffers * panel_bytes + BARRIER_BYTES
+
+    def stages(self, product: Product, buffers: int) -> int:
+        info, stage_bytes = product.target.info, (self.rows + self.columns) * self.depth_bytes
+        room_bytes = info.shared_memory_per_multiprocessor // self.blocks_per_sm - info.reserved_shared_bytes
+        return min((room_bytes - self.shared_bytes(product, 0, buffers)) // stage_bytes, MOST_STAGES)
+
+    def buffers(self, product: Product) -> int:
+        """With a short K, a buffer for each panel is worth a stage: a tile then drains while the next is multiplied."""
+        panels = self.columns // self.panel_columns(product)
+        is_short = product.k * product.a.dtype.itemsize <= FEW_STEPS * self.depth_bytes
+        has_next = product.tiles(self.rows, self.columns) > product.target.info.sm_count
+        return max(panels, 2) if is_short and has_next and self.stages(product, panels) >= LEAST_STAGES else 2
 
     def tiling(self, product: Product) -> ProductTiling:
-        (rows, columns, depth_bytes, cluster, blocks_per_sm), info = self, product.target.info
-        room_bytes = info.shared_memory_per_multiprocessor // blocks_per_sm - info.reserved_shared_bytes
-        out_type = FLOAT if product.slices > 1 else product.out_type
-        stages = min((room_bytes - self.shared_bytes(out_type, 0)) // ((rows + columns) * depth_bytes), MOST_STAGES)
-        return ProductTiling(rows, columns, depth_bytes // product.a.dtype.itemsize, stages, blocks_per_sm, cluster)
+        rows, columns, depth_bytes, cluster, blocks_per_sm = self
+        depth = depth_bytes // product.a.dtype.itemsize
+        return ProductTiling(rows, columns, depth, self.stages(product, 2), blocks_per_sm, cluster)
 
     def bind(self, product: Product) -> Launch:
-        (rows, columns, depth, stages, blocks_per_sm, cluster), (target, a, b, *_) = self.tiling(product), product
-        out, groups, panel = product.out, rows // GROUP_ROWS, self.panel_columns(product.out.dtype)
+        (rows, columns, depth, _, blocks_per_sm, cluster), (target, a, b, *_) = self.tiling(product), product
+        out, groups, panel = product.out, rows // GROUP_ROWS, self.panel_columns(product)
         maps = {0: _tile_map(a, rows, depth), 1: _tile_map(b, columns, depth, cluster)}
         if stores_by_tma := out.width(out.shape[3]) == out.width():
             maps[2] = tensor_map(out, panel, WARP_ROWS) if product.is_swapped else tensor_map(out, WARP_ROWS, panel)
+        buffers = self.buffers(product) if stores_by_tma else 2
+        stages = self.stages(product, buffers)
         types = a.dtype, b.dtype, _order(a), _order(b), out.dtype, product.is_swapped, stores_by_tma
-        design = template("Design", *types, groups, columns, depth, stages, cluster, blocks_per_sm)
+        design = template("Design", *types, groups, columns, depth, stages, buffers, cluster, blocks_per_sm)
         kernel = instance("matmul_hopper.cu", "matmul_hopper", design)
         most_clusters = max(blocks_per_sm * usable_sms(target.info, cluster) // cluster, 1)
         blocks = cluster * min(product.tiles(cluster * rows, columns), most_clusters)
         threads = groups * WARPGROUP_SIZE + (WARP_SIZE if blocks_per_sm > 1 else WARPGROUP_SIZE)
-        shared_bytes = self.shared_bytes(out.dtype, stages)
+        shared_bytes = self.shared_bytes(product, stages, buffers)
         return product.launcher(kernel, blocks, threads, maps=maps, shared_bytes=shared_bytes, cluster=cluster)
 
 

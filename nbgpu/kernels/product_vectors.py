@@ -23,7 +23,9 @@ def choose_vectors(product: Product) -> tuple[Product, Vectors]:
     # A second launch pays soon where some SMs would be idle, and late where they would only have few threads.
     if steps <= (MANY_STEPS if blocks >= NEARLY_ALL * sm_count else FEW_STEPS):
         return product, design
-    slices = min(sm_count * FULL_SM_THREADS // (design.along * design.across * blocks), steps // 2)
+    held_bytes = design.unroll * design.outputs * b.dtype.itemsize * (design.width if is_along_k(b) else 1)
+    sm_threads = FULL_SM_THREADS // (2 if held_bytes >= MOST_LOADS * WIDEST_BYTES else 1)  # As its registers allow.
+    slices = min(sm_count * sm_threads // (design.along * design.across * blocks), steps // 2)
     return product._replace(slices=max(slices, 1)), design
 
 

@@ -121,7 +121,7 @@ def test_fp8_sums_keep_small_terms_after_large_ones(device, force):
         (Hopper(128, 256, 128, 2), False, 1, 264),
         (Hopper(192, 80, 64, 2), True, 2, 264),
         (Hopper(64, 64, 32, 1, 4), False, 1, 261),
-        *more((Hopper(256, 64, 128, 4), False, 1, 261), (Floats(32, 128, 16, 4, 8), False, 1, 261)),
+        *more((Hopper(256, 64, 128, 4), False, 1, 261), (Floats(64, 64, 8, 8, 4), False, 1, 261)),
         *more((Floats(128, 128, 16, 8, 8), False, 2, 261), (Hopper(64, 32, 32, 1, 4), True, 1, 263)),
     ],
 )
