@@ -18,7 +18,7 @@ from nbgpu.wording import describe
 
 THREADS = 256
 SUM_THREADS, SUM_LOADS = 1024, 4
-LONE_SUM_BYTES, SMALL_SUM_BYTES = 256 << 10, 16 << 20
+LONE_SUM_BYTES, CLUSTER_SUM_BYTES, SMALL_SUM_BYTES = 256 << 10, 512 << 10, 16 << 20
 SCAN_BYTES_PER_THREAD, SCAN_BLOCKS_PER_SM, SCAN_SHARE_OF_L2 = 256, 3, 4
 TRANSPOSE_SIDES = {1: 128, 2: 64, 4: 64, 8: 32, 16: 32}  # By the size of an element.
 NARROW_BYTES_PER_THREAD, NARROW_LOADS, NARROW_SHARE = 32, 16, 2
@@ -52,11 +52,14 @@ def sum(target: Target, x: Operand) -> Plan:
     total, result = _sum_types("sum", x.dtype)
     x, new = contiguous(x), target.allocator((), result)
     size_bytes = x.size * x.dtype.itemsize
+    blocks = 1 if size_bytes <= LONE_SUM_BYTES else target.most_cluster
+    if size_bytes <= min(blocks * LONE_SUM_BYTES, CLUSTER_SUM_BYTES):  # That spares the host a second allocation.
+        kernel = instance("sum.cu", "sum", x.dtype, total, result, SUM_THREADS, SUM_LOADS, blocks > 1)
+        add = target.launcher(kernel, blocks, SUM_THREADS, None, x.size, cluster=blocks)
+        return after_copies(target, [x], one_launch(new, add))
     # Smaller blocks spread a small array over more SMs, and meet sooner.
-    threads = THREADS if LONE_SUM_BYTES < size_bytes <= SMALL_SUM_BYTES else SUM_THREADS
-    kernel = instance("sum.cu", "sum", x.dtype, total, result, threads, SUM_LOADS)
-    if size_bytes <= LONE_SUM_BYTES:
-        return after_copies(target, [x], one_launch(new, target.launcher(kernel, 1, threads, None, x.size)))
+    threads = THREADS if size_bytes <= SMALL_SUM_BYTES else SUM_THREADS
+    kernel = instance("sum.cu", "sum", x.dtype, total, result, threads, SUM_LOADS, False)
     blocks = min(ceil_div(size_bytes, threads * SUM_LOADS * WIDEST_BYTES), target.info.sm_count, threads)
     add = target.launcher(kernel, blocks, threads, x.size, cooperative=True)
     new_totals = target.allocator((blocks,), total)
