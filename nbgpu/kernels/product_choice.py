@@ -169,9 +169,11 @@ def _for_hopper(product: Product) -> Family:
 
 
 def _for_blackwell(product: Product) -> Family:
-    """Nothing here was measured on a Blackwell, so it borrows Hopper's costs."""
-    designs = Blackwell(256, 2), Blackwell(128, 1)
-    return Family(product, product_costs.HOPPER, {design: design.tiling(product) for design in designs})
+    """Nothing here was measured on a Blackwell, so it borrows Hopper's costs, with tensor cores twice as fast."""
+    designs, costs = (Blackwell(256, 2), Blackwell(128, 1)), product_costs.HOPPER
+    return Family(
+        product, costs._replace(multiply=costs.multiply / 2), {design: design.tiling(product) for design in designs}
+    )
 
 
 def _for_mma(product: Product) -> Family:
