@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import nbgpu
+from nbgpu.runtime.launch.first_launch import wait_for_samples
 
 ONE = {"grid_dim": 1, "block_dim": 32}
 # On a GPU it takes about a millisecond, so that work which fails to wait for it sees the old values.
@@ -142,6 +143,7 @@ def test_nothing_outlives_a_rerun_cell(device):
         return [weakref.ref(item) for item in (kernel, kernel.module, values, image)]
 
     references = run_cell() + run_cell()
+    wait_for_samples()
     gc.collect()
     assert [reference() for reference in references] == [None] * len(references)
 
