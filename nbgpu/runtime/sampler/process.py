@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import os
 import pickle
 import subprocess
 import sys
@@ -25,6 +26,8 @@ class Sampler:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._turn = threading.Lock()
+        if hasattr(os, "register_at_fork"):  # A fork's copy of a pipe may be locked, by a thread that it lacks.
+            os.register_at_fork(after_in_child=lambda: atexit.unregister(self._close))
 
     def start(self) -> None:
         """Does not wait for the child to be ready."""
