@@ -111,8 +111,10 @@ class GpuFunction:
             shape = tuple(plan.record[plan.shape_offset :][:SHAPE_BYTES])
             return kernel_graphs.Node(int(self._handle), shape, self._pointers(plan))
 
-        *_, cluster_dim, cooperative, dependent = plan.settings
-        if cluster_dim or cooperative or dependent or self._has_dependents or not kernel_graphs.are_used():
+        grid_dim, block_dim, _, *attributes = plan.read(plan.record)[0]
+        # A graph takes the GPU up to half a microsecond longer. Past one wave of threads, the GPU sets the pace.
+        is_small = math.prod(grid_dim + block_dim) <= self._gpu.info.sm_count * self._gpu.info.threads_per_sm
+        if not is_small or any(attributes) or self._has_dependents or not kernel_graphs.are_used():
             return call
         return kernel_graphs.repeater(self._gpu, plan, new_node, call)
 
