@@ -96,7 +96,7 @@ class GuardedPlan(Plan):
         super().__init__(history.survey.kernel, history.survey.bounded, shape, spare_bytes)
         self._history, self._reports, self._attention = history, reports, attention
         self._is_auto, self._mask = check == "auto", history.mask
-        self._was_plain = False  # The latest launch ran the plain kernel.
+        self._plain_record: bytearray | None = None  # The latest launch's, if that ran the plain kernel.
         self._keys = history.keys.setdefault(shape.cluster_dim, {})
         self._number = memoryview(self.record)[self.number_offset : self.sizes_offset].cast("Q")
         self._calls: dict[object, BoundCall] = {}  # By a copy's function, or None for the plain kernel.
@@ -115,24 +115,28 @@ class GuardedPlan(Plan):
         return self._history.first.looks_up
 
     def bound_call(self) -> BoundCall | None:
-        return self._calls.get(None) if self._was_plain else None
+        return self._calls.get(None) if self._plain_record else None
 
     def launch(self) -> None:
         # Each step shows in the time of a launch, so the usual cases call little but the driver.
         history, reports, record, stream = self._history, self._reports, self.record, self.stream[0]
         if self._attention[0]:
             self._report(stream, has_waited=False)
-        key = state = None
+        if record == self._plain_record:  # Comparing is quicker than making the key.
+            if self._calls[None]():
+                self._retry(None)
+            return
+        key = state = self._plain_record = None
         if self._new_in_a_row < MOST_NEW_IN_A_ROW or not history.count % SAMPLING:
             state = self._keys.get(key := int.from_bytes(record, "little") & self._mask)
             self._new_in_a_row = 0 if state else self._new_in_a_row + 1
             if state and state is not CLEAN:
                 state = self._examine(key, state, stream)
         copy = history.repeat if state is CLEAN and self._is_auto else history.first
-        self._was_plain = copy is None
         if copy is None:
             if (self._calls.get(None) or self._call_of(None))():
                 self._retry(None)
+            self._plain_record = record.copy()
             return
 
         function, log, tag, prints, looks_up = copy
