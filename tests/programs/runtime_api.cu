@@ -170,6 +170,41 @@ void use_graph_memory(int* device) {
   assert(first_of(device) == 11);
 }
 
+void use_pools_and_other_nodes() {
+  cudaMemPool_t pool;
+  cudaMemPoolProps properties{cudaMemAllocationTypePinned, {}, {cudaMemLocationTypeDevice}};
+  uint64_t threshold = 1ull << 40, seen;
+  int *values, *pinned;
+  CHECK(cudaMemPoolCreate(&pool, &properties));
+  CHECK(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &threshold));
+  CHECK(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &seen));
+  CHECK(cudaMallocFromPoolAsync(&values, 32, pool, nullptr));
+  CHECK(cudaMemsetAsync(values, 0, 32));
+  CHECK(cudaMemset3DAsync(make_cudaPitchedPtr(values, 8, 4, 2), 1, make_cudaExtent(4, 1, 2)));
+  assert(seen == threshold && first_of(values + 2) == 0 && first_of(values + 4) == 0x01010101);
+
+  cudaGraph_t graph;
+  cudaGraphExec_t executable;
+  cudaGraphNode_t wait, in, out, record;
+  cudaEvent_t before, after;
+  CHECK(cudaMallocHost(&pinned, sizeof(int)));
+  CHECK(cudaEventCreate(&before));
+  CHECK(cudaEventCreate(&after));
+  CHECK(cudaGraphCreate(&graph, 0));
+  CHECK(cudaGraphAddEventWaitNode(&wait, graph, nullptr, 0, before));
+  CHECK(cudaGraphAddMemcpyNodeToSymbol(&in, graph, &wait, 1, launches, values + 2, 4, 0, cudaMemcpyDeviceToDevice));
+  CHECK(cudaGraphAddMemcpyNodeFromSymbol(&out, graph, &in, 1, pinned, launches, 4, 0, cudaMemcpyDeviceToHost));
+  CHECK(cudaGraphAddEventRecordNode(&record, graph, &out, 1, after));
+  CHECK(cudaGraphInstantiate(&executable, graph));
+  CHECK(cudaGraphExecMemcpyNodeSetParamsToSymbol(executable, in, launches, values, 4, 0, cudaMemcpyDeviceToDevice));
+  CHECK(cudaEventRecord(before));
+  CHECK(cudaGraphLaunch(executable, nullptr));
+  CHECK(cudaEventSynchronize(after));
+  assert(*pinned == 0x01010101);
+  CHECK(cudaFreeAsync(values, nullptr));
+  CHECK(cudaMemPoolDestroy(pool));
+}
+
 __global__ void add(int* values, int length, int amount) {
   if (threadIdx.x < length) values[threadIdx.x] += amount;
 }
@@ -280,6 +315,7 @@ int main() {
   use_tensor_maps(device);
   use_streams_and_graphs(device);
   use_graph_memory(device);
+  use_pools_and_other_nodes();
   use_repeated_launches(device);
   use_device_facts();
 #ifdef MANAGED
