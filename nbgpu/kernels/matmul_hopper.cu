@@ -14,11 +14,11 @@ namespace wgmma = gpu::wgmma;
 // Where the rows of C are not multiples of 16 bytes, TMA cannot store them, and threads do. Small tiles take little
 // time beside their start and end, so an SM then holds several `Blocks`, each with a lone producer warp.
 template <typename A, typename B, Major OrderA, Major OrderB, typename Out, bool IsTransposed, bool StoresByTma,
-          int Groups, int Columns, int Depth, int Stages, int Buffers, int Cluster, int Blocks>
+          int Groups, int Columns, int Depth, int Stages, int Cluster, int Blocks>
 struct Design {
   static constexpr int rows = 64 * Groups, cluster = Cluster, blocks = Blocks;
   static constexpr int threads = Groups * gpu::warpgroup_size + (Blocks > 1 ? gpu::warp_size : gpu::warpgroup_size);
-  // A warp's results leave in panels of this many columns, through `Buffers` of its own.
+  // A warp's results leave in panels of this many columns.
   static constexpr int panel = Columns % 64 == 0 && sizeof(Out) == 2 ? 64 : Columns % 32 == 0 ? 32 : 16;
   using TileOfA = OperandTile<A, OrderA, rows, Depth>;
   using TileOfB = OperandTile<B, OrderB, Columns, Depth>;
@@ -34,7 +34,7 @@ struct Design {
   struct Shared {
     TileOfA a[Stages];
     TileOfB b[Stages];
-    Panel c[4 * Groups][Buffers];
+    Panel c[4 * Groups][2];
     gpu::Pipeline<Stages> pipeline;
   };
 
@@ -74,9 +74,9 @@ struct Design {
 
   // Sends off a warp's 16 rows, a panel at a time, but for the columns that the tile has moved back over.
   __device__ __forceinline__ static void write(const Output& c, const wgmma::Accumulator<float, Columns>& sums, int top,
-                                               int left, Panel* buffers, tma::StoreQueue<Panel, Buffers>& stores,
+                                               int left, Panel* buffers, tma::StoreQueue<Panel, 2>& stores,
                                                const Work& work, const Problem& p) {
-    auto buffer = [&](unsigned column) -> Panel& { return buffers[column / panel % Buffers]; };
+    auto buffer = [&](unsigned column) -> Panel& { return buffers[column / panel % 2]; };
     auto fill = [&](int column) {
       gpu::syncwarp(), wgmma::store<IsTransposed>(buffer(column), sums, column), gpu::syncwarp();
     };

@@ -32,7 +32,7 @@ from nbgpu.sizes import LINE_BYTES, ceil_div
 HOST_LAUNCH_US, FREE_LAUNCHES = 7.0, 1.8
 SHORTEST_SLICE_STEPS = 2
 SLICED_WAVES = np.array([[0], [0.25], [0.5], [1], [2], [3]])  # What slices of K may bring the grid to.
-THIN_N, SHALLOW_K = 64, 16
+THIN_N, SHALLOW_K = 64, 8
 
 # Rows, columns and blocks on an SM. More than two warpgroups have too few registers for the widest tiles.
 HOPPER_COLUMNS = (256, 224, 192, 160, 144, 128, 112, 96, 80, 64, 48, 32, 16)
@@ -205,9 +205,8 @@ def _for_thin(product: Product) -> Family:
 
 
 def _for_shallow(product: Product) -> Family:
-    """Each column of a block takes registers for all of its K."""
     depth = power_of_two(product.k)
-    designs = (Shallow(depth, 4096 // columns, columns) for columns in (32, 64, 128) if columns * depth <= 1024)
+    designs = (Shallow(depth, 4096 // columns, columns) for columns in (32, 64, 128))
     return Family(product, product_costs.SHALLOW, {design: design.tiling() for design in designs})
 
 

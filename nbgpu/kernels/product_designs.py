@@ -25,8 +25,7 @@ from nbgpu.runtime.tensor_map import TensorMap
 from nbgpu.sizes import WARP_SIZE, WARPGROUP_SIZE, ceil_div
 
 SWIZZLE_BYTES = 128
-LEAST_STAGES, MOST_STAGES = 3, 8
-FEW_STEPS = 12
+MOST_STAGES = 8
 ADD_THREADS = 256
 
 
@@ -135,42 +134,33 @@ class Hopper(NamedTuple):
     def panel_columns(self, product: Product) -> int:
         return math.gcd(self.columns, SWIZZLE_BYTES // product.written_type.itemsize)
 
-    def shared_bytes(self, product: Product, stages: int, buffers: int) -> int:
+    def shared_bytes(self, product: Product, stages: int) -> int:
         panel_bytes = self.rows * self.panel_columns(product) * product.written_type.itemsize
-        return stages * (self.rows + self.columns) * self.depth_bytes + buffers * panel_bytes + BARRIER_BYTES
+        return stages * (self.rows + self.columns) * self.depth_bytes + 2 * panel_bytes + BARRIER_BYTES
 
-    def stages(self, product: Product, buffers: int) -> int:
+    def stages(self, product: Product) -> int:
         info, stage_bytes = product.target.info, (self.rows + self.columns) * self.depth_bytes
         room_bytes = info.shared_memory_per_multiprocessor // self.blocks_per_sm - info.reserved_shared_bytes
-        return min((room_bytes - self.shared_bytes(product, 0, buffers)) // stage_bytes, MOST_STAGES)
-
-    def buffers(self, product: Product) -> int:
-        """With a short K, a buffer for each panel is worth a stage: a tile then drains while the next is multiplied."""
-        panels = self.columns // self.panel_columns(product)
-        is_short = product.k * product.a.dtype.itemsize <= FEW_STEPS * self.depth_bytes
-        has_next = product.tiles(self.rows, self.columns) > product.target.info.sm_count
-        return max(panels, 2) if is_short and has_next and self.stages(product, panels) >= LEAST_STAGES else 2
+        return min((room_bytes - self.shared_bytes(product, 0)) // stage_bytes, MOST_STAGES)
 
     def tiling(self, product: Product) -> ProductTiling:
         rows, columns, depth_bytes, cluster, blocks_per_sm = self
         depth = depth_bytes // product.a.dtype.itemsize
-        return ProductTiling(rows, columns, depth, self.stages(product, 2), blocks_per_sm, cluster)
+        return ProductTiling(rows, columns, depth, self.stages(product), blocks_per_sm, cluster)
 
     def bind(self, product: Product) -> Launch:
-        (rows, columns, depth, _, blocks_per_sm, cluster), (target, a, b, *_) = self.tiling(product), product
+        (rows, columns, depth, stages, blocks_per_sm, cluster), (target, a, b, *_) = self.tiling(product), product
         out, groups, panel = product.out, rows // GROUP_ROWS, self.panel_columns(product)
         maps = {0: _tile_map(a, rows, depth), 1: _tile_map(b, columns, depth, cluster)}
         if stores_by_tma := out.width(out.shape[3]) == out.width():
             maps[2] = tensor_map(out, panel, WARP_ROWS) if product.is_swapped else tensor_map(out, WARP_ROWS, panel)
-        buffers = self.buffers(product) if stores_by_tma else 2
-        stages = self.stages(product, buffers)
         types = a.dtype, b.dtype, _order(a), _order(b), out.dtype, product.is_swapped, stores_by_tma
-        design = template("Design", *types, groups, columns, depth, stages, buffers, cluster, blocks_per_sm)
+        design = template("Design", *types, groups, columns, depth, stages, cluster, blocks_per_sm)
         kernel = instance("matmul_hopper.cu", "matmul_hopper", design)
         most_clusters = max(blocks_per_sm * usable_sms(target.info, cluster) // cluster, 1)
         blocks = cluster * min(product.tiles(cluster * rows, columns), most_clusters)
         threads = groups * WARPGROUP_SIZE + (WARP_SIZE if blocks_per_sm > 1 else WARPGROUP_SIZE)
-        shared_bytes = self.shared_bytes(product, stages, buffers)
+        shared_bytes = self.shared_bytes(product, stages)
         return product.launcher(kernel, blocks, threads, maps=maps, shared_bytes=shared_bytes, cluster=cluster)
 
 

@@ -148,14 +148,14 @@ def test_unaligned_rows_of_the_result_may_end_anywhere_in_a_piece_or_panel(devic
     ("design", "layout"),
     [
         (Hopper(64, 64), "TT"),
-        (Shallow(16, 64, 64), "TN"),
+        (Shallow(8, 64, 64), "TN"),
         (Thin(16, 16, 1, 1), "NT"),
-        *more((Hopper(64, 64), "NN"), (Mma(64, 128, 32, 2, 2, 4), "TN"), (Shallow(16, 128, 32), "NT")),
+        *more((Hopper(64, 64), "NN"), (Mma(64, 128, 32, 2, 2, 4), "TN"), (Shallow(8, 128, 32), "NT")),
     ],
 )
 def test_each_kernel_broadcasts_batches_and_confines_nan(device, force, design, layout):
     force(design)
-    a, b = draw((2, 1, 70, 13), np.float16, layout[0] == "T"), draw((3, 13, 67), np.float16, layout[1] == "T")
+    a, b = draw((2, 1, 70, 7), np.float16, layout[0] == "T"), draw((3, 7, 67), np.float16, layout[1] == "T")
     a[1, 0, -1, -1], b[2, -1, -1] = np.nan, np.inf
     with np.errstate(invalid="ignore"):
         assert_equal(kernels.matmul(a, b), np.einsum("...ik,...kj", a, b))
