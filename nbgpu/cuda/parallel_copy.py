@@ -124,8 +124,9 @@ class ParallelCopier:
 
     def copy(self, destination: int, source: int, size_bytes: int) -> None:
         """The two must not overlap, or be empty."""
-        share_bytes = size_bytes // (PIECES_FOR_EACH_THREAD * self._most_threads)
-        piece_bytes = min(max(1 << share_bytes.bit_length() >> 1, SMALLEST_PIECE_BYTES), HUGE_PAGE_BYTES)
+        share_bytes, piece_bytes = size_bytes // self._most_threads, HUGE_PAGE_BYTES
+        if share_bytes < HUGE_PAGE_BYTES:
+            piece_bytes = max(1 << (share_bytes // PIECES_FOR_EACH_THREAD).bit_length() >> 1, SMALLEST_PIECE_BYTES)
         self.wake(size_bytes)
         self._lead(destination, source, size_bytes, piece_bytes)
 

@@ -23,9 +23,8 @@ if TYPE_CHECKING:
 SMALLEST_BYTES = 2 << 20  # For less, the driver's own copy is as quick.
 # Loading the threads' code and pinning the chunks take about as long as the driver loses in moving so much.
 BYTES_BY_DRIVER = 256 << 20
-SMALLEST_CHUNK_BYTES, FEWEST_CHUNKS = 2 << 20, 4
-# Nothing overlaps the first chunk or the last. But a download's pages may be new, and each thread needs whole ones.
-UPLOAD_CHUNK_BYTES, DOWNLOAD_CHUNK_BYTES = 16 << 20, 64 << 20
+# Nothing overlaps the first chunk or the last. The largest has a huge page for each thread.
+SMALLEST_CHUNK_BYTES, LARGEST_CHUNK_BYTES, FEWEST_CHUNKS = 2 << 20, 32 << 20, 4
 MOST_THREADS = 16
 
 
@@ -60,7 +59,7 @@ class Stager:
 
     def upload(self, device: int, host: int, size_bytes: int, stream: Stream) -> None:
         with self._lock:
-            for slot, offset, count in self._chunks(size_bytes, UPLOAD_CHUNK_BYTES):
+            for slot, offset, count in self._chunks(size_bytes):
                 self._wait_for(slot)
                 self._copier.copy(slot.address, host + offset, count)
                 self._enqueue(slot, self._gpu.calls.upload, device + offset, slot.address, count, stream)
@@ -71,7 +70,7 @@ class Stager:
             self._enqueue(slot, self._gpu.calls.download, slot.address, device + offset, count, stream)
 
         with self._lock:
-            chunks = list(self._chunks(size_bytes, DOWNLOAD_CHUNK_BYTES))
+            chunks = list(self._chunks(size_bytes))
             fetch(*chunks[0])
             self._copier.wake(chunks[0].size_bytes)
             for number, (slot, offset, count) in enumerate(chunks, 1):
@@ -86,10 +85,10 @@ class Stager:
 
         return ParallelCopier(self._thread_count)
 
-    def _chunks(self, size_bytes: int, largest_bytes: int) -> Iterator[Chunk]:
+    def _chunks(self, size_bytes: int) -> Iterator[Chunk]:
         """They take turns in the two slots, which grow as they must."""
         step = 1 << (size_bytes // FEWEST_CHUNKS).bit_length() - 1
-        step = min(max(step, SMALLEST_CHUNK_BYTES), largest_bytes)
+        step = min(max(step, SMALLEST_CHUNK_BYTES), LARGEST_CHUNK_BYTES)
         if not self._slots or self._slots[0].memory.size < step:
             self._slots = [self._new_slot(step), self._new_slot(step)]
         for number, offset in enumerate(range(0, size_bytes, step)):
