@@ -19,7 +19,7 @@ from nbgpu.runtime.kernel import Kernel, launch_given_to
 def profile(kernel: Kernel, /, *args: Any, max_blocks: int | None = None, **named: Any) -> Profile:
     """Estimates a launch's time, counts what each line does, and says what holds it back. It needs no GPU.
 
-    It takes the arguments of a launch, and leaves them unchanged. Of a large grid it runs a sample: `max_blocks` sets
+    It takes the arguments of a launch, and leaves them unchanged. Of a large launch it runs a sample: `max_blocks` sets
     the sample's size, and with the grid's own size every block runs. With a GPU it also measures the time.
     """
     if max_blocks is not None:
