@@ -284,22 +284,25 @@ def test_estimates_rank_them_and_ties_are_admitted(simulator, compiled):
     assert [trial.median_ms for trial in result.trials] == [None] * 3
 
 
-def test_a_launch_too_large_to_simulate_is_ranked_and_said_to_be_unchecked(simulator, module):
+def test_a_launch_too_large_to_simulate_is_ranked_and_said_to_be_unchecked(simulator, compiled):
     x = np.zeros(2**30, np.float32)
     space = {"block_dim": [32, 256], "grid_dim": lambda c: x.size // c.block_dim}
-    result = autotune(module.scale, x, np.zeros(x.size, np.float32), x.size, **space, remember=False, progress=False)
+    result = autotune(compiled.scale, x, np.zeros(x.size, np.float32), x.size, **space, remember=False, progress=False)
     assert (result.settings["block_dim"], [trial.was_checked for trial in result.trials]) == (256, [False] * 2)
     assert "2 candidates went unchecked" in result.summary and "Compared" not in result.summary
 
 
 @pytest.mark.parametrize("children_work", [True, False])
-def test_other_processes_give_the_same_estimates(simulator, module, monkeypatch, children_work):
+def test_other_processes_give_the_same_estimates(simulator, compiled, monkeypatch, children_work):
     monkeypatch.setattr(remembering, "recall_estimate", lambda key: None)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
     x = simulator.to_device(np.ones(2**14, np.float32))
-    job = Job(module.scale, (), module.scale.code.values())
+    job = Job(compiled.scale, (), compiled.scale.code.values())
     shape = {"block_dim": [8, 256, 2048], "grid_dim": lambda c: x.size // c.block_dim}
-    candidates, args = list_candidates(module.scale, None, None, shape, None), [x, np.zeros(x.size, np.float32), x.size]
+    candidates, args = (
+        list_candidates(compiled.scale, None, None, shape, None),
+        [x, np.zeros(x.size, np.float32), x.size],
+    )
     expected = [estimating.rough_estimate(job, args, candidate) for candidate in candidates]
     if children_work:
         monkeypatch.setattr(estimating, "rough_estimate", None)  # Only the children have it.
@@ -335,8 +338,8 @@ def test_a_budget_finds_the_best_of_a_space_too_large_to_estimate():
     assert (len(tried), min(tried)) == (20, 1)
 
 
-def test_a_remembered_search_tells_maps_textures_and_structs_apart(simulator, module):
-    x, job = np.zeros((64, 64), np.float32), Job(module.scale, (), {})
+def test_a_remembered_search_tells_maps_textures_and_structs_apart(simulator, compiled):
+    x, job = np.zeros((64, 64), np.float32), Job(compiled.scale, (), {})
     values = [nbgpu.TensorMap(x, (8, 8)), nbgpu.TensorMap(x, (16, 8)), nbgpu.Texture(x), nbgpu.Texture(x[:8])]
     values += [{"rows": 1, "columns": 2}, {"columns": 1, "rows": 2}]
     candidate = Candidate(Settings(), "", {}, (), {})

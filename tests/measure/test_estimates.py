@@ -98,7 +98,8 @@ def test_a_path_through_the_machine_code_runs_each_access_as_often_as_the_ptx(si
 def test_the_report_says_where_the_time_goes_and_that_it_is_an_estimate(device, copying):
     report = nbgpu.profile(*copying[0], **copying[1], max_blocks=8)
     estimate = pickle.loads(pickle.dumps(report)).estimate
-    assert (next(iter(estimate.busy_ms)), next(iter(estimate.line_ms))) == ("DRAM bandwidth", 4)
+    # Where DRAM is quicker than an H100's, starting the blocks may take longer.
+    assert ("DRAM bandwidth" in list(estimate.busy_ms)[:2], next(iter(estimate.line_ms))) == (True, 4)
     assert sum(estimate.waiting_ms.values()) + estimate.launch_ms == pytest.approx(report.estimate_ms)
     assert (report.measured_ms is None) == (device.api == "sim") == ("measured " not in repr(report))
     for text in (repr(report), all_displays()[type(report)](report)):

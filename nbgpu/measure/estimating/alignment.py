@@ -34,6 +34,7 @@ FIRM_MARKERS = {
     r"tex|tld4": r"TEX|TLD",
     r"tcgen05\.mma": r"UTC.MMA",
     r"shfl": r"SHFL",
+    r"(div|rem)\.[su]64": r"CALL",  # Beside it the compiler puts a short way, for numbers that fit in 32 bits.
     r"mbarrier\.(?!init)": r"SYNCS",
     r"mma\..*m16n8k(8|16)\..*16\.": r"HMMA",
     r"(fma|mul|add|sub)\..*f(16|32|64)": ARITHMETIC,

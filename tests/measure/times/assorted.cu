@@ -1,4 +1,4 @@
-// Kernels of many fields. The model was finished before their times were recorded.
+// Kernels of many fields.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <mma.h>

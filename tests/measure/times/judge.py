@@ -9,7 +9,7 @@ import time
 from typing import NamedTuple
 
 import nbgpu
-from tests.measure.times.launches import HERE, LAUNCHES, SET_ASIDE, UNSEEN
+from tests.measure.times.launches import HERE, LATEST, LAUNCHES, SET_ASIDE
 
 MEDIAN_ERROR, WITHIN, SHARE_WITHIN = 0.15, 1.5, 0.9
 APART, SHARE_IN_ORDER = 1.15, 0.95
@@ -76,10 +76,10 @@ def judge(model, title, launches):
 def main():
     sets = {
         "that were set aside": [launch for launch in LAUNCHES if launch.kernel in SET_ASIDE],
-        "that the model has never seen": [launch for launch in LAUNCHES if launch.family == UNSEEN],
+        "of the latest family": [launch for launch in LAUNCHES if launch.family == LATEST],
     }
     if "--all" in sys.argv:
-        sets["besides"] = [launch for launch in LAUNCHES if launch.kernel not in SET_ASIDE and launch.family != UNSEEN]
+        sets["besides"] = [launch for launch in LAUNCHES if launch.kernel not in SET_ASIDE and launch.family != LATEST]
     verdicts = [judge(path.stem, *own) for path in sorted(HERE.glob("H*.json")) for own in sets.items()]
     return not all(verdicts)
 

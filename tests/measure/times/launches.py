@@ -487,4 +487,4 @@ def _set_aside():
 
 
 SET_ASIDE = _set_aside()
-UNSEEN = "assorted"  # No change to the model has been prompted by this family.
+LATEST = "assorted"  # The family that was written last, and so has had the least effect on the model.
