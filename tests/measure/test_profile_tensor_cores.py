@@ -65,7 +65,7 @@ def test_tma_and_tcgen05(monkeypatch):
     maps = nbgpu.TensorMap(a, (1, 1, 128, 64), swizzle=128), nbgpu.TensorMap(b, (1, 1, 64, 64), swizzle=128)
     launch = {"grid_dim": 2, "block_dim": 192, "cluster_dim": 1, "shared_mem_bytes": 2 * 128 * (128 + 64) + 1024}
     instance = kernel[np.float16, np.float16, "Major::k", "Major::mn", np.float16, 64, 2, 1]
-    report = nbgpu.profile(instance, *maps, c, None, None, 1, (m, n, k, 1, 1, 1, 1, *[(0, 0, 0, 0)] * 4), **launch)
+    report = nbgpu.profile(instance, *maps, c, None, None, 1, (m, n, k, 1, 1, 1, *[(0, 0, 0, 0)] * 4), **launch)
     assert (report.totals.tensor_flops, report.roofline.unit) == (2 * m * n * k, "tensor fp16")
     assert report.totals.ideal_sectors == (a.nbytes + 2 * b.nbytes + c.nbytes) // 32
     assert (c == 1).all()

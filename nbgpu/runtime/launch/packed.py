@@ -50,16 +50,13 @@ class PackedLaunch(NamedTuple):
 
 
 class LoadedNames(LaunchNames):
-    """The names of a launch of code that was loaded on a device. A record of the launch must not keep it loaded."""
+    """The names of a launch of code that is loaded on a device. A log of launches may outlive that code."""
 
     def __init__(self, backend: Backend, image: weakref.ref[Image], entry: Entry, arguments: bytes) -> None:
         super().__init__(entry, arguments)
-        loaded = image()
-        self._launch = loaded and functools.partial(_found_again, backend, loaded, entry, arguments)
+        self._launch = functools.partial(_found_again, backend, image, entry, arguments)
 
     def keep_launch(self, fault: KernelFault, shape: Any, sizes: Mapping[int, int]) -> None:
-        if not self._launch:
-            return
         find = functools.partial(self._launch, shape, sizes)
         fault.reopen = lambda fault: (launch := find()) and reopen_copy(launch.entry, launch.copy(), fault)
 
