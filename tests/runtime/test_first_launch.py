@@ -56,7 +56,8 @@ def test_a_missing_barrier_is_a_warning_once(gpu_like, on_device):
     arrays = [*map(gpu_like.to_device, arrays)] if on_device else arrays
     with pytest.warns(nbgpu.KernelWarning, match=r"(?s)race on tile\[.*line 6.*__syncthreads.*first launch") as caught:
         kernel(*arrays, **BLOCK)
-    assert (len(caught), caught[0].message.line, caught[0].filename) == (1, 6, __file__)
+    (warning,) = (item for item in caught if item.category is nbgpu.KernelWarning)
+    assert (warning.message.line, warning.filename) == (6, __file__)
     kernel(*arrays, grid_dim=2, block_dim=64)
 
 

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 import nbgpu
@@ -46,8 +48,9 @@ def test_guards_on_a_gpu_report_what_the_simulator_does(gpu, name):
     assert reports[0] == reports[1]
 
 
-@pytest.mark.filterwarnings("ignore:unused_lanes:nbgpu.KernelWarning")  # Unoptimized, it does read the whole vector.
 @pytest.mark.parametrize("name", CASES)
 def test_a_debug_build_passes_its_guards_on_a_gpu(gpu, name):
     gpu.check = "always"
-    CASES[name].check(nbgpu.compile(CASES[name].source, options=["-G"])[name])
+    races = name == "unused_lanes"  # Unoptimized, it does read the whole vector.
+    with pytest.warns(nbgpu.KernelWarning, match="race") if races else contextlib.nullcontext():
+        CASES[name].check(nbgpu.compile(CASES[name].source, options=["-G"])[name])
