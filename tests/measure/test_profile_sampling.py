@@ -166,6 +166,13 @@ def test_a_kernel_that_skipping_leads_astray_runs_whole(simulator, monkeypatch):
     assert (report.is_sampled, report.totals.global_requests) == (False, 9999)
 
 
+def test_no_pass_is_skipped_in_a_loop_that_its_data_may_end(simulator, monkeypatch):
+    monkeypatch.setattr(survey, "MOST_EFFORT", 1 << 12)
+    source = "__global__ void find(int* x, int n) { int i = 0; while (i < n && x[i] != 7777) i++; x[0] = i; }"
+    report = nbgpu.profile(nbgpu.compile(source).find, np.arange(10**6, dtype=np.int32), 10**6, grid_dim=1, block_dim=1)
+    assert (report.is_sampled, report.totals.global_requests) == (False, 7778 + 1)
+
+
 def test_a_loop_that_never_ends_is_reported(device):
     with pytest.raises(nbgpu.Deadlock):
         nbgpu.profile(module().spin, np.zeros(1, np.int32), grid_dim=1, block_dim=32)

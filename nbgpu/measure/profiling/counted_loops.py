@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from nbgpu.ptx.analysis.control_flow import BasicBlock
-from nbgpu.ptx.analysis.loops import CLOCKS, first_poll
+from nbgpu.ptx.analysis.loops import CLOCKS
 from nbgpu.ptx.syntax import Immediate, Instruction, Operand, Register, Symbol
 
 INTEGER = r"\.[bsu](?:16|32|64)"
@@ -31,7 +31,6 @@ class ExitTest(NamedTuple):
 class CountedLoop(NamedTuple):
     steps: dict[Register, Sum]  # What a pass adds to each induction variable.
     tests: list[ExitTest]
-    may_end_early: bool  # It has other exits too, which depend on its data.
 
 
 def counted_loop(blocks: list[BasicBlock]) -> CountedLoop | None:
@@ -45,10 +44,8 @@ def counted_loop(blocks: list[BasicBlock]) -> CountedLoop | None:
         for test in conditions
         if test and any(term in steps for term in test.difference) and values.are_fixed(test.difference.keys() - steps)
     ]
-    may_end_early = len(tests) < len(conditions)
-    # A loop that counts its attempts while it waits for another thread must not run out of them sooner.
-    is_waiting = may_end_early and first_poll(values.every_pass, lambda _: True)
-    return CountedLoop(steps, tests, may_end_early) if tests and blocks[0].instructions and not is_waiting else None
+    # Skipping passes could pass over an exit that depends on the loop's data.
+    return CountedLoop(steps, tests) if 0 < len(tests) == len(conditions) and blocks[0].instructions else None
 
 
 def exits_of(blocks: list[BasicBlock]) -> list[Instruction]:
@@ -65,7 +62,6 @@ class _Values:
         self._sums: dict[str, Sum | None] = {}  # Of the registers that the pass has written so far.
         self._results: list[Register] = []
         self.conditions: dict[str, list[ExitTest | None]] = {}  # What each predicate is made of.
-        self.every_pass: list[Instruction] = []
         always_run = _always_run(blocks)
         for block in blocks:
             for instruction in block.instructions:
@@ -80,7 +76,6 @@ class _Values:
 
     def _follow(self, instruction: Instruction, always_runs: bool) -> None:
         result = instruction.operands[0] if always_runs and instruction.has_result else None
-        self.every_pass += [instruction] * always_runs
         value = self._result(instruction) if isinstance(result, Register) else None
         self.conditions.update(dict.fromkeys(instruction.writes, self._conditions(instruction) if result else [None]))
         if isinstance(result, Register) and self._is_invariant(instruction):  # The compiler left it in the loop.

@@ -32,9 +32,7 @@ MOST_TRACED_BLOCKS, MOST_TRACED_WARPS = 64, 512
 SAMPLED = "Sampled: {ran:,} of the {total:,} blocks ran, and the counts are scaled to the whole grid."
 LEADING = " Its blocks wait for each other, so those were the first ones."
 TALKING = " Its blocks learn from atomics what others have done, which a sample may get wrong."
-SAMPLED_LOOPS = (
-    " Sampled: long loops ran only some of their passes, and count as running to their bounds, past any `break`."
-)
+SAMPLED_LOOPS = " Sampled: long loops ran only some of their passes."
 
 
 class Survey(NamedTuple):
@@ -113,14 +111,10 @@ def _grow(target: ProfileTarget, max_blocks: int | None, effort: float, *, is_le
 def _within_effort(target: ProfileTarget, run_of: Callable[[int], BlockRunner], count: int, effort: float) -> Survey:
     """Runs so many clusters. If they are too long, it samples their loops."""
     budget = MOST_EFFORT * max(effort, LEAST_FOR_LOOPS)
-    loops = [item.loop for item in _linked(target).entry.instructions if isinstance(item, Skip)]
-    # Skipping may pass over an early exit, so such loops get all the effort first. They also make blocks uneven.
-    may_end_early = any(loop.may_end_early for loop in loops)
+    can_skip = any(isinstance(item, Skip) for item in _linked(target).entry.instructions)
     with contextlib.suppress(TooLong):
-        return run_of(count)(most_effort=budget if may_end_early else PROBING * MOST_EFFORT if loops else math.inf)
-    return _sample_loops(
-        target, run_of, max(count, UNEVEN_BLOCKS * (may_end_early and not has_queue(_linked(target)))), budget
-    )
+        return run_of(count)(most_effort=PROBING * MOST_EFFORT if can_skip else math.inf)
+    return _sample_loops(target, run_of, count, budget)
 
 
 def _sample_loops(target: ProfileTarget, run_of: Callable[[int], BlockRunner], count: int, budget: float) -> Survey:

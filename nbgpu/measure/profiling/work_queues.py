@@ -36,7 +36,7 @@ def weigh_tickets(routine: Routine) -> None:
     sums = (item for item in observed_atomics(routine) if INTEGER_SUM.fullmatch(item.opcode))
     tickets = {item for item in sums if _may_end_a_loop(routine, item)}
     loops = (block.loop for block in routine.blocks if block.loop and _has_any(block.loop, tickets))
-    if routine.function.is_kernel and all((loop := counted_loop(own)) and not loop.may_end_early for own in loops):
+    if routine.function.is_kernel and all(map(counted_loop, loops)):
         return
     for block in routine.blocks:
         replacements = (_weighed(item) if item in tickets else [item] for item in block.instructions)
