@@ -58,7 +58,7 @@ def width_of(instruction: MachineInstruction) -> int:
 
 
 def describe(code: MachineCode, trace: WarpTrace, constants: Constants) -> Array:
-    """Returns an `MachineOperation` for each instruction. An access of global memory is given as one that hits L1."""
+    """Returns a `MachineOperation` for each instruction. An access of global memory is given as one that hits L1."""
     operations = np.zeros(len(code.instructions), MachineOperation.dtype)
     for name in ("stall", "wait_mask", "write_scoreboard", "read_scoreboard"):
         operations[name] = [getattr(instruction, name) for instruction in code.instructions]

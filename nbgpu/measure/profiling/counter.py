@@ -197,8 +197,7 @@ class Counter(RequestPlugin):
             self._cost_patterns(machine)
 
     def on_matrix_product(self, machine: Machine, pc: int, threads: Array, kind: str, flops: int) -> None:
-        slots, indices = np.divmod(threads, machine.launch.threads_per_block)
-        weight = int(self.loops.weights_of(slots * machine.launch.warps_per_block + indices // WARP_SIZE).sum())
+        weight = int(self.loops.weights_of(machine.warps_and_lanes(threads)[0]).sum())
         _, _, instruction, site = machine.kernel.locate(pc)
         self._add_work(site, tensor_work(kind, flops * weight))
         self.products[instruction.line] = kind, flops

@@ -1,11 +1,11 @@
 """One PTX function, made ready for code generation."""
 
-import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from nbgpu.ptx.analysis.control_flow import STACK_ARRAY, BasicBlock, basic_blocks
+from nbgpu.ptx.analysis.def_use import writers_of
 from nbgpu.ptx.analysis.liveness import Liveness
 from nbgpu.ptx.analysis.loops import Loop, describe_loop
 from nbgpu.ptx.analysis.provenance import Provenance, stack_arrays
@@ -77,11 +77,10 @@ class Routine:
     @functools.cached_property
     def constants(self) -> dict[str, int]:
         """The registers that only ever hold one number, such as a shuffle's mask. Code need not load them."""
-        writers = collections.Counter(name for item in self.instructions for name in item.writes)
-        found = {}
+        writers, found = writers_of(self.instructions), {}
         for instruction in self.instructions:
             match instruction.opcode, instruction.operands:
-                case "mov.u32" | "mov.b32", (Register(name), Immediate() as number) if writers[name] == 1:
+                case "mov.u32" | "mov.b32", (Register(name), Immediate() as number) if len(writers[name]) == 1:
                     found[name] = immediate_bits(number, "b32")
         return {name: bits for name, bits in found.items() if name not in self.maybe_unwritten}
 

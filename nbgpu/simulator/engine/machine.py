@@ -135,9 +135,11 @@ class Machine:
 
     def lane_values(self, field: str, threads: Array) -> Array:
         """Returns what one of the warps' arrays holds for each of some threads."""
+        return self.workspace.warps[field][self.warps_and_lanes(threads)]
+
+    def warps_and_lanes(self, threads: Array) -> tuple[Array, Array]:
         slots, indices = np.divmod(threads, self.launch.threads_per_block)
-        warps = slots * self.launch.warps_per_block + indices // WARP_SIZE
-        return self.workspace.warps[field][warps, indices % WARP_SIZE]
+        return slots * self.launch.warps_per_block + indices // WARP_SIZE, indices % WARP_SIZE
 
     def move(self, threads: Array, source: State, destination: State) -> None:
         self.call(scheduler.move_threads, np.ascontiguousarray(threads, np.int64), len(threads), source, destination)

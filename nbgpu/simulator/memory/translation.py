@@ -36,7 +36,7 @@ from nbgpu.simulator.state.access import (
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.records import HASHED_TLB_ENTRIES, Launch, Thread
 
-PAGER: Function[U32] = Function("pager", [U64], U32)  # Takes an address, and returns an `TranslationStatus`.
+PAGER: Function[U32] = Function("pager", [U64], U32)  # Takes an address, and returns a `TranslationStatus`.
 
 
 class PagerCallback:
@@ -71,7 +71,7 @@ def is_outside(offset: U64, width_shift: U64, limit: U64) -> Bool:
 
 @inline
 def locate(thread: Thread, address: U64, pc: U32, kind: U64) -> U32:
-    """Starts the launch's `access`, and returns an `TranslationStatus`. `kind` is an `AccessType`'s word."""
+    """Starts the launch's `access`, and returns a `TranslationStatus`. `kind` is an `AccessType`'s word."""
     access = thread.launch.access
     store(access.type, kind)
     access.address, access.pc = address, pc

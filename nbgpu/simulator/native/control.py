@@ -107,8 +107,14 @@ def count(stop: Any, start: Integer | int = 0) -> Iterator[Any]:
         number.value = current + 1
 
 
+def unrolled(stop: Any) -> Iterator[Any]:
+    """As `count`, for a multiple of eight, and a body so short that counting would be half its time."""
+    for eighth in count(stop // 8):
+        yield from (eighth * 8 + index for index in range(8))
+
+
 def set_bits(mask: U32) -> Iterator[U32]:
-    """The same, for the place of each bit that is set, from the lowest."""
+    """As `count`, for the place of each bit that is set, from the lowest."""
     left = Variable(mask)
     with loop() as bits:
         current = left.value

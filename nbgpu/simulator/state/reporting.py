@@ -1,4 +1,4 @@
-"""Native code's ways of leaving an `LoggedEvent`."""
+"""Native code's ways of leaving a `LoggedEvent`."""
 
 from typing import Any
 

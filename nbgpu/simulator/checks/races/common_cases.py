@@ -54,9 +54,8 @@ class ShadowCell(NamedTuple):
 
     def write(self, mine: U64, flags: U64 | int = 0) -> None:
         word = load(U64, self.address)
-        is_own = ~(word ^ mine).has(
-            ~(self.pc_bits | AccessKind.WRITES)
-        )  # As in `x[i] += 1`: the same thread and epoch.
+        # As in `x[i] += 1`: the same thread and epoch.
+        is_own = ~(word ^ mine).has(~(self.pc_bits | AccessKind.WRITES))
         with when(~is_own), when(word != 0):
             self._require(~word.has(IS_GENERAL) & self._is_past(word, mine))
             with when(word.has(HAS_OVERFLOW)):
@@ -79,9 +78,8 @@ class ShadowCell(NamedTuple):
         if is_private:
             with when(~word.has(CELL_FLAGS)):
                 jump_if(word - races.block_base < races.ordered_span, replace)
-        jump_if(
-            ~(word ^ mine).has(~(self.pc_bits | AccessKind.WRITES | HAS_OVERFLOW)), end
-        )  # The same thread and epoch.
+        # The same thread and epoch.
+        jump_if(~(word ^ mine).has(~(self.pc_bits | AccessKind.WRITES | HAS_OVERFLOW)), end)
         self._require(~word.has(IS_GENERAL))
         if is_private:  # Only the overflow of a settled cell is as old as its word.
             jump_if(is_settled(word) & (word - races.block_base < races.ordered_span), replace)

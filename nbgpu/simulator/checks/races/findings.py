@@ -18,7 +18,7 @@ IN_FLIGHT = AccessKind.ASYNC | AccessKind.COPYING
 class ShadowAccess(NamedTuple):
     """A shadow word, with its fields unpacked."""
 
-    word: int  # For testing against a `AccessKind`.
+    word: int  # For testing against an `AccessKind`.
     pc: int
     epoch: int
     block: int

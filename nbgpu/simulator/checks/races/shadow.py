@@ -61,6 +61,10 @@ def stamp(races: Races, thread: Thread, pc: U32) -> U64:
     return races.now | U64(pc) << PC_SHIFT | U64(thread.index) << THREAD_SHIFT
 
 
+def _is_plain_write(word: U64) -> Bool:
+    return word & (AccessKind.WRITES | AccessKind.STRONG) == AccessKind.WRITES
+
+
 @function
 def _overflow(thread: Thread, shadow: Shadow, cell: U64) -> Overflow:
     arena = thread.launch.arena
@@ -120,7 +124,7 @@ def _try_common_cases(races: Races, thread: Thread, shadow: Shadow, index: U64, 
             cell.update(mine, variant, is_private)
         with when(~mine.has(KIND_BITS) & (is_private == variant)):
             cell.read(mine, is_private=variant)
-    with when(mine & (AccessKind.WRITES | AccessKind.STRONG) == AccessKind.WRITES):
+    with when(_is_plain_write(mine)):
         with when(access.has(Mode.ENDS_COPY)):
             cell.end_copy(mine)
         with otherwise():
@@ -154,8 +158,8 @@ def copy_cell(races: Races, thread: Thread, source: Shadow, index: U64, target: 
 def _check_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U64) -> None:
     access, history = thread.launch.access, _load_history(races, thread, shadow, cell)
     oldest, own = select(history.length != 0, history.accesses[0], 0), Variable(mine)
-    has_write = oldest & (AccessKind.WRITES | AccessKind.STRONG) == AccessKind.WRITES
-    replaces = mine & (AccessKind.WRITES | AccessKind.STRONG) == AccessKind.WRITES
+    has_write = _is_plain_write(oldest)
+    replaces = _is_plain_write(mine)
     with when(_follows_own_warp(races, thread, history, mine)):
         _store_history(thread, shadow, cell, history)
         ret()
@@ -176,9 +180,7 @@ def _check_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U
             _report(races, thread, mine, oldest, cell << shadow.cell_shift, Relation.NO_PROXY_FENCE)
         with when(replaces & (oldest.has(AccessKind.ASYNC) | (not Exemption.FIRST_FILL.applies))):
             _check_refill(races, thread, history, cell << shadow.cell_shift, mine)
-    with when(
-        own.value & (AccessKind.WRITES | AccessKind.STRONG) == AccessKind.WRITES
-    ):  # A plain write replaces the history.
+    with when(_is_plain_write(own.value)):  # A plain write replaces the history.
         shadow.cells[cell] = mine | U64(mine.has(KIND_BITS & ~AccessKind.WRITES))
         ret()
     _remember(races, thread, history, own.value)
@@ -195,9 +197,7 @@ def _follows_own_warp(races: Races, thread: Thread, history: History, mine: U64)
     apart, oldest = history.accesses[place] ^ own, history.accesses[0]
     with when((place == 0) | ~apart.has(LANE_BITS) | apart.has(~(LANE_BITS | AccessKind.WHOLE_WARP))):
         ret(Bool(False))
-    may_conflict = (oldest & (AccessKind.WRITES | AccessKind.STRONG) == AccessKind.WRITES) | (
-        races.has_narrow_acquires != 0
-    )
+    may_conflict = _is_plain_write(oldest) | (races.has_narrow_acquires != 0)
     with when(select(is_poll, may_conflict, ~is_write | ~is_unchanged(access))):
         ret(Bool(False))
     history.accesses[place] = own | AccessKind.WHOLE_WARP
@@ -246,7 +246,7 @@ def _is_same_value_write(races: Races, thread: Thread, history: History, mine: U
 @inline
 def _find_conflicts(races: Races, thread: Thread, history: History, offset: U64, mine: U64) -> None:
     """Reports the accesses that race with `mine`. It goes newest first, so it meets a subsuming access first."""
-    is_plain_write = mine & (AccessKind.WRITES | AccessKind.STRONG) == AccessKind.WRITES
+    is_plain_write = _is_plain_write(mine)
     subsumed = Variable(select(history.has_lost_subsuming != 0, U64(AccessKind.STRONG | AccessKind.WRITES), 0))
     for age in count(history.length):
         earlier = history.accesses[history.length - 1 - age]

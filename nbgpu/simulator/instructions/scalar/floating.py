@@ -18,7 +18,7 @@ MODE = r"(\.r[nzmp])?"
 
 
 def _tanh(value: F64) -> F64:
-    """Good to 40 bits, and several times as quick as C's."""
+    """Good to 40 bits, which is enough to round to a float32."""
     power = MATH["exp2"](minimum(abs(value), 32) * (2 / math.log(2)))
     return select(abs(value) > 2.0**-13, with_sign_of((power - 1) / (power + 1), value), value)
 

@@ -18,7 +18,6 @@ from nbgpu.simulator.native import (
     Function,
     Value,
     Variable,
-    count,
     integer_type,
     maximum,
     otherwise,
@@ -26,6 +25,7 @@ from nbgpu.simulator.native import (
     set_bits,
     when,
 )
+from nbgpu.simulator.native.control import unrolled
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.poison import PoisonCause, Use, poison_from
 from nbgpu.simulator.state.records import ALL_LANES, Warp
@@ -92,9 +92,8 @@ def _resolve_shuffle(warp: Warp) -> None:
         return source
 
     with when(members == ALL_LANES):
-        for eighth in count(WARP_SIZE // 8):
-            for index in range(8):
-                take(U64(eighth) * 8 + index)
+        for lane in unrolled(U64(WARP_SIZE)):
+            take(lane)
     with otherwise():
         for lane in set_bits(members):
             with when(~(members >> take(lane)).has(1)):

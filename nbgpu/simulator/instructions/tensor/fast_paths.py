@@ -48,6 +48,7 @@ from nbgpu.simulator.native import (
     store,
     when,
 )
+from nbgpu.simulator.native.control import unrolled
 from nbgpu.simulator.native.records import scratch
 from nbgpu.simulator.native.values import F64x8
 from nbgpu.simulator.state.access import PackedType, Space, TranslationStatus
@@ -123,12 +124,6 @@ class LoadPlan(Record):
     order = Indirect(U64)
 
 
-def _unrolled(stop: Any) -> Iterator[Any]:
-    """As `count`, for a multiple of eight. These loops are so short that counting is half their time."""
-    for eighth in count(stop // 8):
-        yield from (eighth * 8 + index for index in range(8))
-
-
 def _each_register(warp: Warp, slots: Items[U32], length: U32) -> Iterator[tuple[U64, U32]]:
     """Yields each one's address, and its place among all that the warp holds."""
     threads, offsets = warp.threads, [U64(slots[index]) * 8 for index in range(MOST_REGISTERS)]
@@ -168,7 +163,7 @@ def _decode(matrix: Matrix, words: U64, decoded: U64) -> None:
     }
     for coding, read in readers.items():
         with when(matrix.coding == coding):
-            for index in _unrolled(matrix.size):
+            for index in unrolled(matrix.size):
                 Items(F64, decoded)[index] = read(order[index])
 
 
@@ -198,7 +193,7 @@ def multiply(warp: Warp, product: ProductPlan) -> Bool:
     for coding, (kind, convert) in writers.items():
         with when(result.coding == coding):
             places = result.order
-            for index in _unrolled(result.size):
+            for index in unrolled(result.size):
                 Items(kind, words)[index] = convert(Items(F64, total)[places[index]])
     _scatter(warp, result.fragment, words)
     return Bool(True)
@@ -257,7 +252,7 @@ def load_pieces(warp: Warp, plan: LoadPlan) -> Bool:
     for kind in (U8, U16, U32):
         with when(plan.unit_bytes == kind.bits // 8):
             order = plan.order
-            for index in _unrolled(plan.result.length * (WARP_SIZE * 32 // kind.bits)):
+            for index in unrolled(plan.result.length * (WARP_SIZE * 32 // kind.bits)):
                 Items(kind, words)[index] = Items(kind, pieces)[order[index]]
     _scatter(warp, plan.result, words)
     return Bool(True)
