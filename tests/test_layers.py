@@ -13,16 +13,16 @@ import nbgpu
 PACKAGE = Path(nbgpu.__file__).parent
 LAYERS = [
     *("__main__", "cli", "__init__", "notebook", "views", "exercises", "measure", "programs", "wrapping"),
-    *("kernels", "runtime", "cuda", "simulator", "guarding", "backend", "compiler", "faults", "printf", "ptx", "info"),
-    *("errors", "dtypes", "sizes", "wording", "host"),
+    *("kernels", "runtime", "cuda", "simulator", "guarding", "backend", "native", "compiler", "faults", "printf"),
+    *("ptx", "info", "errors", "dtypes", "sizes", "wording", "host"),
 ]
 SIMULATOR_LAYERS = [
     *("device", "sampling", "module", "hidden_locals", "memoization", "streams", "launch", "executable"),
     *("checks", "instructions"),
     *("libc", "codegen", "engine", "memory", "state", "analysis", "limits", "settings", "exemptions", "reports"),
-    *("addresses", "native"),
+    "addresses",
 ]
-ONLY_IN = {"IPython": "notebook", "llvmlite": "simulator", "cuda.bindings.driver": "cuda"}
+ONLY_IN = {"IPython": "notebook", "llvmlite": "native", "cuda.bindings.driver": "cuda"}
 ONLY_IN |= {"ipywidgets": "views", "matplotlib": "views"}
 # The native language has the same terms as PTX does, and both classes called `Trial` are public.
 SHARED_CLASS_NAMES = {"Function", "Thread", "Value", "Variable", "Vector", "Trial"}
@@ -46,7 +46,7 @@ def test_imports_run_down_the_layers():
         if name.split(".")[0] == "nbgpu":
             target = [*name.split("."), "__init__"][1]
             assert LAYERS.index(layer) <= LAYERS.index(target), f"{layer} imports {name}"
-            assert (layer, target) != ("cuda", "simulator") or name.startswith("nbgpu.simulator.native.")
+            assert (layer, target) != ("cuda", "simulator")
 
 
 def test_no_modules_import_each_other_in_a_cycle():

@@ -2,7 +2,7 @@
 
 Waking a thread can take longer than such a copy, and so can handing it Python's lock. So the helpers run native code,
 and look for more work for about a millisecond before they sleep. The caller copies too, and never waits for a helper
-that has not begun a piece. The code is written with the simulator's `native`, which knows nothing of GPUs.
+that has not begun a piece.
 """
 
 import ctypes
@@ -11,7 +11,7 @@ import sys
 import threading
 from typing import Any
 
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     S64,
     U64,
     Field,
@@ -27,7 +27,7 @@ from nbgpu.simulator.native import (
     otherwise,
     when,
 )
-from nbgpu.simulator.native.module import IrModule, compute
+from nbgpu.native.module import IrModule, compute
 
 # A thread that is first to touch a huge page clears all of it, so no piece should share one with another.
 SMALLEST_PIECE_BYTES, HUGE_PAGE_BYTES = 64 << 10, 2 << 20

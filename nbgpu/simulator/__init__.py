@@ -2,7 +2,6 @@
 
 Each of these imports only from those above it:
 
-    native        writes LLVM IR from Python, and compiles it
     analysis      numbers a kernel's instructions, and lays out its registers and memory
     state         the records of a running launch, and the hooks for plugins
     memory        the heap, and checked accesses

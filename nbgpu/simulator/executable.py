@@ -10,6 +10,8 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.faults import Names, NotSimulated
+from nbgpu.native import Function, jit
+from nbgpu.native.module import IrModule
 from nbgpu.ptx import indices
 from nbgpu.ptx.program import Program
 from nbgpu.simulator import instructions  # noqa: F401  (It fills the table.)
@@ -21,8 +23,6 @@ from nbgpu.simulator.engine import calls, register_file, scheduler, waits
 from nbgpu.simulator.instructions.tensor import fast_paths
 from nbgpu.simulator.libc.calls import system_call
 from nbgpu.simulator.memory import async_copies, bulk, transfers, translation
-from nbgpu.simulator.native import Function, jit
-from nbgpu.simulator.native.module import IrModule
 from nbgpu.simulator.state import reporting
 
 # What kernels and Python call.

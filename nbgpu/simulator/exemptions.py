@@ -7,7 +7,7 @@ import enum
 from collections.abc import Iterable
 from typing import Any
 
-from nbgpu.simulator.native.module import current_body
+from nbgpu.native.module import current_body
 
 
 class Exemption(enum.Enum):

@@ -15,7 +15,7 @@ from nbgpu.cli import main
 from nbgpu.measure.calibration.measuring import save
 from nbgpu.measure.estimating.constants import constants_for, path_for
 from nbgpu.measure.estimating.model import Model
-from nbgpu.simulator.native import jit
+from nbgpu.native import jit
 from nbgpu.views.registry import all_displays
 from tests.measure.times import judge
 from tests.measure.times.launches import LAUNCHES, SET_ASIDE

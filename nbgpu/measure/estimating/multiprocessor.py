@@ -15,7 +15,7 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.measure.estimating.machine_code import NO_SCOREBOARD
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     F32,
     F64,
     U8,

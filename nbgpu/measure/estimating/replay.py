@@ -4,7 +4,7 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.measure.estimating.trace import WarpTrace
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U8,
     U32,
     U64,

@@ -15,11 +15,7 @@ from nbgpu.measure.profiling.loop_sampling import LoopSampler, Skip
 from nbgpu.measure.profiling.requests import Request, RequestPlugin, Requests, Style, banking_of, join_request, style_of
 from nbgpu.measure.profiling.sampling import subsample
 from nbgpu.measure.profiling.target import ProfileTarget
-from nbgpu.ptx.syntax import Instruction
-from nbgpu.simulator.analysis.linking import LinkedKernel
-from nbgpu.simulator.analysis.routine import Routine
-from nbgpu.simulator.engine.machine import Machine, items_of
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U32,
     U64,
     Embedded,
@@ -33,8 +29,12 @@ from nbgpu.simulator.native import (
     select,
     when,
 )
-from nbgpu.simulator.native.c_library import memmove
-from nbgpu.simulator.native.containers import Map, MapEntry, Vector, entry_for, push
+from nbgpu.native.c_library import memmove
+from nbgpu.native.containers import Map, MapEntry, Vector, entry_for, push
+from nbgpu.ptx.syntax import Instruction
+from nbgpu.simulator.analysis.linking import LinkedKernel
+from nbgpu.simulator.analysis.routine import Routine
+from nbgpu.simulator.engine.machine import Machine, items_of
 from nbgpu.simulator.state.access import AccessType, Mode, Space, Storage
 from nbgpu.simulator.state.instrumentation import Step
 from nbgpu.simulator.state.records import Launch, Thread, Warp

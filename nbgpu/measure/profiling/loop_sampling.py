@@ -12,15 +12,7 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.measure.profiling.counted_loops import CountedLoop, ExitTest, Sum, counted_loop
-from nbgpu.ptx.analysis.control_flow import BasicBlock
-from nbgpu.ptx.syntax import Instruction, Register, Vector
-from nbgpu.simulator.analysis.linking import LinkedKernel
-from nbgpu.simulator.analysis.routine import Routine
-from nbgpu.simulator.codegen.emitter import Emitter
-from nbgpu.simulator.codegen.table import emitted, native_type
-from nbgpu.simulator.engine.machine import Machine
-from nbgpu.simulator.engine.plugin import Plugin
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     S64,
     U32,
     U64,
@@ -35,6 +27,14 @@ from nbgpu.simulator.native import (
     select,
     when,
 )
+from nbgpu.ptx.analysis.control_flow import BasicBlock
+from nbgpu.ptx.syntax import Instruction, Register, Vector
+from nbgpu.simulator.analysis.linking import LinkedKernel
+from nbgpu.simulator.analysis.routine import Routine
+from nbgpu.simulator.codegen.emitter import Emitter
+from nbgpu.simulator.codegen.table import emitted, native_type
+from nbgpu.simulator.engine.machine import Machine
+from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.state.instrumentation import Step
 from nbgpu.simulator.state.records import Thread
 

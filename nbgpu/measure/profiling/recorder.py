@@ -22,10 +22,10 @@ from nbgpu.measure.profiling.requests import (
     style_of,
 )
 from nbgpu.measure.profiling.target import ProfileTarget
+from nbgpu.native import U32, U64, Bool, Embedded, Field, Inline, Record, count, select, set_bits, when
+from nbgpu.native.c_library import memmove
+from nbgpu.native.containers import Vector, push
 from nbgpu.simulator.engine.machine import Machine, items_of
-from nbgpu.simulator.native import U32, U64, Bool, Embedded, Field, Inline, Record, count, select, set_bits, when
-from nbgpu.simulator.native.c_library import memmove
-from nbgpu.simulator.native.containers import Vector, push
 from nbgpu.simulator.state.access import AccessType, Mode, Space
 from nbgpu.simulator.state.records import Block, Launch, Thread
 from nbgpu.sizes import BANK_COUNT, SECTOR_BYTES, WARP_SIZE, WORD_BYTES

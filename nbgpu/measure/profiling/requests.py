@@ -7,11 +7,7 @@ from typing import Any
 
 from nbgpu.info import Info
 from nbgpu.measure.profiling.costs import Banking
-from nbgpu.ptx.syntax import Immediate, Instruction
-from nbgpu.simulator.engine.machine import Machine
-from nbgpu.simulator.engine.plugin import Plugin
-from nbgpu.simulator.libc.output import Silence
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     S64,
     U32,
     U64,
@@ -26,7 +22,11 @@ from nbgpu.simulator.native import (
     select,
     when,
 )
-from nbgpu.simulator.native.c_library import memset
+from nbgpu.native.c_library import memset
+from nbgpu.ptx.syntax import Immediate, Instruction
+from nbgpu.simulator.engine.machine import Machine
+from nbgpu.simulator.engine.plugin import Plugin
+from nbgpu.simulator.libc.output import Silence
 from nbgpu.simulator.state.access import Mode, Space
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.records import ALL_LANES, Block, Launch, Thread, Warp

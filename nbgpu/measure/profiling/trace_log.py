@@ -3,7 +3,7 @@
 from nbgpu.measure.profiling.counter import Counter, CounterState
 from nbgpu.measure.profiling.loop_sampling import warp_loops
 from nbgpu.measure.profiling.requests import Request, offset_in_owner
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U32,
     U64,
     Bool,
@@ -24,7 +24,7 @@ from nbgpu.simulator.native import (
     set_bits,
     when,
 )
-from nbgpu.simulator.native.containers import Vector, push
+from nbgpu.native.containers import Vector, push
 from nbgpu.simulator.state.access import Mode, Space
 from nbgpu.simulator.state.records import Launch, Thread, Warp
 from nbgpu.sizes import LINE_SHIFT, SECTOR_BYTES, SECTOR_SHIFT, WARP_SIZE, WORD_SHIFT

@@ -14,10 +14,10 @@ from nbgpu.measure.profiling.loop_sampling import LoopSampler
 from nbgpu.measure.profiling.requests import Request, Style, style_of
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.measure.profiling.trace_log import ConstantReads, Log, LoggedRequest, Signal, Touch, TracedWarp, Visit
+from nbgpu.native import U64, when
 from nbgpu.ptx.syntax import Instruction
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.engine.machine import Machine, items_of
-from nbgpu.simulator.native import U64, when
 from nbgpu.simulator.state.access import Mode, Space, Storage
 from nbgpu.simulator.state.instrumentation import Step
 from nbgpu.simulator.state.records import Launch, Thread

@@ -11,13 +11,13 @@ from collections.abc import Iterable
 
 from nbgpu.measure.profiling.counted_loops import counted_loop, exits_of
 from nbgpu.measure.profiling.loop_sampling import warp_loops
+from nbgpu.native import U64, maximum
 from nbgpu.ptx.analysis.control_flow import BasicBlock
 from nbgpu.ptx.syntax import Instruction, Register, registers_in
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.codegen.emitter import Emitter
 from nbgpu.simulator.codegen.table import emitted, native_type
-from nbgpu.simulator.native import U64, maximum
 
 WEIGHING = "nbgpu.weigh"
 GLOBAL_ATOMIC = re.compile(r"atom\.(?!.*shared)")

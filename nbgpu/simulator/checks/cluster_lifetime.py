@@ -1,12 +1,7 @@
 """Distributed shared memory's lifetime: a block must be sure to be running whenever another touches its memory."""
 
 from nbgpu import errors
-from nbgpu.simulator.checks.races.checker import races_of
-from nbgpu.simulator.checks.races.happens_before import covers
-from nbgpu.simulator.checks.races.shadow import stamp
-from nbgpu.simulator.engine.machine import Machine
-from nbgpu.simulator.engine.plugin import Plugin
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U32,
     U64,
     Bool,
@@ -21,7 +16,12 @@ from nbgpu.simulator.native import (
     ret,
     when,
 )
-from nbgpu.simulator.native.containers import allocate
+from nbgpu.native.containers import allocate
+from nbgpu.simulator.checks.races.checker import races_of
+from nbgpu.simulator.checks.races.happens_before import covers
+from nbgpu.simulator.checks.races.shadow import stamp
+from nbgpu.simulator.engine.machine import Machine
+from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.reports import Party, SyncFault
 from nbgpu.simulator.state.access import Mode, Space
 from nbgpu.simulator.state.records import Block, Launch, Thread

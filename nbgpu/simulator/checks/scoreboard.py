@@ -8,14 +8,7 @@ import collections
 import itertools
 
 from nbgpu import errors
-from nbgpu.ptx.syntax import Immediate, Instruction, Vector, registers_in
-from nbgpu.simulator.addresses import is_local
-from nbgpu.simulator.analysis.linking import LinkedKernel
-from nbgpu.simulator.analysis.routine import Routine
-from nbgpu.simulator.engine.machine import Machine, items_of
-from nbgpu.simulator.engine.plugin import Plugin
-from nbgpu.simulator.exemptions import Exemption
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U32,
     U64,
     Bool,
@@ -31,9 +24,16 @@ from nbgpu.simulator.native import (
     select,
     when,
 )
-from nbgpu.simulator.native.c_library import memset
-from nbgpu.simulator.native.containers import Map, allocate, entry_for, push
-from nbgpu.simulator.native.containers import Vector as NativeVector
+from nbgpu.native.c_library import memset
+from nbgpu.native.containers import Map, allocate, entry_for, push
+from nbgpu.native.containers import Vector as NativeVector
+from nbgpu.ptx.syntax import Immediate, Instruction, Vector, registers_in
+from nbgpu.simulator.addresses import is_local
+from nbgpu.simulator.analysis.linking import LinkedKernel
+from nbgpu.simulator.analysis.routine import Routine
+from nbgpu.simulator.engine.machine import Machine, items_of
+from nbgpu.simulator.engine.plugin import Plugin
+from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.reports import Hazard
 from nbgpu.simulator.state.events import LoggedEvent
 from nbgpu.simulator.state.instrumentation import Step

@@ -5,6 +5,9 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from nbgpu.native import U64, Bool, Integer, Items, Value, Variable, integer_type, load, select, store, when
+from nbgpu.native.control import jump, jump_if
+from nbgpu.native.module import new_label, place
 from nbgpu.ptx.syntax import Address, Symbol
 from nbgpu.simulator import addresses
 from nbgpu.simulator.codegen.emitter import Emitter
@@ -13,9 +16,6 @@ from nbgpu.simulator.codegen.special import reads_clock
 from nbgpu.simulator.codegen.table import raw
 from nbgpu.simulator.memory import transfers
 from nbgpu.simulator.memory.translation import is_outside, keep_translation, tlb_index
-from nbgpu.simulator.native import U64, Bool, Integer, Items, Value, Variable, integer_type, load, select, store, when
-from nbgpu.simulator.native.control import jump, jump_if
-from nbgpu.simulator.native.module import new_label, place
 from nbgpu.simulator.state.access import WIDTHS, AccessType, Mode, Space
 from nbgpu.simulator.state.instrumentation import InlineAccess, instrumentation
 from nbgpu.simulator.state.records import State

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from nbgpu.native import S32, S64, U32, U64, Bool, Value, Variable, integer_type, ret, when
+from nbgpu.native.control import jump, jump_if
+from nbgpu.native.module import new_label, place
+from nbgpu.native.records import Exclusive
 from nbgpu.ptx.analysis.control_flow import BasicBlock
 from nbgpu.ptx.syntax import SINK, Address, Immediate, Instruction, Operand, Register, Symbol
 from nbgpu.ptx.variables import immediate_bits
@@ -14,10 +18,6 @@ from nbgpu.simulator.codegen.registers import Registers
 from nbgpu.simulator.codegen.symbols import address_form, address_of
 from nbgpu.simulator.codegen.table import Team, Unknown, native_type
 from nbgpu.simulator.engine.scheduler import STEPS_SHIFT
-from nbgpu.simulator.native import S32, S64, U32, U64, Bool, Value, Variable, integer_type, ret, when
-from nbgpu.simulator.native.control import jump, jump_if
-from nbgpu.simulator.native.module import new_label, place
-from nbgpu.simulator.native.records import Exclusive
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.instrumentation import Step, instrumentation
 from nbgpu.simulator.state.poison import Use

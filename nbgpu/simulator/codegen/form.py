@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbgpu.dtypes import Array, DType
+from nbgpu.native import Function
 from nbgpu.ptx.syntax import SINK, Address, Immediate, Operand, Register, Symbol
 from nbgpu.ptx.variables import immediate_bits
 from nbgpu.simulator.addresses import SHARED_BASE
@@ -14,7 +15,6 @@ from nbgpu.simulator.codegen.symbols import address_form, address_of
 from nbgpu.simulator.codegen.table import Unknown, native_type
 from nbgpu.simulator.engine import register_file
 from nbgpu.simulator.engine.group import Group
-from nbgpu.simulator.native import Function
 from nbgpu.simulator.state.instrumentation import Instrumentation
 from nbgpu.simulator.state.poison import ALL_BYTES
 

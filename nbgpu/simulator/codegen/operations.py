@@ -7,14 +7,14 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nbgpu.native import U64, Function, Value, ret, select, when
+from nbgpu.native.functions import INLINE, RARE
+from nbgpu.native.module import current_body
 from nbgpu.simulator.analysis.registers import may_divide_by_zero
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.codegen import poison as rules
 from nbgpu.simulator.codegen.emitter import Emitter
 from nbgpu.simulator.codegen.table import UNEXPECTED, Operation, Unknown, find_operation, flatten, native_type
-from nbgpu.simulator.native import U64, Function, Value, ret, select, when
-from nbgpu.simulator.native.functions import INLINE, RARE
-from nbgpu.simulator.native.module import current_body
 from nbgpu.simulator.state.poison import COMPUTED, PoisonCause, poison_from
 
 LONGEST_IN_PLACE = 3  # In lines of IR.

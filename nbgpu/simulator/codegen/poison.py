@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nbgpu.native import U8, U32, U64, Bool, Value, inline, rare, ret, select, when
+from nbgpu.native.values import bits_to_bytes, nonzero_bytes
 from nbgpu.simulator.codegen.table import Operation, native_type, raw
-from nbgpu.simulator.native import U8, U32, U64, Bool, Value, inline, rare, ret, select, when
-from nbgpu.simulator.native.values import bits_to_bytes, nonzero_bytes
 from nbgpu.simulator.state.poison import ALL_BYTES, COMPUTED
 from nbgpu.simulator.state.records import Thread
 from nbgpu.simulator.state.reporting import log_poison_use

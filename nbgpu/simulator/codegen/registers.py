@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from nbgpu.native import U8, U64, Bool, Integer, Value, integer_type
+from nbgpu.native.records import Exclusive
 from nbgpu.ptx.syntax import Register
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.codegen.table import Unknown, native_type, raw
-from nbgpu.simulator.native import U8, U64, Bool, Integer, Value, integer_type
-from nbgpu.simulator.native.records import Exclusive
 
 
 class Registers:

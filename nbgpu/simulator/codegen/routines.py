@@ -4,6 +4,11 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from nbgpu.native import U64, Function, integer_type, when
+from nbgpu.native.control import jump, switch
+from nbgpu.native.functions import INLINE
+from nbgpu.native.module import IrModule, new_label, place
+from nbgpu.native.records import Exclusive
 from nbgpu.ptx.analysis.control_flow import BasicBlock
 from nbgpu.ptx.syntax import Instruction, Register
 from nbgpu.simulator.analysis.linking import LinkedKernel
@@ -23,11 +28,6 @@ from nbgpu.simulator.codegen.table import (
 )
 from nbgpu.simulator.engine.calls import clear_frame
 from nbgpu.simulator.engine.scheduler import RESUME, RESUME_LANES, resume_lanes
-from nbgpu.simulator.native import U64, Function, integer_type, when
-from nbgpu.simulator.native.control import jump, switch
-from nbgpu.simulator.native.functions import INLINE
-from nbgpu.simulator.native.module import IrModule, new_label, place
-from nbgpu.simulator.native.records import Exclusive
 from nbgpu.simulator.state.instrumentation import Instrumentation, instrumentation
 from nbgpu.simulator.state.poison import PoisonCause, poison_from
 from nbgpu.simulator.state.records import State, Thread

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from nbgpu.native import U32, U64
 from nbgpu.simulator import addresses
 from nbgpu.simulator.analysis.linking import LinkedKernel
-from nbgpu.simulator.native import U32, U64
 from nbgpu.simulator.state.records import Thread
 from nbgpu.sizes import WARP_SIZE
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from nbgpu.native import F32, F64, Bool, Value, integer_type
 from nbgpu.ptx.opcode import type_bytes
 from nbgpu.ptx.syntax import Address, Immediate, Operand, Vector
-from nbgpu.simulator.native import F32, F64, Bool, Value, integer_type
 
 Entry = TypeVar("Entry", bound=Callable[..., Any])
 

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from nbgpu.simulator.addresses import RESERVED_SHARED_BYTES
-from nbgpu.simulator.engine.waits import enqueue
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U32,
     U64,
     Items,
@@ -19,7 +17,9 @@ from nbgpu.simulator.native import (
     ret,
     when,
 )
-from nbgpu.simulator.native.c_library import memset
+from nbgpu.native.c_library import memset
+from nbgpu.simulator.addresses import RESERVED_SHARED_BYTES
+from nbgpu.simulator.engine.waits import enqueue
 from nbgpu.simulator.state.access import DEFINED
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.records import ALL_LANES, BARRIER_COUNT, Block, Launch, SlotState, State, Thread, Warp

@@ -1,8 +1,8 @@
 """Calls and returns. A thread's registers and its local memory are each a stack of frames."""
 
+from nbgpu.native import U32, U64, Bool, Field, Record, function, ret, when
+from nbgpu.native.c_library import memset
 from nbgpu.simulator.analysis.linking import MOST_CALL_DEPTH
-from nbgpu.simulator.native import U32, U64, Bool, Field, Record, function, ret, when
-from nbgpu.simulator.native.c_library import memset
 from nbgpu.simulator.state.records import Thread
 
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.faults import Dim, Extent, Fault, Names, Place, Site, Thread, unflatten
+from nbgpu.native import Function, Record
+from nbgpu.native.jit import LoadedCode
 from nbgpu.ptx.program import argument_offsets
 from nbgpu.ptx.syntax import Address, Immediate, Instruction
 from nbgpu.simulator import addresses
@@ -15,8 +17,6 @@ from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.engine import scheduler
 from nbgpu.simulator.engine.workspace import Workspace
 from nbgpu.simulator.memory.heap import Heap, bytes_at
-from nbgpu.simulator.native import Function, Record
-from nbgpu.simulator.native.jit import LoadedCode
 from nbgpu.simulator.settings import SETTINGS
 from nbgpu.simulator.state.instrumentation import Instrumentation
 from nbgpu.simulator.state.records import State

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nbgpu.simulator.native import U32, U64, Items, Variable, count, function, integer_type, load, store, when
+from nbgpu.native import U32, U64, Items, Variable, count, function, integer_type, load, store, when
 from nbgpu.simulator.state.records import Launch
 
 

@@ -1,10 +1,6 @@
 """Picks the threads that run next. The lanes that are furthest behind go first, so that diverged ones reconverge."""
 
-from nbgpu.simulator.engine import waits
-from nbgpu.simulator.engine.blocks import finish_block, start_cluster
-from nbgpu.simulator.engine.waits import enqueue
-from nbgpu.simulator.memory.bulk import switch_to
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     S64,
     U32,
     U64,
@@ -23,8 +19,12 @@ from nbgpu.simulator.native import (
     set_bits,
     when,
 )
-from nbgpu.simulator.native.containers import free_all
-from nbgpu.simulator.native.records import Exclusive
+from nbgpu.native.containers import free_all
+from nbgpu.native.records import Exclusive
+from nbgpu.simulator.engine import waits
+from nbgpu.simulator.engine.blocks import finish_block, start_cluster
+from nbgpu.simulator.engine.waits import enqueue
+from nbgpu.simulator.memory.bulk import switch_to
 from nbgpu.simulator.state.access import Storage
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.records import Block, Launch, SchedulerStatus, SlotState, State, Thread, Warp

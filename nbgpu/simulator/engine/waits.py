@@ -1,7 +1,6 @@
 """Completes the waits that all their threads have reached: warp collectives, `wgmma`, and barriers."""
 
-from nbgpu.simulator.memory.bulk import switch_to, thread_in_its_block
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U32,
     U64,
     Bool,
@@ -22,6 +21,7 @@ from nbgpu.simulator.native import (
     set_bits,
     when,
 )
+from nbgpu.simulator.memory.bulk import switch_to, thread_in_its_block
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.records import ALL_LANES, BARRIER_COUNT, Block, Launch, State, Thread, Warp

@@ -1,9 +1,6 @@
 """Each thread's queue of `cp.async` copies. A copy reads its source at once, and writes only when it is waited for."""
 
-from nbgpu.simulator.memory.bulk import thread_in_its_block
-from nbgpu.simulator.memory.transfers import fetch, observe, put
-from nbgpu.simulator.memory.translation import locate
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U8,
     U32,
     U64,
@@ -24,8 +21,11 @@ from nbgpu.simulator.native import (
     store,
     when,
 )
-from nbgpu.simulator.native.c_library import memmove
-from nbgpu.simulator.native.containers import Vector, allocate, push
+from nbgpu.native.c_library import memmove
+from nbgpu.native.containers import Vector, allocate, push
+from nbgpu.simulator.memory.bulk import thread_in_its_block
+from nbgpu.simulator.memory.transfers import fetch, observe, put
+from nbgpu.simulator.memory.translation import locate
 from nbgpu.simulator.state.access import Mode, TranslationStatus
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.records import Launch, Thread

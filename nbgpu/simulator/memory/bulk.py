@@ -2,9 +2,7 @@
 
 import enum
 
-from nbgpu.simulator.memory.transfers import copy_bytes, fetch, finish_update, observe, put
-from nbgpu.simulator.memory.translation import find_region, locate
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U8,
     U32,
     U64,
@@ -18,6 +16,8 @@ from nbgpu.simulator.native import (
     inline,
     when,
 )
+from nbgpu.simulator.memory.transfers import copy_bytes, fetch, finish_update, observe, put
+from nbgpu.simulator.memory.translation import find_region, locate
 from nbgpu.simulator.state.access import Mode, TranslationStatus
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.poison import Use

@@ -14,8 +14,8 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.faults import Extent
+from nbgpu.native.c_library import allocate_zeros, release
 from nbgpu.simulator import addresses
-from nbgpu.simulator.native.c_library import allocate_zeros, release
 from nbgpu.simulator.state.access import DEFINED, WIDEST_BYTES, BoundedArray, Space, Storage
 from nbgpu.sizes import round_up
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from nbgpu.simulator.memory.translation import locate
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U8,
     U32,
     U64,
@@ -25,8 +24,9 @@ from nbgpu.simulator.native import (
     store,
     when,
 )
-from nbgpu.simulator.native.c_library import calloc, memmove, memset
-from nbgpu.simulator.native.containers import allocate, entry_for, push
+from nbgpu.native.c_library import calloc, memmove, memset
+from nbgpu.native.containers import allocate, entry_for, push
+from nbgpu.simulator.memory.translation import locate
 from nbgpu.simulator.state.access import (
     DEFINED,
     MOST_ELEMENTS,

@@ -3,9 +3,7 @@
 import ctypes
 from collections.abc import Callable
 
-from nbgpu.simulator import addresses
-from nbgpu.simulator.addresses import EVEN_FIELD, OWN_FIELD, RANK_SHIFT, SHARED_TAGS, WINDOW_BITS
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U8,
     U32,
     U64,
@@ -23,6 +21,8 @@ from nbgpu.simulator.native import (
     store,
     when,
 )
+from nbgpu.simulator import addresses
+from nbgpu.simulator.addresses import EVEN_FIELD, OWN_FIELD, RANK_SHIFT, SHARED_TAGS, WINDOW_BITS
 from nbgpu.simulator.state.access import (
     PAGE_SHIFT,
     WIDTHS,

@@ -4,7 +4,7 @@ import enum
 import functools
 from typing import NamedTuple
 
-from nbgpu.simulator.native import U8, U16, U32, U64, Bool, Embedded, Field, Inline, Integer, Record
+from nbgpu.native import U8, U16, U32, U64, Bool, Embedded, Field, Inline, Integer, Record
 
 WIDEST_BYTES = 32
 WIDTHS = (1, 2, 4, 8, 16, 32)

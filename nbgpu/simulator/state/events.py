@@ -2,7 +2,7 @@
 
 import enum
 
-from nbgpu.simulator.native import U32, U64, Field, Record
+from nbgpu.native import U32, U64, Field, Record
 
 
 class EventKind(enum.IntEnum):

@@ -4,11 +4,11 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from nbgpu.native import U32, U64, Bool, Function
+from nbgpu.native.module import current_body
 from nbgpu.ptx.syntax import Instruction
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.routine import Routine
-from nbgpu.simulator.native import U32, U64, Bool, Function
-from nbgpu.simulator.native.module import current_body
 from nbgpu.simulator.state.access import AccessType, BoundedArray, Space
 from nbgpu.simulator.state.records import Block, Launch, Thread, Warp
 from nbgpu.sizes import round_up

@@ -11,7 +11,7 @@ The origin is a `PoisonCause`, with a pc for the offset; or else it numbers an `
 import enum
 from typing import Any
 
-from nbgpu.simulator.native import U64, Field, Record
+from nbgpu.native import U64, Field, Record
 
 ALL_BYTES = 0xFF
 OFFSET_SHIFT, ORIGIN_SHIFT = 8, 46

@@ -3,10 +3,10 @@
 import enum
 from typing import Any
 
+from nbgpu.native import U8, U32, U64, Bool, Embedded, Field, Indirect, Inline, Items, Record
+from nbgpu.native.containers import Arena, Map, Vector
 from nbgpu.ptx.indices import MOST_AXES
 from nbgpu.simulator.addresses import SHARED_TAGS
-from nbgpu.simulator.native import U8, U32, U64, Bool, Embedded, Field, Indirect, Inline, Items, Record
-from nbgpu.simulator.native.containers import Arena, Map, Vector
 from nbgpu.simulator.state.access import Access, BoundedArray, Storage, TlbEntry
 from nbgpu.simulator.state.events import LoggedEvent
 from nbgpu.sizes import WARP_SIZE

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nbgpu.simulator.native import U32, U64, rare, ret, when
-from nbgpu.simulator.native.containers import push
+from nbgpu.native import U32, U64, rare, ret, when
+from nbgpu.native.containers import push
 from nbgpu.simulator.state.events import EventKind, LoggedEvent
 from nbgpu.simulator.state.records import Thread
 

@@ -4,7 +4,7 @@ Each array has a plane for each kind of access, made at the first. A plane has a
 the number of the site that last touched them. Flags say which pages of cells are in use.
 """
 
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U8,
     U16,
     U32,
@@ -22,7 +22,7 @@ from nbgpu.simulator.native import (
     ret,
     when,
 )
-from nbgpu.simulator.native.containers import Arena, Map, Vector, allocate, entry_for, push
+from nbgpu.native.containers import Arena, Map, Vector, allocate, entry_for, push
 from nbgpu.simulator.state.access import BoundedArray
 from nbgpu.simulator.state.records import TLB_ENTRIES
 

@@ -5,10 +5,7 @@ import enum
 
 import numpy as np
 
-from nbgpu.simulator.engine.machine import Machine, items_of
-from nbgpu.simulator.engine.plugin import Plugin
-from nbgpu.simulator.memory.translation import tlb_index
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U8,
     U32,
     U64,
@@ -22,9 +19,12 @@ from nbgpu.simulator.native import (
     select,
     when,
 )
-from nbgpu.simulator.native.c_library import memset
-from nbgpu.simulator.native.containers import allocate, free_all
-from nbgpu.simulator.native.control import jump_if
+from nbgpu.native.c_library import memset
+from nbgpu.native.containers import allocate, free_all
+from nbgpu.native.control import jump_if
+from nbgpu.simulator.engine.machine import Machine, items_of
+from nbgpu.simulator.engine.plugin import Plugin
+from nbgpu.simulator.memory.translation import tlb_index
 from nbgpu.simulator.state.access import WIDTHS, BoundedArray, Mode, Space
 from nbgpu.simulator.state.instrumentation import InlineAccess, Step
 from nbgpu.simulator.state.records import Block, Launch, Thread, Warp

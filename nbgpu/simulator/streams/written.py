@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbgpu.dtypes import Array
+from nbgpu.native.containers import Arena, MapEntry, free_all
 from nbgpu.simulator.checks.races.checker import RaceChecker
 from nbgpu.simulator.checks.races.records import (
     HAS_HISTORY,
@@ -21,7 +22,6 @@ from nbgpu.simulator.checks.races.records import (
 )
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.memory.heap import Allocation, Buffer, bytes_at
-from nbgpu.simulator.native.containers import Arena, MapEntry, free_all
 from nbgpu.simulator.streams.access_set import AccessSet, ByteUse, in_allocation
 
 KINDS = int(AccessKind.WRITES | AccessKind.STRONG)

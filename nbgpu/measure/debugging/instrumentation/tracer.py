@@ -9,12 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbgpu.dtypes import Array
-from nbgpu.simulator.codegen.emitter import Emitter
-from nbgpu.simulator.codegen.table import constant, emitted, native_type, raw
-from nbgpu.simulator.engine.machine import Machine, items_of
-from nbgpu.simulator.engine.plugin import Plugin
-from nbgpu.simulator.libc.output import Silence
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     S64,
     U8,
     U32,
@@ -33,10 +28,15 @@ from nbgpu.simulator.native import (
     select,
     when,
 )
-from nbgpu.simulator.native.c_library import memmove, memset
-from nbgpu.simulator.native.containers import Vector, push
-from nbgpu.simulator.native.control import jump_if
-from nbgpu.simulator.native.functions import INLINE
+from nbgpu.native.c_library import memmove, memset
+from nbgpu.native.containers import Vector, push
+from nbgpu.native.control import jump_if
+from nbgpu.native.functions import INLINE
+from nbgpu.simulator.codegen.emitter import Emitter
+from nbgpu.simulator.codegen.table import constant, emitted, native_type, raw
+from nbgpu.simulator.engine.machine import Machine, items_of
+from nbgpu.simulator.engine.plugin import Plugin
+from nbgpu.simulator.libc.output import Silence
 from nbgpu.simulator.state.access import WIDEST_BYTES, Mode, Space
 from nbgpu.simulator.state.instrumentation import InlineAccess
 from nbgpu.simulator.state.records import Block, Launch, Thread

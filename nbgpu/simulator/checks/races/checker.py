@@ -4,6 +4,22 @@ import struct
 
 from nbgpu import errors
 from nbgpu.faults import Site
+from nbgpu.native import (
+    U32,
+    U64,
+    Bool,
+    Variable,
+    count,
+    function,
+    minimum,
+    otherwise,
+    rare,
+    ret,
+    select,
+    when,
+)
+from nbgpu.native.c_library import memmove, memset
+from nbgpu.native.containers import allocate, allocate_dense, entry_for
 from nbgpu.simulator import limits
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.routine import Routine
@@ -33,22 +49,6 @@ from nbgpu.simulator.engine.machine import Machine, items_of
 from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.memory.translation import tlb_index
-from nbgpu.simulator.native import (
-    U32,
-    U64,
-    Bool,
-    Variable,
-    count,
-    function,
-    minimum,
-    otherwise,
-    rare,
-    ret,
-    select,
-    when,
-)
-from nbgpu.simulator.native.c_library import memmove, memset
-from nbgpu.simulator.native.containers import allocate, allocate_dense, entry_for
 from nbgpu.simulator.state.access import WIDTHS, BoundedArray, Mode, Space, Storage, TlbEntry
 from nbgpu.simulator.state.instrumentation import Fence, InlineAccess, Step
 from nbgpu.simulator.state.records import TLB_ENTRIES, Block, Launch, Thread, Warp

@@ -8,6 +8,9 @@ library tries these first too, so that a report reads the same whether or not th
 from collections.abc import Callable
 from typing import NamedTuple
 
+from nbgpu.native import U64, Bool, Variable, load, otherwise, select, store, when
+from nbgpu.native.control import jump, jump_if
+from nbgpu.native.module import new_label, place
 from nbgpu.simulator.checks.races.happens_before import is_ordered_by_barriers
 from nbgpu.simulator.checks.races.records import (
     CELL_FLAGS,
@@ -20,9 +23,6 @@ from nbgpu.simulator.checks.races.records import (
     Overflow,
     Races,
 )
-from nbgpu.simulator.native import U64, Bool, Variable, load, otherwise, select, store, when
-from nbgpu.simulator.native.control import jump, jump_if
-from nbgpu.simulator.native.module import new_label, place
 
 UPDATE = AccessKind.STRONG | AccessKind.WRITES
 # A word of this kind is no access. It says that the overflow's two reads stand for all in its block and epoch.

@@ -4,9 +4,9 @@ One store of a half makes all of a kernel's cells 2 bytes wide, though its copie
 So a wide write merges its cells into one of a coarse shadow, and a narrow access splits them again.
 """
 
+from nbgpu.native import U64, Bool, Variable, count, function, ret, when
 from nbgpu.simulator.checks.races import shadow
 from nbgpu.simulator.checks.races.records import CELL_FLAGS, HAS_HISTORY, HAS_OVERFLOW, AccessKind, Races
-from nbgpu.simulator.native import U64, Bool, Variable, count, function, ret, when
 from nbgpu.simulator.state.records import Thread
 
 GRANULE_SHIFT = 4

@@ -4,18 +4,7 @@ import enum
 from collections.abc import Iterator
 from typing import Any
 
-from nbgpu.simulator.checks.races.records import (
-    LANE_BITS,
-    THREAD_BITS,
-    THREAD_SHIFT,
-    AccessKind,
-    Races,
-    Release,
-    ThreadOrder,
-)
-from nbgpu.simulator.checks.races.vector_clock import advance, epoch_of, join, merge
-from nbgpu.simulator.exemptions import Exemption
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U32,
     U64,
     Bool,
@@ -31,8 +20,19 @@ from nbgpu.simulator.native import (
     set_bits,
     when,
 )
-from nbgpu.simulator.native.c_library import memset
-from nbgpu.simulator.native.containers import allocate, entry_for, look_up
+from nbgpu.native.c_library import memset
+from nbgpu.native.containers import allocate, entry_for, look_up
+from nbgpu.simulator.checks.races.records import (
+    LANE_BITS,
+    THREAD_BITS,
+    THREAD_SHIFT,
+    AccessKind,
+    Races,
+    Release,
+    ThreadOrder,
+)
+from nbgpu.simulator.checks.races.vector_clock import advance, epoch_of, join, merge
+from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.state.access import Mode, Space
 from nbgpu.simulator.state.records import Block, Thread, Warp
 from nbgpu.sizes import WARP_SIZE

@@ -1,13 +1,13 @@
 """The race check of an access in optimized code: finds its cells, and tries the common cases."""
 
+from nbgpu.native import U64, Bool, count, select, when
+from nbgpu.native.control import jump, jump_if
+from nbgpu.native.module import new_label, place
 from nbgpu.simulator.checks.races.common_cases import ShadowCell
 from nbgpu.simulator.checks.races.facts import KernelFacts
 from nbgpu.simulator.checks.races.records import PAGE_SHIFT, AccessKind, Overflow, Races, Shadow, pc_bits
 from nbgpu.simulator.checks.races.shadow import stamp
 from nbgpu.simulator.exemptions import Exemption
-from nbgpu.simulator.native import U64, Bool, count, select, when
-from nbgpu.simulator.native.control import jump, jump_if
-from nbgpu.simulator.native.module import new_label, place
 from nbgpu.simulator.state.access import Mode
 from nbgpu.simulator.state.instrumentation import InlineAccess
 

@@ -5,6 +5,7 @@ import bisect
 import numpy as np
 
 from nbgpu.dtypes import Array
+from nbgpu.native import U32, U64, Function, Items, count, function
 from nbgpu.simulator.checks.races import happens_before
 from nbgpu.simulator.checks.races.happens_before import Actor
 from nbgpu.simulator.checks.races.records import Races
@@ -12,7 +13,6 @@ from nbgpu.simulator.checks.races.vector_clock import advance, merge
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity, Tracker
 from nbgpu.simulator.memory.bulk import thread_in_its_block
-from nbgpu.simulator.native import U32, U64, Function, Items, count, function
 from nbgpu.simulator.state.records import Launch
 
 # Each of these takes arrays of 64-bit numbers, by their address, and changes `tokens` in place.

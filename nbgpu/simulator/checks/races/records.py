@@ -10,9 +10,9 @@ the largest, and a block's number wraps. Either can hide a race, and neither can
 
 import enum
 
+from nbgpu.native import U32, U64, Embedded, Field, Indirect, Inline, Record
+from nbgpu.native.containers import Map, Vector
 from nbgpu.simulator.checks.races.vector_clock import Clocks
-from nbgpu.simulator.native import U32, U64, Embedded, Field, Indirect, Inline, Record
-from nbgpu.simulator.native.containers import Map, Vector
 from nbgpu.simulator.state.records import BARRIER_COUNT, TLB_ENTRIES
 from nbgpu.sizes import WARP_SIZE
 

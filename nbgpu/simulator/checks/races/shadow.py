@@ -7,6 +7,26 @@ its `Overflow`; and with `HAS_HISTORY` they all lie in a `History`. This is the 
 
 import functools
 
+from nbgpu.native import (
+    U32,
+    U64,
+    Bool,
+    Variable,
+    count,
+    function,
+    inline,
+    maximum,
+    minimum,
+    otherwise,
+    rare,
+    ret,
+    select,
+    when,
+)
+from nbgpu.native.c_library import memmove
+from nbgpu.native.containers import allocate, entry_for, push
+from nbgpu.native.control import jump, jump_if
+from nbgpu.native.module import new_label, place
 from nbgpu.simulator.checks.races.common_cases import ShadowCell, further, is_settled
 from nbgpu.simulator.checks.races.happens_before import covers, epoch_in, is_in_same_warp, is_ordered
 from nbgpu.simulator.checks.races.records import (
@@ -32,26 +52,6 @@ from nbgpu.simulator.checks.races.records import (
 )
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.memory.transfers import is_unchanged
-from nbgpu.simulator.native import (
-    U32,
-    U64,
-    Bool,
-    Variable,
-    count,
-    function,
-    inline,
-    maximum,
-    minimum,
-    otherwise,
-    rare,
-    ret,
-    select,
-    when,
-)
-from nbgpu.simulator.native.c_library import memmove
-from nbgpu.simulator.native.containers import allocate, entry_for, push
-from nbgpu.simulator.native.control import jump, jump_if
-from nbgpu.simulator.native.module import new_label, place
 from nbgpu.simulator.state.access import Mode, Space
 from nbgpu.simulator.state.records import Thread
 

@@ -5,7 +5,7 @@ quadratic time along a chain of blocks, where these copy one path. A node is cha
 clock alone can reach it, that is, until the next `freeze`.
 """
 
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U32,
     U64,
     Embedded,
@@ -22,8 +22,8 @@ from nbgpu.simulator.native import (
     select,
     when,
 )
-from nbgpu.simulator.native.c_library import memmove
-from nbgpu.simulator.native.containers import Arena, Vector, push
+from nbgpu.native.c_library import memmove
+from nbgpu.native.containers import Arena, Vector, push
 
 DIGIT_BITS = 2
 FAN_OUT = 1 << DIGIT_BITS

@@ -7,6 +7,7 @@ import numpy as np
 
 from nbgpu import errors
 from nbgpu.dtypes import Array
+from nbgpu.native import U32, U64, Function, Items, count, jit
 from nbgpu.ptx.syntax import Address, Operand
 from nbgpu.ptx.tensor_maps import RULES, UNIT_BYTES
 from nbgpu.simulator.addresses import in_block, rank_named
@@ -17,7 +18,6 @@ from nbgpu.simulator.instructions.async_copy import mbarrier
 from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity, Task, queue
 from nbgpu.simulator.instructions.memory.atomic import update_function
 from nbgpu.simulator.memory.bulk import UPDATE
-from nbgpu.simulator.native import U32, U64, Function, Items, count, jit
 from nbgpu.simulator.reports import LaneFault
 from nbgpu.simulator.state.access import Mode
 

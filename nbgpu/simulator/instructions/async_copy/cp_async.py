@@ -1,12 +1,12 @@
 """`cp.async`: a thread's copy from global to shared memory. It ends only at its wait, so a missing one shows."""
 
+from nbgpu.native import U32, U64, Function, select
 from nbgpu.ptx.syntax import Register
 from nbgpu.simulator.codegen.accesses import await_page
 from nbgpu.simulator.codegen.emitter import Emitter
 from nbgpu.simulator.codegen.table import Unknown, address_operand, constant, emitted
 from nbgpu.simulator.engine.group import MemoryOperation
 from nbgpu.simulator.memory.async_copies import ALL_GROUPS, await_copies, commit_copies, start_copy
-from nbgpu.simulator.native import U32, U64, Function, select
 from nbgpu.simulator.state.access import Mode
 from nbgpu.simulator.state.poison import Use
 from nbgpu.sizes import WORD_BYTES

@@ -7,6 +7,7 @@ import numpy as np
 
 from nbgpu import errors
 from nbgpu.dtypes import Array
+from nbgpu.native import U32, U64
 from nbgpu.ptx.syntax import Operand
 from nbgpu.simulator.codegen.form import Form, Run
 from nbgpu.simulator.codegen.table import Operation, address_operand, helper, operation
@@ -15,7 +16,6 @@ from nbgpu.simulator.instructions.async_copy.barrier_state import FIELD, STATE, 
 from nbgpu.simulator.instructions.async_copy.phases import Phases, cells_of
 from nbgpu.simulator.instructions.memory.modes import MODIFIERS, mode_of
 from nbgpu.simulator.memory.async_copies import await_all_copies
-from nbgpu.simulator.native import U32, U64
 from nbgpu.simulator.reports import LaneFault, SyncFault
 from nbgpu.simulator.state.access import Mode
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from nbgpu.native import Bool, Value, select
 from nbgpu.simulator.codegen.accesses import begin_access, emit_update
 from nbgpu.simulator.codegen.emitter import Emitter
 from nbgpu.simulator.codegen.table import Unknown, address_operand, emitted, find_operation, flatten, native_type
 from nbgpu.simulator.instructions.memory.modes import MODIFIERS, mode_of
-from nbgpu.simulator.native import Bool, Value, select
 from nbgpu.simulator.state.access import AccessType, Mode
 from nbgpu.simulator.state.poison import Use
 

@@ -3,10 +3,10 @@
 import functools
 import operator
 
+from nbgpu.native import Bool, Variable, when
 from nbgpu.ptx.indices import IndexCheck
 from nbgpu.simulator.codegen.emitter import Emitter
 from nbgpu.simulator.codegen.table import emitted
-from nbgpu.simulator.native import Bool, Variable, when
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.poison import Use
 from nbgpu.simulator.state.reporting import log_fault

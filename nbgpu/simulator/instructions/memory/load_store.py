@@ -1,5 +1,6 @@
 """Loads, stores, fences and hints."""
 
+from nbgpu.native import U64, load, when
 from nbgpu.ptx.syntax import Symbol
 from nbgpu.simulator.analysis.registers import reads_argument
 from nbgpu.simulator.codegen.accesses import begin_access, emit_load, emit_store
@@ -7,7 +8,6 @@ from nbgpu.simulator.codegen.emitter import Emitter
 from nbgpu.simulator.codegen.table import Unknown, address_operand, emitted, flatten, native_type
 from nbgpu.simulator.engine import waits
 from nbgpu.simulator.instructions.memory.modes import MODIFIERS, mode_of
-from nbgpu.simulator.native import U64, load, when
 from nbgpu.simulator.state.access import AccessType, Mode
 from nbgpu.simulator.state.instrumentation import Fence
 

@@ -1,11 +1,11 @@
 """Moves addresses between spaces, and between the blocks of a cluster."""
 
+from nbgpu.native import S64, U32, U64, Integer, minimum, select
 from nbgpu.simulator import addresses
 from nbgpu.simulator.codegen.emitter import Emitter
 from nbgpu.simulator.codegen.table import Operation, emitted, operation
 from nbgpu.simulator.instructions.scalar.move import copy
 from nbgpu.simulator.memory.bulk import describe_address
-from nbgpu.simulator.native import S64, U32, U64, Integer, minimum, select
 from nbgpu.simulator.state.access import Space
 
 

@@ -4,10 +4,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from nbgpu.native import S8, S32, U32, U64, Integer, Variable, count, maximum, minimum, select
 from nbgpu.simulator.codegen.poison import bit_by_bit, follows_bits
 from nbgpu.simulator.codegen.table import Operation, operation
 from nbgpu.simulator.instructions.scalar.packing import pack
-from nbgpu.simulator.native import S8, S32, U32, U64, Integer, Variable, count, maximum, minimum, select
 
 LOGIC: dict[str, Callable[..., Any]] = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 # The selector that each mode of `prmt` stands for, by the low two bits of its operand.

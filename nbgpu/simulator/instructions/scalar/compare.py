@@ -5,12 +5,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from nbgpu.native import F32, U64, Bool, Float, Value, integer_type, select
 from nbgpu.simulator.codegen.poison import Poisons, first_of, whole
 from nbgpu.simulator.codegen.table import Operation, native_type, operation
 from nbgpu.simulator.instructions.scalar.bitwise import LOGIC
 from nbgpu.simulator.instructions.scalar.formats import FORMATS, Format, decode, encode, flush
 from nbgpu.simulator.instructions.scalar.packing import pack, unpack
-from nbgpu.simulator.native import F32, U64, Bool, Float, Value, integer_type, select
 
 Test = Callable[[Any, Any], Bool]
 TYPE = r"\.([bus](?:16|32|64)|f32|f64|b?f16(?:x2)?)"

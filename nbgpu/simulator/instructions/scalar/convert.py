@@ -5,6 +5,21 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from nbgpu.native import (
+    F32,
+    F64,
+    U8,
+    U16,
+    U32,
+    Integer,
+    Value,
+    Variable,
+    maximum,
+    minimum,
+    otherwise,
+    select,
+    when,
+)
 from nbgpu.simulator.codegen.poison import follows_bits
 from nbgpu.simulator.codegen.table import Operation, native_type, operation, raw
 from nbgpu.simulator.instructions.scalar import rounding
@@ -20,21 +35,6 @@ from nbgpu.simulator.instructions.scalar.formats import (
 )
 from nbgpu.simulator.instructions.scalar.integer import clamp, limits
 from nbgpu.simulator.instructions.scalar.packing import pack, unpack
-from nbgpu.simulator.native import (
-    F32,
-    F64,
-    U8,
-    U16,
-    U32,
-    Integer,
-    Value,
-    Variable,
-    maximum,
-    minimum,
-    otherwise,
-    select,
-    when,
-)
 
 INTEGER = r"\.([su](?:8|16|32|64))"
 FLOAT = r"\.(f16|bf16|f32|f64)"

@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from nbgpu.native import F64, U64, Float, Variable, minimum, rare, select, when
+from nbgpu.native.c_library import MATH
 from nbgpu.simulator.codegen.table import Operation, operation, raw
 from nbgpu.simulator.instructions.scalar import rounding
 from nbgpu.simulator.instructions.scalar.formats import FORMATS, decode, encode, flush, rectify, saturate, with_sign_of
 from nbgpu.simulator.instructions.scalar.packing import pack, unpack
-from nbgpu.simulator.native import F64, U64, Float, Variable, minimum, rare, select, when
-from nbgpu.simulator.native.c_library import MATH
 
 FLOAT = r"\.(f64|(?:f32|f16|bf16)(?:x2)?)"
 MODE = r"(\.r[nzmp])?"

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from nbgpu.native import F32, F64, U32, Bool, Float, Variable, integer_type, minimum, select, when
 from nbgpu.simulator.codegen.table import raw
-from nbgpu.simulator.native import F32, F64, U32, Bool, Float, Variable, integer_type, minimum, select, when
 
 
 class Format(NamedTuple):

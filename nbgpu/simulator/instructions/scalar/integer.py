@@ -4,10 +4,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from nbgpu.native import S32, S64, U64, Bool, Integer, integer_type, maximum, minimum, select
 from nbgpu.simulator.codegen.poison import Poisons, of_product, of_sum
 from nbgpu.simulator.codegen.table import Operation, operation, raw
 from nbgpu.simulator.instructions.scalar.packing import pack, unpack
-from nbgpu.simulator.native import S32, S64, U64, Bool, Integer, integer_type, maximum, minimum, select
 
 INTEGER = r"\.([su](?:16|32|64))"
 PLAIN: dict[str, Callable[..., Any]] = {"add": operator.add, "sub": operator.sub, "min": minimum, "max": maximum}

@@ -1,12 +1,12 @@
 """Moves between registers."""
 
+from nbgpu.native import U64, Value
 from nbgpu.ptx.syntax import Vector
 from nbgpu.simulator.codegen.emitter import Emitter
 from nbgpu.simulator.codegen.operations import emit_operation
 from nbgpu.simulator.codegen.poison import Poisons, first_of, with_flags
 from nbgpu.simulator.codegen.table import Operation, emitted, flatten
 from nbgpu.simulator.instructions.scalar.packing import pack, unpack
-from nbgpu.simulator.native import U64, Value
 from nbgpu.simulator.state.poison import ALL_BYTES
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nbgpu.native import Value, integer_type
 from nbgpu.simulator.codegen.table import native_type, raw
-from nbgpu.simulator.native import Value, integer_type
 
 
 def unpack(value: Value, kind: str) -> list[Any]:

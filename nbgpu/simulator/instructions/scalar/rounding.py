@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from nbgpu.native import F32, F64, S64, U32, U64, Float, Function, Variable, maximum, minimum, select, when
+from nbgpu.native.functions import RARE
 from nbgpu.simulator.codegen.table import raw
 from nbgpu.simulator.instructions.scalar.formats import SINGLE, Format
-from nbgpu.simulator.native import F32, F64, S64, U32, U64, Float, Function, Variable, maximum, minimum, select, when
-from nbgpu.simulator.native.functions import RARE
 
 TO_INTEGER = {"rn": "rint", "rz": "trunc", "rm": "floor", "rp": "ceil"}
 HOST_MODES = {"rz": 0, "rn": 1, "rp": 2, "rm": 3}

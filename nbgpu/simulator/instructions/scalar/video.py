@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from nbgpu.native import S64, U32, minimum
 from nbgpu.simulator.codegen.table import Operation, native_type, operation
 from nbgpu.simulator.instructions.scalar.compare import COMPARISONS
 from nbgpu.simulator.instructions.scalar.integer import PLAIN, absolute, clamp
 from nbgpu.simulator.instructions.scalar.packing import pack, unpack
-from nbgpu.simulator.native import S64, U32, minimum
 
 ARITHMETIC: dict[str, Callable[..., Any]] = {
     **PLAIN,

@@ -1,10 +1,10 @@
 """The barriers of a block, and of a cluster."""
 
+from nbgpu.native import U32
 from nbgpu.simulator.codegen.emitter import Emitter
 from nbgpu.simulator.codegen.table import emitted
 from nbgpu.simulator.engine.waits import HAS_COUNT, HAS_VOTE, IS_ALIGNED, PTX_LINE_SHIFT, arrive_at_cluster
 from nbgpu.simulator.exemptions import Exemption
-from nbgpu.simulator.native import U32
 from nbgpu.simulator.state.poison import Use
 from nbgpu.simulator.state.records import BARRIER_COUNT, State
 

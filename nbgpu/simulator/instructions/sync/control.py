@@ -1,5 +1,8 @@
 """Branches, calls and endings."""
 
+from nbgpu.native import U64, Bool, minimum, when
+from nbgpu.native.control import jump, jump_if, switch
+from nbgpu.native.module import new_label, place
 from nbgpu.ptx.syntax import Operand, Symbol
 from nbgpu.simulator.addresses import function_address
 from nbgpu.simulator.analysis.routine import Call, Routine
@@ -9,9 +12,6 @@ from nbgpu.simulator.codegen.table import Unknown, emitted
 from nbgpu.simulator.engine import calls
 from nbgpu.simulator.libc.calls import SYSTEM_CALLS
 from nbgpu.simulator.memory.transfers import copy_local
-from nbgpu.simulator.native import U64, Bool, minimum, when
-from nbgpu.simulator.native.control import jump, jump_if, switch
-from nbgpu.simulator.native.module import new_label, place
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.poison import Use
 from nbgpu.simulator.state.records import State

@@ -5,13 +5,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from nbgpu.simulator.codegen.emitter import Emitter
-from nbgpu.simulator.codegen.poison import whole
-from nbgpu.simulator.codegen.table import emitted, flatten, native_type, raw
-from nbgpu.simulator.engine.waits import RESOLVER, exchanged, synchronized
-from nbgpu.simulator.instructions.memory.atomic import update_function
-from nbgpu.simulator.instructions.scalar.floating import extreme
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     F32,
     U32,
     U64,
@@ -25,7 +19,13 @@ from nbgpu.simulator.native import (
     set_bits,
     when,
 )
-from nbgpu.simulator.native.control import unrolled
+from nbgpu.native.control import unrolled
+from nbgpu.simulator.codegen.emitter import Emitter
+from nbgpu.simulator.codegen.poison import whole
+from nbgpu.simulator.codegen.table import emitted, flatten, native_type, raw
+from nbgpu.simulator.engine.waits import RESOLVER, exchanged, synchronized
+from nbgpu.simulator.instructions.memory.atomic import update_function
+from nbgpu.simulator.instructions.scalar.floating import extreme
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.poison import PoisonCause, Use, poison_from
 from nbgpu.simulator.state.records import ALL_LANES, Warp

@@ -10,20 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbgpu.dtypes import Array
-from nbgpu.ptx.syntax import Address, Immediate, Operand, Register, Symbol
-from nbgpu.simulator.addresses import SHARED_BASE
-from nbgpu.simulator.codegen.form import Form
-from nbgpu.simulator.codegen.symbols import address_form
-from nbgpu.simulator.codegen.table import flatten
-from nbgpu.simulator.engine import waits
-from nbgpu.simulator.engine.group import MemoryOperation
-from nbgpu.simulator.instructions.scalar import rounding
-from nbgpu.simulator.instructions.scalar.formats import FORMATS, TF32_KEPT_BITS, encode
-from nbgpu.simulator.instructions.tensor import elements
-from nbgpu.simulator.instructions.tensor.fragments import FragmentLayout
-from nbgpu.simulator.memory.transfers import copy_bytes, fetch, observe
-from nbgpu.simulator.memory.translation import is_outside, locate, tlb_index
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     F32,
     F64,
     S32,
@@ -48,9 +35,22 @@ from nbgpu.simulator.native import (
     store,
     when,
 )
-from nbgpu.simulator.native.control import unrolled
-from nbgpu.simulator.native.records import scratch
-from nbgpu.simulator.native.values import F64x8
+from nbgpu.native.control import unrolled
+from nbgpu.native.records import scratch
+from nbgpu.native.values import F64x8
+from nbgpu.ptx.syntax import Address, Immediate, Operand, Register, Symbol
+from nbgpu.simulator.addresses import SHARED_BASE
+from nbgpu.simulator.codegen.form import Form
+from nbgpu.simulator.codegen.symbols import address_form
+from nbgpu.simulator.codegen.table import flatten
+from nbgpu.simulator.engine import waits
+from nbgpu.simulator.engine.group import MemoryOperation
+from nbgpu.simulator.instructions.scalar import rounding
+from nbgpu.simulator.instructions.scalar.formats import FORMATS, TF32_KEPT_BITS, encode
+from nbgpu.simulator.instructions.tensor import elements
+from nbgpu.simulator.instructions.tensor.fragments import FragmentLayout
+from nbgpu.simulator.memory.transfers import copy_bytes, fetch, observe
+from nbgpu.simulator.memory.translation import is_outside, locate, tlb_index
 from nbgpu.simulator.state.access import PackedType, Space, TranslationStatus
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.records import Warp

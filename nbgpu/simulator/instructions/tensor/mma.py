@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nbgpu.dtypes import Array
+from nbgpu.native import F64, U64, Function, Items, count, jit
 from nbgpu.ptx.matrices import shape_of
 from nbgpu.ptx.syntax import Operand
 from nbgpu.simulator.codegen import array_poison
@@ -17,7 +18,6 @@ from nbgpu.simulator.instructions.tensor import elements
 from nbgpu.simulator.instructions.tensor.fast_paths import offer_product
 from nbgpu.simulator.instructions.tensor.fragments import FragmentLayout, mma_layout, quarter_layout
 from nbgpu.simulator.instructions.tensor.warp_bytes import fragment_reader, fragment_writer
-from nbgpu.simulator.native import F64, U64, Function, Items, count, jit
 from nbgpu.sizes import WARP_SIZE
 
 # These come in any order, except that the layouts and the types each keep theirs.

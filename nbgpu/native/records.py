@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Generic, Self
 import numpy as np
 
 from nbgpu.dtypes import DType
-from nbgpu.simulator.native.module import INVARIANT, compute, current_body, emit
-from nbgpu.simulator.native.values import U32, U64, Integer, Kind, Value, splat
+from nbgpu.native.module import INVARIANT, compute, current_body, emit
+from nbgpu.native.values import U32, U64, Integer, Kind, Value, splat
 
 ROW_LENGTH = 32
 ROW = f"<{ROW_LENGTH} x i32>"

@@ -14,10 +14,10 @@ The body runs once, when an `IrModule` first needs it, and leaves a loop in the 
 module, or finds it in the cache on disk. Called on [1, 2, 3], the machine code returns 6.
 """
 
-from nbgpu.simulator.native.control import Variable, count, loop, otherwise, ret, set_bits, when
-from nbgpu.simulator.native.functions import Function, function, inline, rare
-from nbgpu.simulator.native.records import Embedded, Field, Indirect, Inline, Items, Record, load, store
-from nbgpu.simulator.native.values import (
+from nbgpu.native.control import Variable, count, loop, otherwise, ret, set_bits, when
+from nbgpu.native.functions import Function, function, inline, rare
+from nbgpu.native.records import Embedded, Field, Indirect, Inline, Items, Record, load, store
+from nbgpu.native.values import (
     F32,
     F64,
     S8,

@@ -1,10 +1,10 @@
 """An arena, a growing array and a hash map. Each is empty when it is all zeros."""
 
-from nbgpu.simulator.native.c_library import calloc, free, madvise, memmove
-from nbgpu.simulator.native.control import Variable, count, loop, ret, when
-from nbgpu.simulator.native.functions import function, inline, rare
-from nbgpu.simulator.native.records import Field, Indirect, Inline, Record, load, store
-from nbgpu.simulator.native.values import U8, U32, U64, maximum, minimum
+from nbgpu.native.c_library import calloc, free, madvise, memmove
+from nbgpu.native.control import Variable, count, loop, ret, when
+from nbgpu.native.functions import function, inline, rare
+from nbgpu.native.records import Field, Indirect, Inline, Record, load, store
+from nbgpu.native.values import U8, U32, U64, maximum, minimum
 
 ALIGNMENT = 64
 LARGEST_ITEM_BYTES = 512

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from nbgpu.simulator.native.control import ret
-from nbgpu.simulator.native.module import FunctionBody, IrModule, compute, current_body, emit, writing
-from nbgpu.simulator.native.records import Exclusive
-from nbgpu.simulator.native.values import U64, Value
+from nbgpu.native.control import ret
+from nbgpu.native.module import FunctionBody, IrModule, compute, current_body, emit, writing
+from nbgpu.native.records import Exclusive
+from nbgpu.native.values import U64, Value
 
 Result = TypeVar("Result")
 INLINE, RARE = "alwaysinline", "noinline cold"

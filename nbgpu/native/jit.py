@@ -13,12 +13,15 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from nbgpu.compiler import cache
-from nbgpu.simulator.native import c_library
-from nbgpu.simulator.native.functions import Function
-from nbgpu.simulator.native.module import IrModule
+from nbgpu.native import c_library
+from nbgpu.native.functions import Function
+from nbgpu.native.module import IrModule
 
 # What writes the IR. A change in any of these files makes the cache miss.
-SOURCE_FOLDERS = ("simulator", "ptx", "measure/profiling", "measure/estimating", "measure/debugging/instrumentation")
+SOURCE_FOLDERS = (
+    *("native", "simulator", "ptx"),
+    *("measure/profiling", "measure/estimating", "measure/debugging/instrumentation"),
+)
 SOURCE_FILES = ("sizes.py",)
 _LOCK = threading.RLock()
 Arguments = ParamSpec("Arguments")
@@ -143,7 +146,7 @@ def _cache_key(key: object) -> str:
 
 @functools.cache
 def _source_digest() -> str:
-    package, digest = Path(__file__).parents[2], hashlib.sha256()
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
     paths = [path for folder in SOURCE_FOLDERS for path in (package / folder).rglob("*.py")]
     for path in sorted([*paths, *(package / name for name in SOURCE_FILES)]):
         digest.update(path.read_bytes())

@@ -4,8 +4,8 @@ import ctypes
 import sys
 from typing import Any
 
-from nbgpu.simulator.native.functions import Function
-from nbgpu.simulator.native.values import F64, S32, U32, U64
+from nbgpu.native.functions import Function
+from nbgpu.native.values import F64, S32, U32, U64
 
 LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
 # LLVM calls these by itself, where a processor lacks an instruction.

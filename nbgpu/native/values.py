@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
 
-from nbgpu.simulator.native.module import compute, current_body
+from nbgpu.native.module import compute, current_body
 
 Kind = TypeVar("Kind", bound="Value")
 

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic
 
-from nbgpu.simulator.native.module import UNLIKELY, compute, current_body, emit, new_label, place, terminate
-from nbgpu.simulator.native.values import U32, Bool, Integer, Kind, Value
+from nbgpu.native.module import UNLIKELY, compute, current_body, emit, new_label, place, terminate
+from nbgpu.native.values import U32, Bool, Integer, Kind, Value
 
 
 class Variable(Generic[Kind]):
