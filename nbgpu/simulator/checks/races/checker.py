@@ -54,7 +54,7 @@ from nbgpu.simulator.state.instrumentation import Fence, InlineAccess, Step
 from nbgpu.simulator.state.records import TLB_ENTRIES, Block, Launch, Thread, Warp
 
 FEWEST_EPOCH_BITS = 16
-SPARE_ACCESSES = 1 << 16  # See `Races.spare_accesses`.
+SPARE_ACCESSES = 1 << 18  # See `Races.spare_accesses`.
 KINDS = {
     Mode.WRITES: AccessKind.WRITES,
     Mode.STRONG: AccessKind.STRONG,

@@ -4,7 +4,18 @@ import enum
 from collections.abc import Iterator
 from typing import Any
 
-from nbgpu.native import (
+from nbgpu.simulator.checks.races.records import (
+    LANE_BITS,
+    THREAD_BITS,
+    THREAD_SHIFT,
+    AccessKind,
+    Races,
+    Release,
+    ThreadOrder,
+)
+from nbgpu.simulator.checks.races.vector_clock import advance, epoch_of, join
+from nbgpu.simulator.exemptions import Exemption
+from nbgpu.simulator.native import (
     U32,
     U64,
     Bool,
@@ -150,7 +161,7 @@ def _order_to_change(races: Races, thread: Thread) -> ThreadOrder:
 def acquire(races: Races, thread: Thread, clock: U32) -> None:
     with when(clock != 0):
         order = _order_to_change(races, thread)
-        order.clock = merge(races.clocks, order.clock, clock)
+        order.clock = join(races.clocks, order.clock, clock)
 
 
 def _snapshot(races: Races, thread: Thread, epoch: U32) -> list[U32]:
@@ -223,7 +234,7 @@ def on_strong_write(races: Races, thread: Thread) -> None:
     narrow, wide = order.fences[NARROW], order.fences[WIDE]
     with when(is_wide & (wide.thread_epoch | order.relayed != 0)):
         epochs = wide.thread_epoch, wide.warp_epoch, wide.block_epoch
-        clock = merge(races.clocks, wide.clock, order.relayed)
+        clock = join(races.clocks, wide.clock, order.relayed)
         publish(WIDE, lambda carried: _publish(races, thread, carried, *epochs, clock))
     with when(narrow.thread_epoch > select(is_wide & ~is_own_too, wide.thread_epoch, 0)):
         fields = (narrow.thread_epoch, narrow.warp_epoch, narrow.block_epoch, narrow.clock)
@@ -241,11 +252,11 @@ def on_strong_read(races: Races, thread: Thread) -> None:
         with when((clock != 0) & is_in_scope):
             order = _order_to_change(races, thread)
             with when(access.has(Mode.RELAXED)):
-                setattr(order, UNFENCED[scope], merge(clocks, getattr(order, UNFENCED[scope]), clock))
+                setattr(order, UNFENCED[scope], join(clocks, getattr(order, UNFENCED[scope]), clock))
             with otherwise():
-                order.clock = merge(clocks, order.clock, clock)
+                order.clock = join(clocks, order.clock, clock)
                 with when((access.space == Space.GLOBAL) & Bool(scope == WIDE and Exemption.RELAYED_FLAG.applies)):
-                    order.relayed = merge(clocks, order.relayed, clock)
+                    order.relayed = join(clocks, order.relayed, clock)
 
 
 @function
@@ -258,16 +269,15 @@ def signal_mbarrier(races: Races, owner: Block, address: U64, clock: U32, ends_p
     for scope in (NARROW, WIDE):
         carried = look_up(races.flags, address, key | scope)
         with when(ends_phase & (carried != 0)):
-            races.clocks.freeze()
             entry_for(arena, races.flags, address, key | scope | ENDED).value = carried
 
 
 @function
 def fence(races: Races, thread: Thread, is_wide: Bool) -> None:
     order = _order_to_change(races, thread)
-    order.clock = merge(races.clocks, order.clock, order.unfenced_narrow)
+    order.clock = join(races.clocks, order.clock, order.unfenced_narrow)
     with when(is_wide):
-        order.clock = merge(races.clocks, order.clock, order.unfenced_wide)
+        order.clock = join(races.clocks, order.clock, order.unfenced_wide)
     snapshot = _snapshot(races, thread, next_epoch(races, thread.block))
     _save(order.fences[NARROW], snapshot)
     with when(is_wide):
@@ -317,7 +327,7 @@ def _join_clocks(races: Races, first: Warp, warp_count: U32, previous_epoch: U32
     for thread in _members(warps, warp_count):
         order = races.threads[thread.number]
         for name, clock in zip(names, known):
-            clock.value = merge(races.clocks, clock.value, getattr(order, name))
+            clock.value = join(races.clocks, clock.value, getattr(order, name))
         for scope in (NARROW, WIDE):
             has_fenced[scope].value |= order.fences[scope].thread_epoch > previous_epoch
     for thread in _members(warps, warp_count):
@@ -392,7 +402,7 @@ def barrier(races: Races, block: Block, number: U32, is_whole: Bool) -> None:
     clocks, clock = races.clocks, Variable(U32(0))
     for index in count(warp_count):
         for lane in set_bits(block.warps[index].participants):
-            clock.value = merge(clocks, clock.value, races.threads[block.warps[index].threads[lane].number].clock)
+            clock.value = join(clocks, clock.value, races.threads[block.warps[index].threads[lane].number].clock)
     for index in count(warp_count):
         warp = block.warps[index]
         with when(warp.participants != 0):
@@ -401,7 +411,6 @@ def barrier(races: Races, block: Block, number: U32, is_whole: Bool) -> None:
             clock.value = advance(clocks, clock.value, warp_key, until)
         with when(warp.waiting != 0):
             _pass_warp_barrier(races, warp, epoch)
-    clocks.freeze()
     for thread in _members(block.warps, warp_count):
         _order_to_change(races, thread).clock = clock.value
     _join_clocks(races, block.warps[0], warp_count, 0, epoch)

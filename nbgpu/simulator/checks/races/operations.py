@@ -9,7 +9,7 @@ from nbgpu.native import U32, U64, Function, Items, count, function
 from nbgpu.simulator.checks.races import happens_before
 from nbgpu.simulator.checks.races.happens_before import Actor
 from nbgpu.simulator.checks.races.records import Races
-from nbgpu.simulator.checks.races.vector_clock import advance, merge
+from nbgpu.simulator.checks.races.vector_clock import advance, join
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity, Tracker
 from nbgpu.simulator.memory.bulk import thread_in_its_block
@@ -23,14 +23,13 @@ def _start(launch: Launch, races: Races, operations: U64, tokens: U64, length: U
     for index in count(length):
         actor = Actor.OPERATION.key(Items(U64, operations)[index] % (U64(1) << 64 - races.epoch_shift))
         Items(U64, tokens)[index] = advance(races.clocks, Items(U64, tokens)[index], actor, 1)
-        races.clocks.freeze()
 
 
 @function
 def _accumulate(launch: Launch, races: Races, table: U64, places: U64, tokens: U64, length: U64) -> None:
     for index in count(length):
         totals, place = Items(U64, table), Items(U64, places)[index]
-        totals[place] = merge(races.clocks, totals[place], Items(U64, tokens)[index])
+        totals[place] = join(races.clocks, totals[place], Items(U64, tokens)[index])
 
 
 @function
@@ -38,7 +37,6 @@ def _release(launch: Launch, races: Races, threads: U64, tokens: U64, length: U6
     for index in count(length):
         thread = thread_in_its_block(launch, Items(U64, threads)[index])
         Items(U64, tokens)[index] = U32(happens_before.release_now(races, thread, Items(U64, tokens)[index]))
-        races.clocks.freeze()
 
 
 @function
@@ -51,7 +49,7 @@ def _acquire(launch: Launch, races: Races, threads: U64, tokens: U64, length: U6
 def _has_acquired(launch: Launch, races: Races, threads: U64, tokens: U64, length: U64) -> None:
     for index in count(length):
         clock = races.threads[Items(U64, threads)[index]].clock
-        Items(U64, tokens)[index] = merge(races.clocks, clock, Items(U64, tokens)[index]) == clock
+        Items(U64, tokens)[index] = join(races.clocks, clock, Items(U64, tokens)[index]) == clock
 
 
 @function

@@ -156,7 +156,7 @@ class Races(Record):
     block_bits = Field(U64, is_constant=True)
     shared_cell_shift = Field(U64)
     other_cell_shift = Field(U64)  # For storages that are not in `written`.
-    spare_accesses = Field(U64)  # How often a cell may still remember a third access of one kind.
+    spare_accesses = Field(U64)  # Keeping a third access of one kind, or more, uses up as many of these as it keeps.
     near = Field(U64)  # How far apart two threads may be that a barrier other than the block's can order.
     is_hierarchical = Field(U64)
     has_private_shared_memory = Field(U64)

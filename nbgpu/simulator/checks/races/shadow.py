@@ -314,7 +314,7 @@ def _remember(races: Races, thread: Thread, history: History, mine: U64) -> None
         keep(earlier, is_alike.value)
         place(end)
     keep(new.value, ~subsumes)
-    races.spare_accesses -= U64((alike.value > 2) & (races.spare_accesses != 0))
+    races.spare_accesses -= minimum(races.spare_accesses, select(alike.value > 2, alike.value, 0))
     with when(length.value > MOST_ACCESSES):
         history.has_lost_subsuming |= U32(accesses[1].has(AccessKind.SUBSUMES))
         memmove(accesses.address + 8, accesses.address + 16, 8 * (MOST_ACCESSES - 1))
