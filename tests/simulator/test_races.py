@@ -185,6 +185,54 @@ def test_the_last_of_many_alike_is_checked_too(simulator, optimize, is_optimized
         kernel(np.zeros(64, np.int32), np.zeros(256, np.int32), grid_dim=4, block_dim=64)
 
 
+COUNTED = """__global__ void k(int* x, unsigned* count, unsigned* tickets, int* out) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x, n = gridDim.x * blockDim.x;
+  x[i] = i;
+  if (i != out[n]) __threadfence();
+  unsigned ticket = atomicAdd(count, 1);
+  __syncthreads();
+  for (int turn = blockDim.x - 1; turn >= 0; turn--) {  // The latest clocks are read first.
+    if (turn == threadIdx.x && ticket > 0) out[i] = x[tickets[ticket / 2]];
+    __syncwarp();
+  }
+}"""
+
+
+@pytest.mark.parametrize("unfenced", [-1, 77, 200])
+def test_a_ticket_orders_its_thread_after_every_fenced_one_before(simulator, unfenced):
+    x, out, order = np.zeros(1024, np.int32), np.full(1025, unfenced, np.int32), np.arange(1024, dtype=np.uint32)
+    with pytest.raises(nbgpu.DataRace) if unfenced >= 0 else contextlib.nullcontext():
+        nbgpu.compile(COUNTED).k(x, np.zeros(1, np.uint32), order, out, grid_dim=16, block_dim=64)
+
+
+BINS = """__global__ void k(int* bins, const int* seen, int** table, int* out) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i == 100) *out = %s;
+  %s(&bins[i %% 4], 1);
+}"""
+
+
+@pytest.mark.parametrize("is_optimized", [False, True])
+@pytest.mark.parametrize(
+    ("read", "atomic", "is_alias", "races"),
+    [
+        ("seen[1]", "atomicAdd", False, False),
+        ("seen[1]", "atomicAdd", True, True),
+        ("table[0][1]", "atomicAdd", False, True),
+        ("(i % 2 ? seen : table[0])[1]", "atomicAdd", False, True),
+        ("seen[1]", "atomicAdd_block", False, True),
+    ],
+)
+def test_an_array_of_atomics_is_checked_if_another_kind_of_access_may_reach_it(
+    simulator, optimize, is_optimized, read, atomic, is_alias, races
+):
+    optimize(is_optimized)
+    bins, other, out = (simulator.to_device(np.zeros(4, np.int32)) for _ in range(3))
+    table = np.array([bins.address], np.uint64)
+    with pytest.raises(nbgpu.DataRace) if races else contextlib.nullcontext():
+        nbgpu.compile(BINS % (read, atomic)).k(bins, bins if is_alias else other, table, out, grid_dim=4, block_dim=64)
+
+
 MEETING = """__global__ void k(int* x, int* out, unsigned* counts) {
   int t = threadIdx.x, b = blockIdx.x, i = 64 * b + t;
   volatile unsigned* flags = counts + 8;

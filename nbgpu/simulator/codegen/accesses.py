@@ -61,7 +61,7 @@ def fetch(emitter: Emitter, address: U64, kind: AccessType) -> list[tuple[Any, U
 
 
 def emit_load(emitter: Emitter, operand: Address, address: U64, kind: AccessType) -> list[tuple[Any, U64]]:
-    if Mode.STRONG in kind.mode or not _can_inline(emitter, operand):
+    if not _can_inline(emitter, operand, kind):
         return fetch(emitter, address, kind)
     element, slow_path, end = integer_type(8 * kind.element_bytes), new_label(), new_label()
     results = [(Variable(element), Variable(U64(0))) for _ in range(kind.count)]
@@ -96,18 +96,18 @@ def emit_update(
     """An atomic. Returns what it found. With no `use`, the old value does not go into the new."""
     element, end = integer_type(8 * kind.element_bytes), new_label()
     results = [(Variable(element), Variable(U64(0))) for _ in range(kind.count)]
-    # The library also moves a thread's clock past that of the signal it reads.
-    is_simple = kind.count == 1 and Mode.RELEASES not in kind.mode and not emitter.kernel.derived(reads_clock)
-    if is_simple := is_simple and emitter.instruction.decoded.space != "local" and _can_inline(emitter, operand):
+    if is_inline := _can_inline(emitter, operand, kind):
         slow_path = new_label()
         for found in _places(emitter, operand, address, kind, slow_path):
             _require_defined(found, kind, slow_path)
-            old = results[0][0].value = load(element, found.data + found.offset)
-            (new,), writes = update([old], Bool(found.space is Space.GLOBAL))
+            held = [Items(element, found.data + found.offset)[index] for index in range(kind.count)]
+            news, writes = update(held, Bool(found.space is Space.GLOBAL))
             _tell_plugins(emitter, kind, found, writes, slow_path)
-            stored = select(writes, raw(new), old)
-            store(found.data + found.offset, stored)
-            emitter.launch.changes += U64(stored != old)
+            stored = [select(writes, raw(new), old) for new, old in zip(news, held)]
+            _count_change(emitter, found, stored)
+            _store_all(found.data + found.offset, stored)
+            for (value, _), old in zip(results, held):
+                value.value = old
             jump(end)
         place(slow_path)
     olds = fetch(emitter, address, kind)
@@ -116,7 +116,7 @@ def emit_update(
     transfers.finish_update(emitter.thread, writes, use)
     for (value, poison), fetched in zip(results, olds):
         value.value, poison.value = fetched
-    if is_simple:
+    if is_inline:
         _keep_translation(emitter, operand)
     place(end)
     return [(value.value, poison.value) for value, poison in results]
@@ -132,12 +132,14 @@ def emit_store(
 ) -> None:
     access, present, end = emitter.launch.access, [item for item in poisons if item is not None], new_label()
     any_poison = functools.reduce(operator.or_, present) if present else None
-    if is_inline := Mode.STRONG not in kind.mode and _can_inline(emitter, operand):
+    if is_inline := _can_inline(emitter, operand, kind):
         slow_path = new_label()
         if any_poison is not None:
             jump_if(any_poison != 0, slow_path, unlikely=True)
         for found in _places(emitter, operand, address, kind, slow_path):
             _tell_plugins(emitter, kind, found, Bool(True), slow_path)
+            if Mode.STRONG in kind.mode:
+                _count_change(emitter, found, values)
             _store_all(found.data + found.offset, values)
             with when(found.validity != 0 if found.space is Space.GLOBAL else Bool(True)):
                 for piece, offset in _pieces(kind):
@@ -152,6 +154,13 @@ def emit_store(
     if is_inline:
         _keep_translation(emitter, operand)
     place(end)
+
+
+def _count_change(emitter: Emitter, found: _Place, values: Sequence[Value]) -> None:
+    """A strong write that changes memory is progress, since some thread may be polling there."""
+    olds = Items(integer_type(values[0].bits), found.data + found.offset)
+    differs = (olds[index] != raw(value) for index, value in enumerate(values))
+    emitter.launch.changes += U64(functools.reduce(operator.or_, differs))
 
 
 def _store_all(start: U64, values: Sequence[Value]) -> None:
@@ -192,10 +201,13 @@ def _keep_translation(emitter: Emitter, operand: Address) -> None:
         keep_translation(emitter.launch, pointer.tlb_index)
 
 
-def _can_inline(emitter: Emitter, operand: Address) -> bool:
+def _can_inline(emitter: Emitter, operand: Address, kind: AccessType) -> bool:
+    space = emitter.instruction.decoded.space
     if not emitter.inlines_accesses:
         return False
-    return emitter.instruction.decoded.space not in ("local", "param") or bool(emitter.routine.local_array(operand))
+    if Mode.STRONG in kind.mode:  # The library also moves a thread's clock past that of the signal it reads.
+        return Mode.RELEASES not in kind.mode and space != "local" and not emitter.kernel.derived(reads_clock)
+    return space not in ("local", "param") or bool(emitter.routine.local_array(operand))
 
 
 def _places(emitter: Emitter, operand: Address, address: U64, kind: AccessType, slow_path: str) -> Iterator[_Place]:

@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 class InlineAccess(NamedTuple):
-    """A plain access or a relaxed atomic of optimized code, which is known to be in bounds."""
+    """An access of optimized code that is known to be in bounds, and is no release."""
 
     step: Step
     type: AccessType

@@ -24,7 +24,7 @@ from nbgpu.simulator import limits
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.checks.races import granules, happens_before, loads, locks, operations, shadow, volatile
-from nbgpu.simulator.checks.races.facts import KernelFacts
+from nbgpu.simulator.checks.races.facts import KernelFacts, Targets
 from nbgpu.simulator.checks.races.findings import race_of
 from nbgpu.simulator.checks.races.inline import check_inline
 from nbgpu.simulator.checks.races.operations import OperationTracker
@@ -90,22 +90,31 @@ class RaceChecker(Plugin):
         races = self._races
         written: dict[int, int] = {}  # The cell shift of each storage.
         races.other_cell_shift = NOT_WRITTEN
-        for (offsets, variables, may_be_scratch), shift in self._facts.stores.items():
-            inside = (at for at in offsets if at + 8 <= len(machine.arguments))
-            pointers = [struct.unpack_from("<Q", machine.arguments, at)[0] for at in inside]
-            pointers += map(machine.variable_address, variables)
-            found = [machine.heap.storage_at(pointer) for pointer in pointers]
-            if (not any(found) and not may_be_scratch) or len(written) + len(found) > MOST_WRITTEN_STORAGES:
+        for targets, shift in self._facts.stores.items():
+            found = _storages(machine, targets)
+            if not (found or targets.may_be_scratch) or len(written) + len(found) > MOST_WRITTEN_STORAGES:
                 races.other_cell_shift = min(races.other_cell_shift, shift)
                 continue
-            for storage in filter(None, found):
+            for storage in found:
                 written[storage] = min(written.get(storage, shift), shift)
         sizes = (Storage.struct.from_address(storage).size_bytes for storage in written)
         threads = machine.launch.block_count * machine.launch.threads_per_block
         limits.require_room_to_write(lambda: machine.names.kernel, sizes, threads)
         races.written_count = len(written)
-        for entry, item in zip(races.written, written.items()):
-            entry.storage, entry.cell_shift = item
+        all_strong = self._all_strong(machine, set(written))
+        for entry, (storage, shift) in zip(races.written, written.items()):
+            entry.storage, entry.cell_shift, entry.is_all_strong = storage, shift, storage in all_strong
+
+    def _all_strong(self, machine: Machine, storages: set[int]) -> set[int]:
+        """Returns the storages that no plain access can reach, such as a histogram's bins."""
+        if not self._facts.has_strong_accesses:
+            return set()
+        for targets in self._facts.plain_accesses:
+            found = _storages(machine, targets)
+            if not targets.are_all_known or not (found or targets.may_be_scratch):
+                return set()
+            storages.difference_update(found)
+        return storages
 
     def inspect(self, machine: Machine) -> None:
         if not self._races.findings.length:
@@ -229,6 +238,13 @@ class StrictRaceChecker(RaceChecker):
     is_strict = True
 
 
+def _storages(machine: Machine, targets: Targets) -> list[int]:
+    inside = (at for at in targets.argument_offsets if at + 8 <= len(machine.arguments))
+    pointers = [struct.unpack_from("<Q", machine.arguments, at)[0] for at in inside]
+    pointers += map(machine.variable_address, targets.variables)
+    return list(filter(None, map(machine.heap.storage_at, pointers)))
+
+
 def _shown(kernel: LinkedKernel) -> set[tuple[Site, Site]]:
     """The pairs of sites that this kernel has already warned of."""
     return set()
@@ -266,6 +282,7 @@ def _shadow_of(launch: Launch, storage: Storage, write_shift: U64) -> Shadow:
     for index in count(races.written_count):
         with when(races.written[index].storage == U64(storage)):
             shift.value = minimum(shift.value, races.written[index].cell_shift)
+            own.is_all_strong = races.written[index].is_all_strong
     with when((own.cells.address == 0) & (shift.value != NOT_WRITTEN) & (storage.space == Space.GLOBAL)):
         cells = (storage.size_bytes >> shift.value) + 1
         own.cell_shift, own.pages = shift.value, allocate(arena, ((cells >> PAGE_SHIFT) + 1) * 8)

@@ -19,15 +19,17 @@ UNIT_BYTES = {"stmatrix": 16, "wmma.store": 16, "st.bulk": 8, "tcgen05.commit": 
 BULK = ("cp.async.bulk", "cp.reduce.async.bulk", "tensormap", "clusterlaunchcontrol")
 REACH_SHARED_MEMORY = (*BULK, "wgmma", "tcgen05", "mapa")  # From outside the block's own threads.
 MOVE_TILES = ("ldmatrix", "wmma.load", "wgmma", "tcgen05")
+SIMPLE_ACCESSES = ("ld", "st", "atom", "red")
 OWN_SCOPES = ("mbarrier", "barrier")
 
 
-class Store(NamedTuple):
-    """The stores that may reach global memory through some roots."""
+class Targets(NamedTuple):
+    """The roots through which an access may reach global memory."""
 
     argument_offsets: tuple[int, ...]
     variables: tuple[str, ...]
     may_be_scratch: bool  # The pointer may lead to shared or local memory instead.
+    are_all_known: bool
 
 
 class KernelFacts:
@@ -39,7 +41,7 @@ class KernelFacts:
     def __init__(self, kernel: LinkedKernel) -> None:
         self.shared_cell_shift = WIDEST_CELL_SHIFT
         self.epoch_shift = PC_SHIFT + kernel.pc_count.bit_length()
-        self.stores: dict[Store, int] = {}
+        self.stores: dict[Targets, int] = {}
         self._shifts: dict[Root, int] = {}
         for routine in kernel.routines.values():
             for instruction in (item for item in routine.instructions if item.decoded.does(Effect.WRITES)):
@@ -56,6 +58,13 @@ class KernelFacts:
         self.has_granules = moves_tiles and self.shared_cell_shift < WIDEST_CELL_SHIFT
         self.has_volatile_data = any(map(is_data, kernel.instructions))
         self.has_strong_accesses = any(item.order != "weak" or item.does(Effect.ATOMIC) for item in opcodes)
+        # Strong accesses race only with plain ones, or for their scope. Empty unless the kernel has some.
+        self.plain_accesses = {
+            _targets(kernel, routine, item)
+            for routine in (kernel.routines.values() if self.has_strong_accesses else ())
+            for item in routine.instructions
+            if _may_race_with_strong(item)
+        }
 
     def likely_cell_shift(self, routine: Routine, access: Instruction) -> int | None:
         """Guesses the cell shift for an access to global memory, from the stores through the same pointer."""
@@ -65,14 +74,7 @@ class KernelFacts:
 
     def _note_write(self, kernel: LinkedKernel, routine: Routine, instruction: Instruction) -> None:
         opcode, shift = instruction.decoded, min(_write_bytes(instruction).bit_length() - 1, WIDEST_CELL_SHIFT)
-        is_by_map = opcode.name.endswith(".tensor")  # A tensor map hides where it leads.
-        roots = set[Root]() if is_by_map else routine.provenance.of(instruction.address)
-        named = {root.symbol for root in roots if not root.is_loaded}
-        store = Store(
-            tuple(sorted(argument_offsets(kernel.function, roots))),
-            tuple(sorted(named & kernel.variables.keys())),
-            any(name in routine.spans or name in kernel.shared.addresses for name in named),
-        )
+        roots, store = _roots(routine, instruction), _targets(kernel, routine, instruction)
         is_local = bool(roots) and all(root.symbol in routine.spans and not root.is_loaded for root in roots)
         if opcode.space in ("", "shared") and not is_local:
             self.shared_cell_shift = min(self.shared_cell_shift, shift)
@@ -80,6 +82,29 @@ class KernelFacts:
             self.stores[store] = min(self.stores.get(store, NOT_WRITTEN), shift)
             for root in roots:
                 self._shifts[root] = min(self._shifts.get(root, NOT_WRITTEN), shift)
+
+
+def _roots(routine: Routine, access: Instruction) -> set[Root]:
+    is_by_map = access.decoded.name.endswith(".tensor")  # A tensor map hides where it leads.
+    return set() if is_by_map else routine.provenance.of(access.address)
+
+
+def _targets(kernel: LinkedKernel, routine: Routine, access: Instruction) -> Targets:
+    roots = _roots(routine, access)
+    named = {root.symbol for root in roots if not root.is_loaded}
+    offsets, variables = argument_offsets(kernel.function, roots), named & kernel.variables.keys()
+    scratch = {name for name in named if name in routine.spans or name in kernel.shared.addresses}
+    is_simple = access.decoded.name in SIMPLE_ACCESSES  # A copy has a second address.
+    are_all_known = is_simple and len(offsets) + len(variables) + len(scratch) >= len(roots) > 0
+    return Targets(tuple(sorted(offsets)), tuple(sorted(variables)), bool(scratch), are_all_known)
+
+
+def _may_race_with_strong(instruction: Instruction) -> bool:
+    opcode = instruction.decoded
+    if not opcode.does(Effect.READS | Effect.WRITES) or (opcode.spaces and "global" not in opcode.spaces):
+        return False
+    is_strong = opcode.does(Effect.ATOMIC) or (opcode.order != "weak" and not is_data(instruction))
+    return not is_strong or opcode.scope == "cta" or opcode.name not in SIMPLE_ACCESSES
 
 
 def _write_bytes(instruction: Instruction) -> int:

@@ -4,18 +4,7 @@ import enum
 from collections.abc import Iterator
 from typing import Any
 
-from nbgpu.simulator.checks.races.records import (
-    LANE_BITS,
-    THREAD_BITS,
-    THREAD_SHIFT,
-    AccessKind,
-    Races,
-    Release,
-    ThreadOrder,
-)
-from nbgpu.simulator.checks.races.vector_clock import advance, epoch_of, join
-from nbgpu.simulator.exemptions import Exemption
-from nbgpu.simulator.native import (
+from nbgpu.native import (
     U32,
     U64,
     Bool,
@@ -42,7 +31,7 @@ from nbgpu.simulator.checks.races.records import (
     Release,
     ThreadOrder,
 )
-from nbgpu.simulator.checks.races.vector_clock import advance, epoch_of, join, merge
+from nbgpu.simulator.checks.races.vector_clock import advance, epoch_of, join
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.state.access import Mode, Space
 from nbgpu.simulator.state.records import Block, Thread, Warp

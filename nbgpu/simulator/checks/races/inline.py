@@ -1,12 +1,12 @@
 """The race check of an access in optimized code: finds its cells, and tries the common cases."""
 
-from nbgpu.native import U64, Bool, count, select, when
+from nbgpu.native import U64, Bool, count, otherwise, select, when
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import new_label, place
 from nbgpu.simulator.checks.races.common_cases import ShadowCell
 from nbgpu.simulator.checks.races.facts import KernelFacts
 from nbgpu.simulator.checks.races.records import PAGE_SHIFT, AccessKind, Overflow, Races, Shadow, pc_bits
-from nbgpu.simulator.checks.races.shadow import stamp
+from nbgpu.simulator.checks.races.shadow import keep_if_write, stamp
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.state.access import Mode
 from nbgpu.simulator.state.instrumentation import InlineAccess
@@ -17,9 +17,9 @@ MOST_UNROLLED_CELLS = 4
 def check_inline(races: Races, access: InlineAccess) -> None:
     step, kind, slow_path = access.step, access.type, access.slow_path
     facts, writes, end = step.kernel.derived(KernelFacts), Mode.WRITES in kind.mode, new_label()
-    if Mode.ATOMIC in kind.mode and not facts.is_hierarchical:  # With a fence, an atomic may release or acquire.
-        has_clocks = races.blocks[step.thread.block.slot].has_clocks != 0
-        jump_if(has_clocks | (races.flags.length != 0), slow_path)
+    if Mode.STRONG in kind.mode and not facts.is_hierarchical:  # With a fence, it may release or acquire.
+        may_release = Bool(writes) & (races.blocks[step.thread.block.slot].has_clocks != 0)
+        jump_if(may_release | Bool(Mode.IS_USED in kind.mode) & (races.flags.length != 0), slow_path)
     shift: int | None
     if access.tlb_index is None:
         shadow, offset, shift = races.own_shared, access.offset, facts.shared_cell_shift
@@ -30,7 +30,7 @@ def check_inline(races: Races, access: InlineAccess) -> None:
             jump_if(Bool(not writes) & (shadow.cells.address == 0), end)
             if shift is not None:
                 jump(slow_path)
-    is_scoped = Mode.ATOMIC | Mode.BLOCK_SCOPE in kind.mode and access.tlb_index is not None
+    is_scoped = Mode.STRONG | Mode.BLOCK_SCOPE in kind.mode and access.tlb_index is not None
     if is_scoped or (writes and (shift is None or kind.width >> shift == 0)):
         jump(slow_path)
     elif shift is not None and kind.width >> shift <= MOST_UNROLLED_CELLS:
@@ -60,10 +60,13 @@ def _check_cell(races: Races, access: InlineAccess, shadow: Shadow, index: U64) 
     address = shadow.cells.address + index * 8
     cell = ShadowCell(races, address, overflow, warp_span, pc_bits(U64(facts.epoch_shift)), access.slow_path)
     is_private = is_shared and facts.has_private_shared_memory
-    if Mode.ATOMIC in mode:
+    if Mode.STRONG in mode:
         subsumes = Mode.IS_USED in mode and Exemption.COUNTER_RESET.applies
-        kind = select(access.writes, U64(AccessKind.WRITES), 0) | AccessKind.STRONG | AccessKind.SUBSUMES * subsumes
-        cell.update(mine | kind, subsumes, Bool(is_private))
+        mine |= select(access.writes, U64(AccessKind.WRITES), 0) | AccessKind.STRONG | AccessKind.SUBSUMES * subsumes
+        with when(Bool(False) if is_shared else shadow.is_all_strong != 0):
+            keep_if_write(address, mine)
+        with otherwise():
+            cell.update(mine, subsumes, Bool(is_private)) if Mode.ATOMIC in mode else jump(access.slow_path)
     elif Mode.WRITES in mode:
         cell.write(mine)
     else:

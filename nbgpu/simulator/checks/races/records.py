@@ -90,6 +90,7 @@ class Shadow(Record):
     overflows = Indirect(Overflow)  # Null for global memory, which makes them a page at a time.
     pages = Indirect(U64)
     cell_shift = Field(U64)
+    is_all_strong = Field(U64)  # Then nothing in it can race, and a cell keeps only its last write.
     offset = Field(U64)  # In a TLB's entry: where the region starts in the storage.
 
 
@@ -106,6 +107,7 @@ class WrittenStorage(Record):
 
     storage = Field(U64)
     cell_shift = Field(U64)
+    is_all_strong = Field(U64)
 
 
 class Release(Record):

@@ -21,6 +21,7 @@ from nbgpu.native import (
     rare,
     ret,
     select,
+    store,
     when,
 )
 from nbgpu.native.c_library import memmove
@@ -61,6 +62,12 @@ def stamp(races: Races, thread: Thread, pc: U32) -> U64:
     return races.now | U64(pc) << PC_SHIFT | U64(thread.index) << THREAD_SHIFT
 
 
+def keep_if_write(cell_address: U64, mine: U64) -> None:
+    """All that a strong access does to a shadow that `is_all_strong`. The checks between launches read the writes."""
+    with when(mine.has(AccessKind.WRITES)):
+        store(cell_address, mine | IS_GENERAL)
+
+
 def _is_plain_write(word: U64) -> Bool:
     return word & (AccessKind.WRITES | AccessKind.STRONG) == AccessKind.WRITES
 
@@ -89,6 +96,9 @@ def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> Non
             start = maximum(cell << shift, access.offset) - access.offset
             elements = (U64(1) << maximum((U64(1) << shift) // kind.element_bytes, 1)) - 1
             jump_if(~(U64(kind.used) >> start // kind.element_bytes).has(elements), end)
+        with when((shadow.is_all_strong != 0) & mine.has(AccessKind.STRONG)):
+            keep_if_write(shadow.cells.address + cell * 8, mine)
+            jump(end)
         _try_common_cases(races, thread, shadow, cell, mine, general)
         jump(end)
         place(general)
@@ -157,6 +167,8 @@ def copy_cell(races: Races, thread: Thread, source: Shadow, index: U64, target: 
 @function
 def _check_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U64) -> None:
     access, history = thread.launch.access, _load_history(races, thread, shadow, cell)
+    with when((access.space == Space.SHARED) & (races.has_private_shared_memory != 0)):
+        _drop_before_barrier(races, history)
     oldest, own = select(history.length != 0, history.accesses[0], 0), Variable(mine)
     has_write = _is_plain_write(oldest)
     replaces = _is_plain_write(mine)
@@ -185,6 +197,17 @@ def _check_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U
         ret()
     _remember(races, thread, history, own.value)
     _store_history(thread, shadow, cell, history)
+
+
+def _drop_before_barrier(races: Races, history: History) -> None:
+    """In memory that only the block's threads reach, nothing can race with what came before their last barrier."""
+    length = Variable(U32(0))
+    for index in count(history.length):
+        earlier = history.accesses[length.value] = history.accesses[index]
+        is_in_flight = earlier.has(AccessKind.ASYNC | AccessKind.COPYING)
+        length.value += is_in_flight | (earlier - races.block_base >= races.ordered_span)
+    history.length = length.value
+    history.has_lost_subsuming &= U32(length.value != 0)
 
 
 @inline

@@ -25,7 +25,7 @@ from nbgpu.native import (
     store,
     when,
 )
-from nbgpu.simulator.native.containers import Arena, Vector, push
+from nbgpu.native.containers import Arena, Vector, push
 
 DIGIT_BITS = 2
 FAN_OUT = 1 << DIGIT_BITS
