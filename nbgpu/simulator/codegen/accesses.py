@@ -39,7 +39,7 @@ def begin_access(emitter: Emitter, operand: Address, kind: AccessType) -> U64:
     opcode = emitter.instruction.decoded
     if emitter.is_lockstep:
         await_page(emitter, emitter.address(operand, opcode.space), U64(kind.word))
-    elif opcode.order == "volatile" or opcode.space in emitter.kernel.spaces_in_lockstep:
+    if emitter.has_free_threads and (opcode.order == "volatile" or opcode.space in emitter.kernel.spaces_in_lockstep):
         emitter.converge()  # Old code counts on a warp's lanes taking these in step.
     address = emitter.address(operand, opcode.space)
     for plugin in instrumentation():
@@ -49,7 +49,8 @@ def begin_access(emitter: Emitter, operand: Address, kind: AccessType) -> U64:
 
 def await_page(emitter: Emitter, address: U64, kind: U64) -> None:
     """Suspends the thread before an access, for Python to fill the access's page if that is missing."""
-    emitter.converge(select(transfers.is_paged_out(emitter.thread, address, kind), U64(State.HELPER), State.READY))
+    with emitter.unless_free():  # For free threads, the launch's pager fills it.
+        emitter.converge(select(transfers.is_paged_out(emitter.thread, address, kind), U64(State.HELPER), State.READY))
 
 
 def fetch(emitter: Emitter, address: U64, kind: AccessType) -> list[tuple[Any, U64]]:

@@ -1,5 +1,6 @@
 """What an instruction uses to emit itself: its operands, and the ways in which a thread stops."""
 
+import contextlib
 from typing import Any
 
 from nbgpu.native import S32, S64, U32, U64, Bool, Value, Variable, integer_type, ret, when
@@ -43,7 +44,9 @@ class Emitter:
     ) -> None:
         self.kernel, self.routine, self.thread = kernel, routine, thread
         self.is_lockstep = any(plugin.needs_lockstep for plugin in instrumentation())
-        self._hot_blocks = _hot_blocks(routine) if is_optimized and not self.is_lockstep else set()
+        self._freeing = next((plugin for plugin in instrumentation() if plugin.frees_threads), None)
+        self.has_free_threads = not self.is_lockstep or self._freeing is not None
+        self._hot_blocks = _hot_blocks(routine) if is_optimized and self.has_free_threads else set()
         self.launch, self.warp, self.lane = thread.launch, thread.warp, thread.lane
         self.registers = Registers(routine, file)
         self.labels = {block: new_label() for block in routine.blocks}
@@ -149,6 +152,14 @@ class Emitter:
         """Suspends the thread before the instruction, so that its warp reconverges there."""
         self.settle(self.live_before)
         self._suspend(state, 0)
+
+    def unless_free(self, or_if: Bool | None = None) -> contextlib.AbstractContextManager[object]:
+        """Encloses a `converge` that is only for lockstep. A plugin's free threads pass it by, unless `or_if` holds."""
+        if not self._freeing:
+            return contextlib.nullcontext()
+        self.settle(self.live_before)
+        is_bound = ~self._freeing.is_free(self.thread)
+        return when(is_bound if or_if is None else is_bound | or_if, unlikely=True)
 
     def wait(self, state: State, live: int | None = None) -> None:
         """Suspends the thread in the midst of the instruction."""

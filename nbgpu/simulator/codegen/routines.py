@@ -98,7 +98,8 @@ def _write_block(emitter: Emitter, block: BasicBlock, refusals: Refusals) -> Non
         emitter.instruction, emitter.index = instruction, emitter.routine.starts[block] + number
         emitter.live_before, emitter.live_after = live[number : number + 2]
         if emitter.is_lockstep and number == 0:
-            emitter.converge()
+            with emitter.unless_free():
+                emitter.converge()
         emitter.uncounted_steps += 1
         # An access comes later, with its address.
         if instruction.decoded.name not in ACCESSES or reads_argument(emitter.routine.function, instruction):
@@ -134,11 +135,14 @@ def _write_latch(emitter: Emitter, latch: BasicBlock) -> None:
     emitter.uncounted_steps += 1
     steps = emitter.steps()
     in_loop = (instruction for block in latch.loop or () for instruction in block.instructions)
-    is_in_step = emitter.is_lockstep or any(plugin.keeps_block_in_step for plugin in instrumentation())
+    is_in_step = any(plugin.keeps_block_in_step for plugin in instrumentation())
     if loop.polls:
         emitter.converge(State.SPINNING)
     elif is_in_step or loop.only_waits_for_clock or any(map(_keeps_lanes_in_step, in_loop)):
         emitter.converge(State.PREEMPTED)
+    elif emitter.is_lockstep:
+        with emitter.unless_free(or_if=steps >= emitter.launch.loop_budget):
+            emitter.converge(State.PREEMPTED)
     else:
         with when(steps >= emitter.launch.loop_budget, unlikely=True):
             emitter.converge(State.PREEMPTED)

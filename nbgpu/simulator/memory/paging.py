@@ -12,6 +12,7 @@ from nbgpu.simulator.memory.heap import Allocation, Buffer, Heap, drop_validity,
 from nbgpu.simulator.state.access import PAGE_SHIFT, Storage
 
 COPIED_WHOLE_BYTES = 16 << 20
+BYTES_FOR_A_MISS = 128 << 10  # Copying so many takes as long as filling one missing page.
 
 
 class DeferredBytes(NamedTuple):
@@ -26,6 +27,7 @@ class _Copy:
 
     def __init__(self, original: Buffer) -> None:
         self.original, self._data = original, np.zeros(0, np.uint8)
+        self._misses = 0
         self._is_filled = np.zeros((original.record.size_bytes >> PAGE_SHIFT) + 1, bool)
         self.record = Storage.struct(
             pages=self._is_filled.ctypes.data, size_bytes=original.record.size_bytes, space=original.record.space
@@ -36,8 +38,9 @@ class _Copy:
         if not self.record.data:
             self._data = sparse_zeros(self.record.size_bytes + 1)
             self.record.data = self._data.ctypes.data
-        is_small = size_bytes <= COPIED_WHOLE_BYTES
-        pages = np.arange(len(self._is_filled)) if is_small else np.unique(offsets >> PAGE_SHIFT)
+        self._misses += 1
+        is_whole = size_bytes <= max(COPIED_WHOLE_BYTES, self._misses * BYTES_FOR_A_MISS)
+        pages = np.arange(len(self._is_filled)) if is_whole else np.unique(offsets >> PAGE_SHIFT)
         pages = pages[~self._is_filled[pages]]
         for run in np.split(pages, np.flatnonzero(np.diff(pages) > 1) + 1) if len(pages) else ():
             start, stop = int(run[0]) << PAGE_SHIFT, min(int(run[-1]) + 1 << PAGE_SHIFT, size_bytes)
@@ -48,6 +51,8 @@ class _Copy:
                 if low < high:
                     read(self._data[low:high], low - allocation.offset)
         self._is_filled[pages] = True
+        if is_whole:  # Only then may accesses be inline.
+            self.record.pages = 0
 
 
 class PrivateHeap(Heap):

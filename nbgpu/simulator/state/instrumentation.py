@@ -53,6 +53,7 @@ class Instrumentation:
     services: Sequence[type] = ()  # Its own subclasses of the services that helpers ask for.
     is_strict = False  # No exemption applies.
     needs_lockstep = False  # Lanes must reconverge at every basic block and access, and no access is inlined.
+    frees_threads = False  # It exempts some threads from that as they run: see `is_free`. Accesses are inlined again.
     runs_plain_build = False  # It measures what an unguarded launch runs: see `Binary.plain`.
     keeps_block_in_step = False  # A whole block runs its lowest position first, as the lanes of a warp always do.
 
@@ -72,6 +73,10 @@ class Instrumentation:
 
     def before_instruction(self, step: Step, address: U64 | None) -> None:
         """`address` is the generic one of a load or a store."""
+
+    def is_free(self, thread: Thread) -> Bool:
+        """With `frees_threads`: says whether the thread may go on without the other lanes of its warp."""
+        return Bool(False)
 
     def after_helper(self, step: Step) -> None:
         pass
