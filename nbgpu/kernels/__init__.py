@@ -2,7 +2,7 @@
 
 A NumPy array gives a NumPy array. An array on a device gives a `DeviceBuffer` there, without waiting.
 
-Each public function has a planner, which `plans` calls. The planner sees an `Operand` for each array (its shape,
+Each public function has a planner, which `plan_of` calls. The planner sees an `Operand` for each array (its shape,
 strides, type and alignment) and a `Target` (the device and stream). It checks them, picks kernels and tiles, and
 returns a plan: a function that only allocates and launches. Later calls with the same layouts go straight to the
 plan. An operand that a kernel cannot take as it lies is first copied, by `staging`.

@@ -1,14 +1,13 @@
 """Attention: its checks, and the choice of its kernel and tiles."""
 
 import math
-import numbers
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbgpu.errors import ArgumentError, entry_point
-from nbgpu.kernels.operand import BFLOAT, FLOAT, HALF, Operand
+from nbgpu.kernels.operand import BFLOAT, FLOAT, HALF, REALS, Operand
 from nbgpu.kernels.plans import (
     BARRIER_BYTES,
     GROUP_ROWS,
@@ -16,8 +15,8 @@ from nbgpu.kernels.plans import (
     Launch,
     Plan,
     Target,
-    compute,
     instance,
+    plan_of,
     tensor_map,
 )
 from nbgpu.kernels.staging import after_copies, with_aligned_rows, zeros
@@ -68,11 +67,11 @@ def attention(q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | No
     heads, each of which then serves that many neighbouring heads of `q`. With `causal`, query i sees keys 0 to i.
     `scale` is `1 / sqrt(width)` by default.
     """
-    if not isinstance(causal, bool | np.bool_):
+    if not isinstance(causal, (bool, np.bool_)):
         raise ArgumentError(f"causal must be True or False, but got {describe(causal)}")
-    if scale is not None and not (isinstance(scale, float | numbers.Real) and 0 <= scale < 1e38):
+    if scale is not None and not (isinstance(scale, REALS) and 0 <= scale < 1e38):
         raise ArgumentError(f"scale must be None or a number from 0 to 1e38, but got {describe(scale)}")
-    return compute(_plan, (q, k, v), (bool(causal),), scale)
+    return plan_of(_plan, (q, k, v), (bool(causal),))(q, k, v, scale)
 
 
 def _plan(target: Target, causal: bool, q: Operand, k: Operand, v: Operand) -> Plan:

@@ -1,6 +1,7 @@
 """What a plan knows of an array: its layout, and nothing of its contents."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -11,6 +12,7 @@ from nbgpu.dtypes import DType
 from nbgpu.errors import ArgumentError
 
 HALF, BFLOAT, FLOAT, DOUBLE = FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
+REALS = (float, numbers.Real)  # `isinstance` takes ten times as long to find a float among the latter.
 WIDEST_BYTES = 16  # Of one load or store, and what TMA aligns to.
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from nbgpu.dtypes import DType
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.kernels.operand import WIDEST_BYTES, Copy, Operand, require_floats
-from nbgpu.kernels.plans import MOST_PLANS, Launch, Plan, Target, instance, of_one_array, one_launch, power_of_two
+from nbgpu.kernels.plans import MOST_PLANS, Launch, Plan, Target, instance, one_launch, plan_of, power_of_two
 from nbgpu.kernels.staging import after_copies, contiguous, repacker, word_type, zeros
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.context import context
@@ -26,9 +26,27 @@ RANDOM_STEPS = 4
 
 
 @entry_point
+def sum(x: Any) -> Any:
+    """Returns the sum of all elements, in the type that NumPy gives it. The bits are the same on every run."""
+    return plan_of(_plan_sum, (x,))(x)
+
+
+@entry_point
+def prefix_sum(x: Any) -> Any:
+    """Returns the running sums of the flattened array, as `np.cumsum` does. The bits are the same on every run."""
+    return plan_of(_plan_prefix_sum, (x,))(x)
+
+
+@entry_point
+def transpose(x: Any) -> Any:
+    """Returns a matrix with its rows and columns swapped, in new memory."""
+    return plan_of(_plan_transpose, (x,))(x)
+
+
+@entry_point
 def random_uniform(shape: Any, seed: int, dtype: Any = np.float32) -> Any:
     """Returns a buffer of numbers in [0, 1). A seed gives the same ones on every device."""
-    if not isinstance(seed, int | np.integer) or not 0 <= int(seed) < 2**64:
+    if not isinstance(seed, (int, np.integer)) or not 0 <= int(seed) < 2**64:
         raise ArgumentError(f"seed must be a whole number from 0 to 2**64 - 1, but got {describe(seed)}")
     device = context()
     out = device.enqueue_create_buffer(shape, dtype)
@@ -46,9 +64,7 @@ def _randomizer(target: Target, size: int, dtype: DType) -> Launch:
     return target.launcher(kernel, ceil_div(size, THREADS * RANDOM_STEPS * numbers_per_step), THREADS, size)
 
 
-@of_one_array
-def sum(target: Target, x: Operand) -> Plan:
-    """Returns the sum of all elements, in the type that NumPy gives it. The bits are the same on every run."""
+def _plan_sum(target: Target, x: Operand) -> Plan:
     total, result = _sum_types("sum", x.dtype)
     x, new = contiguous(x), target.allocator((), result)
     size_bytes = x.size * x.dtype.itemsize
@@ -71,9 +87,7 @@ def sum(target: Target, x: Operand) -> Plan:
     return after_copies(target, [x], run)
 
 
-@of_one_array
-def prefix_sum(target: Target, x: Operand) -> Plan:
-    """Returns the running sums of the flattened array, as `np.cumsum` does. The bits are the same on every run."""
+def _plan_prefix_sum(target: Target, x: Operand) -> Plan:
     size, (total, result) = x.size, _sum_types("prefix_sum", x.dtype)
     new = target.allocator((size,), result)
     if not size:
@@ -97,9 +111,7 @@ def prefix_sum(target: Target, x: Operand) -> Plan:
     return after_copies(target, [x], run)
 
 
-@of_one_array
-def transpose(target: Target, x: Operand) -> Plan:
-    """Returns a matrix with its rows and columns swapped, in new memory."""
+def _plan_transpose(target: Target, x: Operand) -> Plan:
     if len(x.shape) > 2:
         raise ArgumentError(f"transpose needs a matrix, but got shape {x.shape}")
     if x.dtype.itemsize not in TRANSPOSE_SIDES or x.dtype.names:

@@ -13,7 +13,7 @@ from nbgpu.backend import DEFAULT_STREAM, Stream
 from nbgpu.compiler.options import Options, cpp_text
 from nbgpu.compiler.source import Source
 from nbgpu.dtypes import DType
-from nbgpu.errors import STOPS, ArgumentError, trim_traceback
+from nbgpu.errors import ArgumentError
 from nbgpu.info import Info
 from nbgpu.kernels.operand import BFLOAT, WIDEST_BYTES, Operand
 from nbgpu.runtime import buffer, copies
@@ -89,17 +89,20 @@ class Target(NamedTuple):
         return kernel.fix(self.device, check, constants, maps or {}, **options)
 
 
-def compute(planner: Callable[..., Plan], arrays: tuple[Any, ...], options: tuple[Any, ...] = (), *numbers: Any) -> Any:
-    """`planner` takes a `Target`, the options, and an `Operand` for each array. The plan takes arrays and numbers."""
+def plan_of(planner: Callable[..., Plan], arrays: tuple[Any, ...], options: tuple[Any, ...] = ()) -> Callable[..., Any]:
+    """Returns what to call with these arrays. `planner` takes a `Target`, the options, and each array's `Operand`."""
     key: Any = (planner, options, SESSION.get().launch_key)
     try:
         for array in arrays:
             key += (type(array), LAYOUT_KEYS[type(array)](array))
     except Exception:  # It is on the host, or unusual. What follows will say what is wrong, if anything.
         key = None
-    if plan := _plans.get(key):
-        return plan(*arrays, *numbers)
+    return _plans.get(key) or _new_plan(planner, arrays, options, key)
 
+
+def _new_plan(
+    planner: Callable[..., Plan], arrays: tuple[Any, ...], options: tuple[Any, ...], key: object
+) -> Callable[..., Any]:
     facts = list(map(_facts, arrays))
     on_device, device = list(filter(None, facts)), SESSION.get()
     if on_device and on_device[0].backend is not device.backend:
@@ -113,36 +116,18 @@ def compute(planner: Callable[..., Plan], arrays: tuple[Any, ...], options: tupl
         if len(_plans) >= MOST_PLANS:
             _plans.clear()
         _plans[key] = plan
-    result = plan(*arguments, *numbers)
-    return result if on_device else result.to_numpy()[()]
+
+    def run_on_uploads(*given: Any) -> Any:
+        result = plan(*arguments, *given[len(arguments) :])
+        return result if on_device else result.to_numpy()[()]
+
+    return run_on_uploads
 
 
 def forget() -> None:
     """Drops every plan, so that the next calls choose afresh."""
     _plans.clear()
     _plan.cache_clear()
-
-
-def of_one_array(planner: Callable[[Target, Operand], Plan]) -> Callable[[Any], Any]:
-    """Turns a planner into the public function of its name, which its docstring describes.
-
-    This is `entry_point` and the start of `compute` in one frame: on a small array, they take longer than the kernel.
-    """
-
-    def call(x: Any) -> Any:
-        try:
-            plan = _plans.get((planner, (), SESSION.get().launch_key, type(x), LAYOUT_KEYS[type(x)](x)))
-        except Exception:
-            plan = None
-        try:
-            return plan(x) if plan else compute(planner, (x,))
-        except STOPS as error:
-            trim_traceback(error)
-            raise
-
-    for name in ("__module__", "__name__", "__qualname__", "__doc__"):
-        setattr(call, name, getattr(planner, name))
-    return call
 
 
 def one_launch(new: Callable[[], DeviceBuffer], launch: Launch) -> Plan:

@@ -11,7 +11,7 @@ import numpy as np
 from nbgpu.dtypes import DType
 from nbgpu.errors import ArgumentError, entry_point
 from nbgpu.kernels.operand import BFLOAT, FLOAT, HALF, Operand
-from nbgpu.kernels.plans import Plan, Target, compute
+from nbgpu.kernels.plans import Plan, Target, plan_of
 from nbgpu.kernels.product_choice import choose
 from nbgpu.kernels.product_designs import Product, plan_for
 from nbgpu.kernels.staging import contiguous, zeros
@@ -43,15 +43,15 @@ def matmul(
         to one for each row of `a`, (..., M, 1), or for each column of `b`, (..., 1, N).
     dtype: the result's. By default it is the operands', or bfloat16 for fp8.
     """
-    options = bool(transpose_a), bool(transpose_b), dtype if dtype is None else _element_type(dtype)
+    options = bool(transpose_a), bool(transpose_b), dtype if dtype is None else _element_type(dtype), None
     if scale_a is None and scale_b is None:
-        return compute(_plan, (a, b), (*options, None))
+        return plan_of(_plan, (a, b), options)(a, b)
     are_arrays = not isinstance(scale_a, NUMBERS), not isinstance(scale_b, NUMBERS)
     arrays, factor = [a, b], 1.0
     for scale, is_array in zip((scale_a, scale_b), are_arrays):
         arrays += [scale] * is_array
         factor *= 1 if is_array or scale is None else float(scale)
-    return compute(_plan, tuple(arrays), (*options, are_arrays), factor)
+    return plan_of(_plan, tuple(arrays), (*options[:-1], are_arrays))(*arrays, factor)
 
 
 def _element_type(dtype: Any) -> DType:

@@ -1,14 +1,13 @@
 """Softmax and layer norm: how a row is shared among lanes, warps and blocks."""
 
 import math
-import numbers
 from typing import Any
 
 import numpy as np
 
 from nbgpu.errors import ArgumentError, entry_point
-from nbgpu.kernels.operand import DOUBLE, FLOAT, Operand, require_floats
-from nbgpu.kernels.plans import Plan, Target, compute, instance, of_one_array, one_launch, power_of_two, template
+from nbgpu.kernels.operand import DOUBLE, FLOAT, REALS, Operand, require_floats
+from nbgpu.kernels.plans import Plan, Target, instance, one_launch, plan_of, power_of_two, template
 from nbgpu.kernels.staging import after_copies, contiguous
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.sizes import WARP_SIZE, ceil_div
@@ -19,18 +18,18 @@ SHORTEST_RAGGED = 160  # Below this, narrower loads cost less than the elements 
 SUMMARIES = {"softmax": ("Softmax", 2), "layer_norm": ("LayerNorm", 5)}  # The C++ type, and how many numbers it holds.
 
 
-@of_one_array
-def softmax(target: Target, x: Operand) -> Plan:
+@entry_point
+def softmax(x: Any) -> Any:
     """Returns `exp(x)`, scaled so that it sums to one along the last axis."""
-    return _plan(target, "softmax", 0.0, x)
+    return plan_of(_plan, (x,), ("softmax", 0.0))(x)
 
 
 @entry_point
 def layer_norm(x: Any, *, epsilon: float = 1e-5) -> Any:
     """Returns `(x - mean) / sqrt(variance + epsilon)` along the last axis."""
-    if not isinstance(epsilon, float | numbers.Real) or not epsilon >= 0:
+    if not isinstance(epsilon, REALS) or not epsilon >= 0:
         raise ArgumentError(f"epsilon must be a number that is not negative, but got {describe(epsilon)}")
-    return compute(_plan, (x,), ("layer_norm", float(epsilon)))
+    return plan_of(_plan, (x,), ("layer_norm", float(epsilon)))(x)
 
 
 def _plan(target: Target, name: str, epsilon: float, x: Operand) -> Plan:
