@@ -1,26 +1,27 @@
 """Each ready-made kernel beside its peers, on the same tensors. Needs a GPU, PyTorch and CuPy.
 
 A contest is timed twice. "Call" is the wall time of calls from Python in a row, each with a new result. "GPU" leaves
-the host out: the calls are queued behind a kernel that sleeps, and timed by events.
+the host out: the calls are queued behind a kernel that sleeps, and timed by events. The speeds of the host and of the
+GPU both drift, so the contenders take short turns, and a result is the median of the ratios within each round.
 """
 
 import contextlib
 import functools
 import math
-import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import cupy
+import numpy as np
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nbgpu import kernels
 
-ROUNDS, ROUND_SECONDS, MOST_CALLS, CYCLES_PER_SECOND = 3, 2e-3, 40, 2e9
+ROUNDS, ROUND_SECONDS, MOST_CALLS, CYCLES_PER_SECOND = 10, 1e-3, 40, 2e9
 FP8 = torch.float8_e4m3fn
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}  # Of the error's norm, over the result's.
 ATTENTION_PEERS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
@@ -124,6 +125,8 @@ def prepare(contests):
 
 def seconds_per_call(call, count):
     """Returns the wall time, and the GPU's."""
+    call()  # The last contender has left its own code and data in the caches.
+    torch.cuda.synchronize()
     began = time.perf_counter()
     for _ in range(count):
         call()
@@ -140,24 +143,30 @@ def seconds_per_call(call, count):
     return (ended - began) / count, start.elapsed_time(end) / 1e3 / count
 
 
+def time_in_turns(calls, round_seconds):
+    """Returns each call's times, with a row for each round, and columns as `seconds_per_call` gives them."""
+    times, counts = {name: [] for name in calls}, {}
+    for name, call in calls.items():
+        with setting(name):
+            counts[name] = min(math.ceil(round_seconds / seconds_per_call(call, 2)[1]), MOST_CALLS)
+    for order in [list, reversed] * (ROUNDS // 2):  # Each goes first equally often.
+        for name in order(calls):
+            with setting(name):
+                times[name].append(seconds_per_call(calls[name], counts[name]))
+    return {name: np.array(rounds) for name, rounds in times.items()}
+
+
 def run(contest, round_seconds=ROUND_SECONDS):
     """Prints our speed over the fastest peer's, by call and on the GPU, and returns both."""
     calls = {"nbgpu": contest.ours, **contest.peers, **({"copy": contest.copy} if contest.copy else {})}
-    times, counts = {name: [] for name in calls}, dict.fromkeys(calls, 1)
-    for _ in range(ROUNDS + 1):  # The first only finds how many calls fill a round.
-        for name, call in calls.items():
-            with setting(name):
-                times[name].append(seconds_per_call(call, counts[name]))
-            counts[name] = min(
-                math.ceil(round_seconds / times[name][-1][1]), int(MOST_CALLS * round_seconds / ROUND_SECONDS)
-            )
-    medians = {name: [statistics.median(kind) for kind in zip(*rounds[1:])] for name, rounds in times.items()}
-    ours, parts, speeds = medians["nbgpu"], [], []
+    times = time_in_turns(calls, round_seconds)
+    ratios = {name: np.median(rounds / times["nbgpu"], axis=0) for name, rounds in times.items()}
+    ours, parts, speeds = np.median(times["nbgpu"], axis=0), [], []
     for index, label in enumerate(["call", "GPU"]):
-        seconds, peer = min((medians[name][index], name) for name in contest.peers)
-        speeds.append(seconds / ours[index])
-        parts.append(f"{label} {1e6 * ours[index]:7.1f} µs {speeds[-1]:5.2f}x {peer:7}")
+        speed, peer = min((ratios[name][index], name) for name in contest.peers)
+        speeds.append(speed)
+        parts.append(f"{label} {1e6 * ours[index]:7.1f} µs {speed:5.2f}x {peer:7}")
     parts += [f"{contest.flops / ours[1] / 1e12:6.1f} TFLOP/s"] if contest.flops else []
-    parts += [f"{medians['copy'][1] / ours[1]:6.2f} of a copy"] if contest.copy else []
+    parts += [f"{ratios['copy'][1]:6.2f} of a copy"] if contest.copy else []
     print(f"  {contest.title:62}", *parts, flush=True)
     return speeds

@@ -10,7 +10,7 @@ from tests.benchmarks.contests import FP8, attention, matmul, one_array, random_
 
 HALF, BFLOAT, FLOAT = torch.float16, torch.bfloat16, torch.float32
 ONE_ARRAY = ("sum", "prefix_sum", "transpose", "softmax", "layer_norm")
-ROUND_SECONDS = 1e-2
+ROUND_SECONDS = 4e-3
 GROUPS = {
     "matmul": lambda: [
         *(matmul(BFLOAT, side, side, side) for side in (1024, 1536, 4096, 8192)),
