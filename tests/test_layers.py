@@ -14,7 +14,7 @@ PACKAGE = Path(nbgpu.__file__).parent
 LAYERS = [
     *("__main__", "cli", "__init__", "notebook", "views", "exercises", "measure", "programs", "wrapping"),
     *("kernels", "runtime", "cuda", "simulator", "guarding", "backend", "native", "compiler", "faults", "printf"),
-    *("ptx", "info", "errors", "dtypes", "sizes", "wording", "host"),
+    *("ptx", "info", "errors", "dtypes", "sizes", "recent", "wording", "host"),
 ]
 SIMULATOR_LAYERS = [
     *("device", "sampling", "module", "hidden_locals", "memoization", "streams", "launch", "executable"),

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nbgpu.recent import keep_latest
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.limits import host_bytes
 from nbgpu.simulator.memory import textures
@@ -79,9 +80,8 @@ class LaunchMemo:
     def run(self, key: object, launch: Callable[[ShadowKeeper], None], recorder: ShadowKeeper) -> None:
         """Runs the launch or skips it. `key` holds all that it depends on, apart from memory."""
         key = key, type(recorder), frozenset(textures.LIVE)
-        history = self._histories[key] = self._histories.pop(key, Repetitions())
-        if len(self._histories) > MOST_KEYS:
-            del self._histories[next(iter(self._histories))]
+        history = self._histories.get(key, Repetitions())
+        keep_latest(self._histories, key, history, MOST_KEYS)
         if history.outcome and self._replay(history.outcome, recorder):
             history.runs = 0
             return

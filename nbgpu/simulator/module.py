@@ -20,6 +20,7 @@ from nbgpu.info import Info
 from nbgpu.ptx.opcode import type_bytes
 from nbgpu.ptx.syntax import Variable
 from nbgpu.ptx.variables import initial_values
+from nbgpu.recent import keep_latest
 from nbgpu.simulator import addresses, limits
 from nbgpu.simulator.checks.cluster_lifetime import ClusterLifetime
 from nbgpu.simulator.checks.races.checker import RaceChecker, StrictRaceChecker
@@ -178,9 +179,7 @@ class SimulatedImage:
             device.heap.is_in_use = heap.is_in_use = False
             heap.end_launch()
             if launch.prepared_slots * workspace.block_bytes <= LARGEST_KEPT_BYTES:
-                device.workspaces[executable, geometry] = workspace
-                if len(device.workspaces) > KEPT_WORKSPACES:
-                    del device.workspaces[next(iter(device.workspaces))]
+                keep_latest(device.workspaces, (executable, geometry), workspace, KEPT_WORKSPACES)
 
     def _new_workspace(
         self, executable: Executable, plugins: Sequence[Plugin], geometry: Geometry, names: Callable[[], Names]

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from nbgpu.recent import keep_latest
 from nbgpu.runtime.interop.extractors import ADDRESS_TO_READ, TO_READ
 from nbgpu.runtime.kernel import Kernel, LaunchFunction
 from nbgpu.wrapping.front_end import FrontEnd, Translation
@@ -64,12 +65,10 @@ class TranslationCache:
         ]
         fixed = [None if place < len(given) else value for place, value in zip(places, translation.args)]
         options = {name: value for name, value in translation.named.items() if name != "grid_dim"}
-        if len(self.repeats) >= MOST_REMEMBERED:
-            self.repeats.clear()
         repeat = CachedTranslation(
             translation.kernel, functools.partial(launch, **options), operator.itemgetter(*places), fixed
         )
-        self.repeats[key] = repeat
+        keep_latest(self.repeats, key, repeat, MOST_REMEMBERED)
 
     def _which_are_exact(self, count: int, *keywords: str) -> list[bool]:
         """Constants and options count by their values."""

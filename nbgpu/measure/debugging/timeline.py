@@ -21,6 +21,7 @@ from nbgpu.measure.debugging.instrumentation.stops import Stop
 from nbgpu.measure.debugging.instrumentation.tracer import NEVER, Enough, LineStep, Observer
 from nbgpu.measure.debugging.moments import Moment, capture
 from nbgpu.measure.debugging.replay import TracedLaunch, if_quick
+from nbgpu.recent import keep_latest
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.sizes import WARP_SIZE
 
@@ -202,9 +203,8 @@ class BlockHistory:
         return max(min(MOST_MOMENTS, MOST_MOMENT_BYTES // self._largest_bytes), 1)
 
     def _keep(self, number: int, moment: Moment) -> None:
-        self._moments[number], self._largest_bytes = moment, max(self._largest_bytes, moment.size_bytes)
-        while len(self._moments) > self._capacity:
-            del self._moments[next(iter(self._moments))]
+        self._largest_bytes = max(self._largest_bytes, moment.size_bytes)
+        keep_latest(self._moments, number, moment, self._capacity)
 
 
 class _Timed(Observer):

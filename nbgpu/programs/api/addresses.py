@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from nbgpu.backend import Memory
 from nbgpu.programs.host_lines import Calls
 from nbgpu.programs.loader import Loader
+from nbgpu.recent import keep_latest
 
 MOST_FREED = 1024  # How many freed allocations are remembered, to name a use after `cudaFree`.
 
@@ -60,10 +61,7 @@ class AddressSpace:
         self._loader.remove_device_memory(allocation.start)
         self._loader.forget_repeats()
         allocation.memory, allocation.freed_at = None, calls
-        self._freed.pop(allocation.start, None)
-        self._freed[allocation.start] = allocation
-        if len(self._freed) > MOST_FREED:
-            del self._freed[next(iter(self._freed))]
+        keep_latest(self._freed, allocation.start, allocation, MOST_FREED)
 
     def around(self, address: int) -> ProgramAllocation | None:
         """Returns the live allocation that an address lies in, or just at the end of."""

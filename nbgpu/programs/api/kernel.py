@@ -15,6 +15,7 @@ from nbgpu.programs.host_lines import Calls
 from nbgpu.programs.loader import ParameterSpan
 from nbgpu.programs.messages import FirstLaunch
 from nbgpu.ptx.tensor_maps import MAP_BYTES
+from nbgpu.recent import keep_latest
 from nbgpu.runtime.launch import first_launch
 from nbgpu.runtime.launch.packed import PackedLaunch
 from nbgpu.runtime.launch.shape import launch_shape
@@ -116,9 +117,7 @@ class ProgramKernel:
             runtime.has_launched = True
             runtime.send(FirstLaunch())
         runtime.loader.flush_output()  # What the host has printed comes before what the kernel prints.
-        if len(self._launched_at) >= MOST_REMEMBERED:
-            del self._launched_at[next(iter(self._launched_at))]
-        self._launched_at[arguments] = calls, shape
+        keep_latest(self._launched_at, arguments, (calls, shape), MOST_REMEMBERED)
         if not self._needs_sample:
             self._run(shape, arguments, stream)
             return
