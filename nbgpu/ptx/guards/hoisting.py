@@ -67,7 +67,7 @@ def find_loops(function: Function, flow: FlowGraph, guards: Guards) -> Iterator[
             for index in indices
         )
         if indices and is_simple and (text := _text_of(function, indices)):
-            terms = _Terms(body.instructions, flow, indices)
+            terms = _ScalarEvolution(body.instructions, flow, indices)
             members = [
                 item for index in indices if (item := simple_access_at(body, guards, index)) and terms.is_strided(item)
             ]
@@ -93,8 +93,8 @@ def _text_of(function: Function, indices: range) -> range | None:
     return None if depth else range(match.end(), last.span[1])
 
 
-class _Terms:
-    """Follows the integers of one loop through a pass, as LLVM's scalar evolution does."""
+class _ScalarEvolution:
+    """Follows the integers of one loop through a pass, to find those that grow by the same stride in each."""
 
     def __init__(self, instructions: list[Instruction], flow: FlowGraph, indices: range) -> None:
         self._terms: list[Term] = []

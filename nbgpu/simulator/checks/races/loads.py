@@ -18,13 +18,13 @@ DECIDERS = ("bra", "brx", "vote", "barrier")
 SELF_CORRECTING = frozenset(("cas", "min", "max"))
 # A `-G` build calls a function for each atomic, and works out each address anew.
 CALLED_ATOMIC = re.compile(r"\datomic(CAS|Min|Max|Exch|And|Or|Xor|Inc|Dec)")
-MOST_TERM_DEPTH = 32
+MOST_NUMBERED_DEPTH = 32
 
 
 class Ahead(NamedTuple):
     """An atomic that may follow a load."""
 
-    target: object  # For a compare-and-swap, its array; otherwise the `Uses.term` of its address.
+    target: object  # For a compare-and-swap, its array; otherwise the `Uses.value_number` of its address.
     is_self_correcting: bool
 
 
@@ -38,7 +38,7 @@ class Uses:
     def __init__(self, blocks: list[BasicBlock]) -> None:
         instructions = [item for block in blocks for item in block.instructions]
         self.readers, self._writers = readers_of(instructions), writers_of(instructions)
-        self._terms: dict[object, object] = {}
+        self._value_numbers: dict[object, object] = {}
 
     def source(self, operand: Operand | None) -> Operand | None:
         """Returns what a register only ever copies, or converts to another space; or else the operand itself."""
@@ -51,20 +51,23 @@ class Uses:
         """Returns a key that is the same for two accesses through one pointer."""
         return self.source(address.base), address.offset
 
-    def term(self, operand: Operand | None, depth: int = 0) -> object:
+    def value_number(self, operand: Operand | None, depth: int = 0) -> object:
         """Returns a key that is the same for two values that are worked out alike."""
         if isinstance(operand, Address):
-            base = self.term(operand.base, depth)
+            base = self.value_number(operand.base, depth)
             return (base, operand.offset) if operand.offset else base
         writers = self._writers.get(operand.name, []) if isinstance(operand, Register) else []
-        if len(writers) != 1 or len(writers[0].writes) != 1 or depth > MOST_TERM_DEPTH:
+        if len(writers) != 1 or len(writers[0].writes) != 1 or depth > MOST_NUMBERED_DEPTH:
             return operand
-        if operand not in self._terms:
-            opcode, sources = writers[0].decoded, [self.term(item, depth + 1) for item in writers[0].operands[1:]]
+        if operand not in self._value_numbers:
+            opcode, sources = (
+                writers[0].decoded,
+                [self.value_number(item, depth + 1) for item in writers[0].operands[1:]],
+            )
             is_copy = opcode.name in ("mov", "cvta") and len(sources) == 1
             parts = frozenset(sources) if opcode.name in ("add", "mul", "and", "or", "xor") else tuple(sources)
-            self._terms[operand] = sources[0] if is_copy else hash((writers[0].opcode, parts))
-        return self._terms[operand]
+            self._value_numbers[operand] = sources[0] if is_copy else hash((writers[0].opcode, parts))
+        return self._value_numbers[operand]
 
     def comes_from_memory(self, operand: Operand) -> bool:
         """Says whether it is worked out from an array's element, other than by a comparison."""
@@ -138,7 +141,7 @@ def _is_peek(load: Instruction, atomic: Instruction | None, uses: Uses) -> bool:
 
 def _is_far_peek(load: Instruction, ahead: set[Ahead], provenance: Provenance, uses: Uses) -> bool:
     """The same, for an atomic whose address is in another register."""
-    targets = {uses.term(load.address), *provenance.of(load.address)} if ahead else ()
+    targets = {uses.value_number(load.address), *provenance.of(load.address)} if ahead else ()
     return any(item.target in targets and (item.is_self_correcting or uses.only_decide(load)) for item in ahead)
 
 
@@ -162,7 +165,7 @@ def _atomics_ahead(blocks: list[BasicBlock], provenance: Provenance, uses: Uses)
                 passes = (own for own in reversed(block.instructions[:index]) if own.decoded.name == "st")
                 store = next((own for own in passes if own.address and own.address.base in call.arguments[:1]), None)
                 pointer = store.operands[1] if store else None
-                targets = provenance.of(pointer) if match[1] == "CAS" else [uses.term(pointer)]
+                targets = provenance.of(pointer) if match[1] == "CAS" else [uses.value_number(pointer)]
                 yield from (Ahead(target, match[1].lower() in SELF_CORRECTING) for target in targets)
 
     entering = {block: set(atomics(block)) for block in blocks}
