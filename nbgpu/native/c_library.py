@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from nbgpu.native.functions import Function
-from nbgpu.native.values import F64, S32, U32, U64
+from nbgpu.native.values import S32, U32, U64
 
 LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
 # LLVM calls these by itself, where a processor lacks an instruction.
@@ -27,7 +27,6 @@ free = _declare("free", None, U64)
 memset = _declare("memset", U64, U64, U32, U64)
 memmove = _declare("memmove", U64, U64, U64, U64)
 madvise = _declare("madvise", S32, U64, U64, U32) if sys.platform == "linux" else None
-MATH = {name: _declare(name, F64, F64) for name in ("sin", "cos", "exp2", "log2")}
 
 # The same two, for Python to share memory with native code.
 allocate_zeros = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint64)(("calloc", LIBRARY))

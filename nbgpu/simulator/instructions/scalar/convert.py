@@ -63,7 +63,7 @@ def integer_to_float(mode: str, saturates: str, result: str, source: str) -> Ope
         else:
             parts = F64(value >> 32) * 2.0**32, F64(U32(value))
             if result == "f64":  # Rounding down would make an exact zero negative.
-                converted = rounding.in_host_mode("add", operator.add, mode, *parts) + 0.0
+                converted = rounding.in_mode("add", operator.add, mode, *parts) + 0.0
             else:
                 converted = rounding.narrow(rounding.sum_to_odd(*parts), target, mode)
         return encode(saturate(converted) if saturates else converted, target)

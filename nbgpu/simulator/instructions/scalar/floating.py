@@ -6,32 +6,24 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from nbgpu.native import F64, U64, Float, Variable, minimum, rare, select, when
-from nbgpu.native.c_library import MATH
+from nbgpu.native import F64, U64, Float, Variable, rare, select, when
 from nbgpu.simulator.codegen.table import Operation, operation, raw
-from nbgpu.simulator.instructions.scalar import rounding
+from nbgpu.simulator.instructions.scalar import elementary, rounding
 from nbgpu.simulator.instructions.scalar.formats import FORMATS, decode, encode, flush, rectify, saturate, with_sign_of
 from nbgpu.simulator.instructions.scalar.packing import pack, unpack
 
 FLOAT = r"\.(f64|(?:f32|f16|bf16)(?:x2)?)"
 MODE = r"(\.r[nzmp])?"
-
-
-def _tanh(value: F64) -> F64:
-    """Good to 40 bits, which is enough to round to a float32."""
-    power = MATH["exp2"](minimum(abs(value), 32) * (2 / math.log(2)))
-    return select(abs(value) > 2.0**-13, with_sign_of((power - 1) / (power + 1), value), value)
-
-
 PLAIN: dict[str, Callable[..., Any]] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 FUNCTIONS: dict[str, Callable[[Any], Any]] = {
     "rcp": lambda value: 1 / value,
     "sqrt": lambda value: value.intrinsic("sqrt"),
     "rsqrt": lambda value: 1 / value.intrinsic("sqrt"),
-    **{name: MATH[name] for name in ("sin", "cos")},
-    "tanh": _tanh,
-    "ex2": MATH["exp2"],
-    "lg2": MATH["log2"],
+    "sin": elementary.sin,
+    "cos": elementary.cos,
+    "tanh": elementary.tanh,
+    "ex2": elementary.exp2,
+    "lg2": elementary.log2,
 }
 NEW_NAN, QUIET = 0xFFF8 << 48, 1 << 51
 HIGH_WORD = 0xFFFFFFFF << 32

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from nbgpu.native import F32, F64, U32, Bool, Float, Variable, integer_type, minimum, select, when
+from nbgpu.native import F32, F64, U32, Float, integer_type, minimum, select
 from nbgpu.simulator.codegen.table import raw
 
 
@@ -46,12 +46,6 @@ class Format(NamedTuple):
         """How much smaller the bias of its exponent is than a float32's."""
         return self.min_exponent - SINGLE.min_exponent
 
-    def is_ordinary(self, value: F32) -> Bool:
-        """Says whether integer arithmetic on a float32's bits can round it to this format."""
-        if not self.bias:  # The two formats have the same subnormals and infinities.
-            return ~value.is_nan()
-        return (value == 0) | (abs(value) >= self.smallest_normal) & (abs(value) <= self.largest)
-
 
 def _format(kind: object, **special: bool) -> Format:
     facts = ml_dtypes.finfo(kind)
@@ -71,6 +65,7 @@ FORMATS = {
     "e2m1": _format(ml_dtypes.float4_e2m1fn, has_infinity=False, has_nan=False),
 }
 SINGLE = FORMATS["f32"]
+DOUBLE_BIAS, DOUBLE_FRACTION_BITS = 1023, 52
 TF32_KEPT_BITS = 0xFFFFE000  # Of a float32. The tensor cores drop the rest without rounding.
 
 
@@ -80,14 +75,14 @@ def decode(code: Any, source: Format) -> Any:
         return code
     if not source.bias:
         return (U32(code) << source.shift).view(F32)
-    magnitude, first_special = U32(code) & source.sign - 1, source.first_special
+    magnitude = U32(code) & source.sign - 1
     # With its fields in a float32's places, a number is only too small by the difference of the two biases.
     moved = magnitude << source.shift
-    value = Variable(select(magnitude != 0, moved + (source.bias << SINGLE.fraction_bits), 0))
-    with when((magnitude - 1 < (1 << source.fraction_bits) - 1) | (magnitude >= first_special), unlikely=True):
-        subnormal = raw(F32(magnitude) * 2.0 ** (source.min_exponent - source.fraction_bits))
-        value.value = select(magnitude >= first_special, moved | SINGLE.infinity, subnormal)
-    return (value.value | U32(code.has(source.sign)) << 31).view(F32)
+    normal = moved + (source.bias << SINGLE.fraction_bits)
+    subnormal = raw((normal + (1 << SINGLE.fraction_bits)).view(F32) - source.smallest_normal)
+    finite = select(magnitude < 1 << source.fraction_bits, subnormal, normal)
+    value = select(magnitude >= source.first_special, moved | SINGLE.infinity, finite)
+    return (value | U32(code.has(source.sign)) << 31).view(F32)
 
 
 def encode(value: Float, target: Format, *, keeps_payload: bool = False) -> Any:
@@ -97,15 +92,16 @@ def encode(value: Float, target: Format, *, keeps_payload: bool = False) -> Any:
     value = F32(value)
     if target.bits == 32:
         return value if keeps_payload else select(value.is_nan(), target.sign - 1, raw(value)).view(F32)
-    sign, magnitude = raw(value) >> 31 << target.bits - 1, raw(abs(value)) >> target.shift
-    ordinary = select(magnitude != 0, magnitude - (target.bias << target.fraction_bits), 0) | sign
-    code = Variable(ordinary if target.bias else raw(value) >> target.shift)
-    with when(~target.is_ordinary(value), unlikely=True):
-        scaled = raw(F32(F64(abs(value)) * 2.0**-target.bias)) >> target.shift
-        number = (minimum(scaled, target.infinity) if target.has_infinity else scaled) | sign
-        nan = scaled & target.sign - 1 | sign if keeps_payload else target.sign - 1
-        code.value = select(value.is_nan(), nan, number)
-    return integer_type(max(target.bits, 8))(code.value)
+    code = bits = raw(value) >> target.shift
+    sign = raw(value) >> 31 << target.bits - 1
+    if target.bias:
+        # Adding this leaves a subnormal's code in a float32's lowest bits.
+        aligner, magnitude = F32(target.smallest_normal * 2**target.shift), abs(value)
+        normal = (raw(magnitude) >> target.shift) - (target.bias << target.fraction_bits)
+        code = select(magnitude < target.smallest_normal, raw(magnitude + aligner) - raw(aligner), normal)
+        code = (minimum(code, target.infinity) if target.has_infinity else code) | sign
+    nan = bits & target.sign - 1 | sign if keeps_payload else target.sign - 1
+    return integer_type(max(target.bits, 8))(select(value.is_nan(), nan, code))
 
 
 def with_sign_of(magnitude: Float | float, sign: Float) -> Any:

@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from nbgpu.native import F32, F64, S64, U32, U64, Float, Function, Variable, maximum, minimum, select, when
+from nbgpu.native import F32, F64, S64, U32, Float, Function, Variable, maximum, minimum, select, when
 from nbgpu.native.functions import RARE
 from nbgpu.simulator.codegen.table import raw
-from nbgpu.simulator.instructions.scalar.formats import SINGLE, Format
+from nbgpu.simulator.instructions.scalar.formats import DOUBLE_BIAS, DOUBLE_FRACTION_BITS, SINGLE, Format, with_sign_of
 
 TO_INTEGER = {"rn": "rint", "rz": "trunc", "rm": "floor", "rp": "ceil"}
 HOST_MODES = {"rz": 0, "rn": 1, "rp": 2, "rm": 3}
-DOUBLE_BIAS, DOUBLE_FRACTION_BITS = 1023, 52
+# Between these, no step of working out a rounding's error overflows or underflows.
+SMALLEST_TAME, LARGEST_TAME = 2.0**-400, 2.0**400
 _set_host_mode: Function[None] = Function("llvm.set.rounding", [U32], None)
 
 
@@ -23,18 +24,19 @@ def narrow(value: Float, target: Format, mode: str) -> Any:
     """Rounds a float. An inexact one must have been rounded to odd, so that rounding twice is harmless."""
     if target.bits == 64 or (target is SINGLE and (mode == "rn" or isinstance(value, F32))):
         return value if target.bits == 64 else F32(value)
+    if target is SINGLE:
+        return _directed(F32(value), value - F32(value), mode)
     if mode != "rn" or not isinstance(value, F32):
         return _narrow_any(F64(value), target, mode)
     bits, shift = raw(value), target.shift
-    nearest = Variable((bits + ((1 << shift - 1) - 1) + (bits >> shift & 1) >> shift << shift).view(F32))
-    with when(~target.is_ordinary(value), unlikely=True):
-        nearest.value = _rarely(lambda own: _narrow_any(F64(own), target, mode), f"narrow to {target}", value)
-    return nearest.value
-
-
-def _rarely(compute: Callable[..., F32], name: str, *sources: F32) -> F32:
-    """Calls `compute` out of line, since LLVM takes as long over cold code as over hot."""
-    return Function(name, [F32] * len(sources), F32, compute, RARE)(*sources)
+    if not target.bias:  # The two formats have the same subnormals and infinities.
+        nearest = bits + ((1 << shift - 1) - 1) + (bits >> shift & 1) >> shift << shift
+        return select(value.is_nan(), value, nearest.view(F32))
+    # The sum has the target's last place, so the host's own addition rounds.
+    binade = minimum(maximum(bits & SINGLE.infinity, raw(F32(target.smallest_normal))), raw(F32(2.0**100)))
+    rounder = (binade + (shift << SINGLE.fraction_bits)).view(F32)
+    rounded = abs(value) + rounder - rounder
+    return with_sign_of(select(rounded > target.largest, math.inf, rounded), value)
 
 
 def _narrow_any(value: F64, target: Format, mode: str) -> F32:
@@ -48,19 +50,66 @@ def _narrow_any(value: F64, target: Format, mode: str) -> F32:
     return F32(select(overflows, select(value > 0, F64(highest), lowest), rounded))
 
 
-def sum_to_odd(first: F64, second: F64) -> F64:
-    """Of the two neighbours of an inexact sum, returns the one whose last bit is set."""
+def _two_sum(first: F64, second: F64) -> tuple[F64, F64]:
+    """Returns the nearest sum, and what it lacks of the exact one."""
     total = first + second
     share = total - first
-    error = (first - (total - share)) + (second - share)
-    result = Variable(total)
-    with when((abs(error) > 0) & ~raw(total).has(1), unlikely=True):
-        result.value = (raw(total) + select(error.is_negative() == total.is_negative(), U64(1), -1)).view(F64)
+    return total, (first - (total - share)) + (second - share)
+
+
+def _step(value: Float, direction: Float) -> Any:
+    """Returns the next float on the side of the direction's sign."""
+    bits = raw(value)
+    return select(direction.is_negative() == value.is_negative(), bits + 1, bits - 1).view(type(value))
+
+
+def _directed(nearest: Float, error: Float, mode: str) -> Any:
+    """Rounds up, down or toward zero. `error` has the sign of what the nearest float lacks of the exact result."""
+    is_low, is_high = error > 0, error < 0
+    moves = {"rp": is_low, "rm": is_high, "rz": select(nearest.is_negative(), is_low, is_high)}[mode]
+    return select(moves, _step(nearest, error), nearest)
+
+
+def sum_to_odd(first: F64, second: F64) -> F64:
+    """Of the two neighbours of an inexact sum, returns the one whose last bit is set."""
+    total, error = _two_sum(first, second)
+    return select((abs(error) > 0) & ~raw(total).has(1), _step(total, error), total)
+
+
+def _fma_error(nearest: F64, first: F64, second: F64, addend: F64) -> F64:
+    """By Boldo and Muller's method."""
+    product = first * second
+    low, lowest = _two_sum(addend, first.intrinsic("fma", second, -product))
+    high, middle = _two_sum(product, low)
+    return high - nearest + middle + lowest
+
+
+# Each takes the nearest result and the sources, and returns a number with the sign of what that result lacks.
+ERRORS: dict[str, Callable[..., F64]] = {
+    "add": lambda nearest, first, second: _two_sum(first, second)[1],
+    "fma": _fma_error,
+    "div": lambda nearest, top, bottom: (-nearest).intrinsic("fma", bottom, top) * with_sign_of(1, bottom),
+    "rcp": lambda nearest, value: ERRORS["div"](nearest, F64(1), value),
+    "sqrt": lambda nearest, value: (-nearest).intrinsic("fma", nearest, value),
+}
+
+
+def in_mode(name: str, compute: Callable[..., F64], mode: str, *sources: F64) -> F64:
+    """No wider type can hold a double's exact result, so the nearest is moved by the sign of its error."""
+    nearest = compute(*sources)
+    if mode == "rn":
+        return nearest
+    error, is_tame = ERRORS[name](nearest, *sources), (abs(nearest) > 0) & (abs(nearest) < math.inf)
+    for source in sources:
+        is_tame &= (source == 0) | (abs(source) > SMALLEST_TAME) & (abs(source) < LARGEST_TAME)
+    result = Variable(_directed(nearest, error, mode))
+    with when(~is_tame, unlikely=True):
+        result.value = _in_host_mode(name, compute, mode, *sources)
     return result.value
 
 
-def in_host_mode(name: str, compute: Callable[..., F64], mode: str, *sources: F64) -> F64:
-    """No wider type can hold a double's exact result, so the host does these in the mode itself."""
+def _in_host_mode(name: str, compute: Callable[..., F64], mode: str, *sources: F64) -> F64:
+    """It is exact for any sources, but changing the host's mode is slow."""
 
     def body(*values: F64) -> F64:
         pinned, result = [Variable(F64) for _ in values], Variable(F64)
@@ -71,34 +120,35 @@ def in_host_mode(name: str, compute: Callable[..., F64], mode: str, *sources: F6
         _set_host_mode(HOST_MODES["rn"])
         return result.pinned()
 
-    if mode == "rn":
-        return compute(*sources)
     return Function(f"{name}.{mode}", [F64] * len(sources), F64, body, "noinline")(*sources)
 
 
 def fused(first: Float, second: Float, addend: Float, target: Format, mode: str) -> Any:
     """Returns `first * second + addend`, rounded once."""
     if target.bits == 64 or (target.bits == 32 and mode == "rn"):
-        return in_host_mode("fma", lambda a, b, c: a.intrinsic("fma", b, c), mode, first, second, addend)  # type: ignore[arg-type]
+        return in_mode("fma", lambda a, b, c: a.intrinsic("fma", b, c), mode, first, second, addend)  # type: ignore[arg-type]
     if mode == "rm":  # Also gives an exact zero its sign, which is negative in this mode alone.
         return -fused(-first, second, -addend, target, "rp")
 
     def exactly(a: Float, b: Float, c: Float) -> F32:
         return narrow(sum_to_odd(F64(a) * b, F64(c)), target, mode)  # The product is exact.
 
+    if target is SINGLE:
+        wide, error = _two_sum(F64(first) * second, F64(addend))
+        return _directed(F32(wide), wide - F32(wide) + error, mode)
     if mode != "rn":
         return exactly(first, second, addend)
     # Rounding a half twice goes wrong only if the first rounding lands it midway between two others.
     total, product = first.intrinsic("fma", second, addend), first * second
     is_midway = raw(total) % (1 << target.shift) == 1 << target.shift - 1
     is_exact, result = (total - product == addend) & (total - addend == product), Variable(total)
-    with when(~is_exact & (is_midway | ~target.is_ordinary(F32(total))), unlikely=True):
-        result.value = _rarely(exactly, f"fma to {target}", F32(first), F32(second), F32(addend))
+    with when(~is_exact & (is_midway | (abs(total) < target.smallest_normal)), unlikely=True):
+        result.value = Function(f"fma to {target}", [F32] * 3, F32, exactly, RARE)(first, second, addend)
     return narrow(result.value, target, mode)
 
 
 def rounded(name: str, compute: Callable[..., Any], target: Format, mode: str, *sources: Any) -> Any:
     """For a quotient or a root. Too few digits go into a narrow one for an inexact double to look exact."""
     if target.bits == 64 or mode == "rn":
-        return in_host_mode(name, compute, mode, *sources)
+        return in_mode(name, compute, mode, *sources)
     return narrow(compute(*map(F64, sources)), target, mode)
