@@ -130,8 +130,8 @@ class Accesses:
         assert operands.nbytes == self.count * self._kind.width
         self._run(Action.UPDATE, mode, function, data=operands, operations=operations)
 
-    def observe(self, mode: Mode = Mode.READS) -> None:
-        self._run(Action.OBSERVE, mode)
+    def observe(self, mode: Mode = Mode.READS, operations: Array | None = None) -> None:
+        self._run(Action.OBSERVE, mode, operations=operations)
 
     def demand_written(self, use: str) -> None:
         if (poison := self.read(mode=Mode.UNOBSERVED)[1]) is not None:

@@ -1,6 +1,7 @@
 """Runs many accesses of one instruction in a row, for a helper. Each is checked as a thread's own would be."""
 
 import enum
+from collections.abc import Iterator
 
 from nbgpu.native import (
     U8,
@@ -14,11 +15,15 @@ from nbgpu.native import (
     count,
     function,
     inline,
+    otherwise,
+    ret,
+    select,
+    store,
     when,
 )
 from nbgpu.simulator.memory.transfers import copy_bytes, fetch, finish_update, observe, put
-from nbgpu.simulator.memory.translation import find_region, locate
-from nbgpu.simulator.state.access import Mode, TranslationStatus
+from nbgpu.simulator.memory.translation import find_region, is_outside, locate
+from nbgpu.simulator.state.access import Mode, Space, TranslationStatus
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.poison import Use
 from nbgpu.simulator.state.records import Block, Launch, Thread
@@ -72,16 +77,18 @@ def thread_in_its_block(launch: Launch, number: U64) -> Thread:
 @function
 def transfer_all(launch: Launch, batch: Batch) -> U32:
     """Returns whether any access failed, or read poison."""
-    access, action, is_notable = launch.access, batch.action, Variable(U32(0))
-    for index in count(batch.length):
-        thread = thread_in_its_block(launch, batch.threads[index])
-        outcome = locate(thread, batch.addresses[index], batch.pc, batch.type)
-        width, elements = access.type.width, U64(access.type.width // access.type.element_bytes)
-        data = batch.data + index * width
-        with when(action == Action.LOCATE):
+    access, is_notable = launch.access, Variable(U32(0))
+    store(access.type, batch.type)
+    width, elements = access.type.width, U64(access.type.width // access.type.element_bytes)
+    with when(batch.action == Action.LOCATE):
+        for index, _, outcome in _located(launch, batch):
             batch.outcomes[index], batch.spaces[index], batch.offsets[index] = outcome, access.space, access.offset
             is_notable.value |= outcome
-        with when((action != Action.LOCATE) & (outcome == TranslationStatus.DONE)):
+        ret(is_notable.value)
+    action = batch.action
+    for index, thread, outcome in _located(launch, batch):
+        data = batch.data + index * width
+        with when(outcome == TranslationStatus.DONE):
             with when(batch.operations.address != 0):
                 access.operation = batch.operations[index]
             with when(action == Action.READ):
@@ -107,6 +114,26 @@ def transfer_all(launch: Launch, batch: Batch) -> U32:
             with when(action == Action.WRITE):
                 put(thread)
     return is_notable.value
+
+
+def _located(launch: Launch, batch: Batch) -> Iterator[tuple[U64, Thread, U32]]:
+    """Starts each access in turn. Most lie in the same array of global or shared memory as the one before."""
+    access, threads, addresses = launch.access, batch.threads, batch.addresses
+    shift, block = U64(access.type.width.trailing_zeros()), Variable(Block(U64(0)))
+    start, origin, limit = (Variable(U64(0)) for _ in range(3))  # Of that array: its address, offset and units.
+    for index in count(batch.length):
+        thread, address, outcome = launch.thread(threads[index]), addresses[index], Variable(U32(0))
+        with when((thread.block == block.value) & ~is_outside(address - start.value, shift, limit.value)):
+            access.address, access.offset = address, origin.value + (address - start.value)
+        with otherwise():
+            switch_to(thread.block)
+            outcome.value, block.value = locate(thread, address, batch.pc, batch.type), thread.block
+            start.value, limit.value = access.region_start, 0
+            origin.value = access.offset - (address - start.value)
+            with when((outcome.value == TranslationStatus.DONE) & (access.space <= Space.SHARED)):
+                is_plain = (access.storage.pages == 0) & ~start.value.has(access.type.width - 1)
+                limit.value = select(is_plain, access.region_end - start.value >> shift, 0)
+        yield index, thread, outcome.value
 
 
 @function

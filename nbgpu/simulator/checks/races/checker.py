@@ -167,14 +167,14 @@ class RaceChecker(Plugin):
         order, shift = races.blocks[block.slot], races.shared.cell_shift
         with when(order.has_clocks != 0):
             memset(races.threads[block.threads[0].number], 0, U64(launch.threads_per_block) * ThreadOrder.stride)
+        with when((launch.shared_end > launch.shared_start) & (order.epoch != 0)):  # A new slot's cells are zeros.
+            first, stop = (block.shared_offset + end >> shift for end in (launch.shared_start, launch.shared_stride))
+            memset(races.shared.cells.address + first * 8, 0, (stop - first) * 8)
         order.epoch = 1
         order.barrier_epoch = order.barrier_pc = order.proxy_epoch = order.has_clocks = 0
         for index in count(launch.warps_per_block):
             warp = races.warps[block.warps[index].number]
             warp.barrier_epoch = warp.has_lane_epochs = warp.ordered_span = 0
-        with when(launch.shared_end > launch.shared_start):
-            first, stop = (block.shared_offset + end >> shift for end in (launch.shared_start, launch.shared_stride))
-            memset(races.shared.cells.address + first * 8, 0, (stop - first) * 8)
 
     def on_block_switch(self, block: Block) -> None:
         happens_before.switch_block(races_of(block.launch), block)

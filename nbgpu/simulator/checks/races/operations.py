@@ -8,11 +8,12 @@ from nbgpu.dtypes import Array
 from nbgpu.native import U32, U64, Function, Items, count, function
 from nbgpu.simulator.checks.races import happens_before
 from nbgpu.simulator.checks.races.happens_before import Actor
-from nbgpu.simulator.checks.races.records import Races
+from nbgpu.simulator.checks.races.records import Races, ThreadOrder
 from nbgpu.simulator.checks.races.vector_clock import advance, join
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity, Tracker
 from nbgpu.simulator.memory.bulk import thread_in_its_block
+from nbgpu.simulator.memory.heap import bytes_at
 from nbgpu.simulator.state.records import Launch
 
 # Each of these takes arrays of 64-bit numbers, by their address, and changes `tokens` in place.
@@ -93,6 +94,11 @@ class OperationTracker(Tracker):
 
     def has_acquired(self, threads: Array, tokens: Array) -> Array:
         return self._on_copy(_has_acquired, threads, tokens) != 0
+
+    def are_ordered_alike(self, threads: Array) -> bool:
+        orders = bytes_at(self._races.threads, (int(threads.max()) + 1) * ThreadOrder.stride).view(ThreadOrder.dtype)
+        clocks = orders["clock"][threads]
+        return bool((clocks == clocks[:, :1]).all())
 
     def signal(self, offset: int, token: int, *, ends_phase: bool) -> None:
         self.machine.call(_signal, self._address, offset, token, ends_phase)

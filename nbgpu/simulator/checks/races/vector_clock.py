@@ -30,6 +30,7 @@ from nbgpu.native.containers import Arena, Vector, push
 DIGIT_BITS = 2
 FAN_OUT = 1 << DIGIT_BITS
 HAS_HEIR = 1 << 31
+RECENT_JOIN_BITS = 6
 RECENT_CHANGES = 3  # A release changes that many entries, and a thread may repeat its release at every atomic.
 
 
@@ -51,6 +52,13 @@ class TrieNode(Record):
     lineage = Field(U32)
 
 
+class RecentJoin(Record):
+    """Two clocks, in one word, and their join."""
+
+    pair = Field(U64)
+    result = Field(U32)
+
+
 class Clocks(Record):
     """Owns all of a launch's vector clocks, and the nodes of their tries."""
 
@@ -58,7 +66,7 @@ class Clocks(Record):
     clocks = Embedded(Vector)
     nodes = Embedded(Vector)
     unbuilt = Embedded(Vector)  # Scratch for `_build_trie`.
-    last_join = Inline(U32, 3)  # The last two clocks joined, and the result: neighbouring threads repeat it.
+    recent_joins = Inline(RecentJoin, 1 << RECENT_JOIN_BITS)  # By a hash. Neighbouring threads repeat a few joins.
 
     def clock(self, number: U32) -> Clock:
         return Items(Clock, self.clocks.data)[number]
@@ -114,10 +122,11 @@ def join(clocks: Clocks, first: U32, second: U32) -> U32:
     """Returns the entry-wise maximum: `first` itself, if that covers `second`."""
     with when((first == 0) | (second == 0) | (first == second)):
         ret(select(first == 0, second, first))
-    last = clocks.last_join
-    with when((last[0] != first) | (last[1] != second)):
-        last[0], last[1], last[2] = first, second, _join_anew(clocks, first, second)
-    return last[2]
+    pair = U64(first) << 32 | second
+    recent = clocks.recent_joins[pair * 0x9E3779B97F4A7C15 >> 64 - RECENT_JOIN_BITS]
+    with when(recent.pair != pair):
+        recent.pair, recent.result = pair, _join_anew(clocks, first, second)
+    return recent.result
 
 
 @function

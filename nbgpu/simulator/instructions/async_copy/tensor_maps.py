@@ -47,6 +47,8 @@ class Boxes(NamedTuple):
 
 def lay_out(maps: Array, coordinates: list[Array], tiles: Array) -> Boxes:
     """Takes each box's map, the coordinates of its corner and its address in shared memory."""
+    if (maps.view(np.uint8).reshape(len(maps), -1) == maps[:1].view(np.uint8)).all():
+        maps = maps[:1]  # Then what depends on the map alone is worked out once.
     sizes, box, steps = (maps[name].astype(np.int64)[..., None] for name in ("global_dim", "box_dim", "element_stride"))
     element_bytes, swizzle = ELEMENT_BYTES[maps["elemtype"], None], np.take(SWIZZLES, maps["swizzle_mode"])[:, None]
     row_bytes, counts = box[:, 0] * element_bytes, ceil_div(box, np.maximum(steps, 1))[:, 1 : len(coordinates)]
@@ -57,7 +59,7 @@ def lay_out(maps: Array, coordinates: list[Array], tiles: Array) -> Boxes:
     tile = tiles[:, None] + row * np.maximum(row_bytes, swizzle) + column
     atom = np.take(ATOMS, maps["swizzle_atomicity"])[:, None]
     tile ^= (tile >> 7) * atom & np.maximum(swizzle - atom, 0)
-    column += coordinates[0][:, None] * element_bytes
+    column = column + coordinates[0][:, None] * element_bytes
     inside_bytes = np.clip(sizes[:, 0] * element_bytes - column, 0, UNIT_BYTES) * (column >= 0)
     tensor, exists = maps["global_address"][:, None] + column, offsets < totals
     for axis, corner in enumerate(coordinates[1:], 1):
@@ -65,4 +67,4 @@ def lay_out(maps: Array, coordinates: list[Array], tiles: Array) -> Boxes:
         index = corner[:, None] + index * steps[:, axis]
         inside_bytes *= (index >= 0) & (index < sizes[:, axis])
         tensor += index * maps["global_stride"][:, axis - 1, None]
-    return Boxes(exists, tensor, inside_bytes * exists, tile)
+    return Boxes(np.broadcast_to(exists, tile.shape), tensor, inside_bytes * exists, tile)

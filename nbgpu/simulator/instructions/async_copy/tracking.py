@@ -3,6 +3,7 @@
 Each operation has a token. A thread acquires it by a wait of its own, at an mbarrier, or from a thread that did.
 """
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,10 @@ class Tracker(Service):
     def has_acquired(self, threads: Array, tokens: Array) -> Array:
         return np.ones(len(threads), bool)
 
+    def are_ordered_alike(self, threads: Array) -> bool:
+        """Says whether the threads of each row have acquired just the same. If so, two warps' reads stand for all."""
+        return False
+
     def signal(self, offset: int, token: int, *, ends_phase: bool) -> None:
         """Whoever waits for the current phase of the mbarrier there, in all shared memory, acquires the token."""
 
@@ -77,6 +82,23 @@ class Task:
         self._operations, self.tokens = (column[np.cumsum(is_first) - 1] for column in started)
         self.mode = Mode.ASYNC | Mode.NEEDS_PROXY_FENCE if activity.needs_fence else Mode.ASYNC
 
+    def part(self, chosen: Array | slice) -> "Task":
+        """Returns the same operations, with only some of their issuers."""
+        task = copy.copy(self)
+        task.issuers = self.issuers.part(chosen)
+        task._operations, task.tokens = self._operations[chosen], self.tokens[chosen]
+        return task
+
+    def read_as_team(self, operation: MemoryOperation, addresses: Array) -> Tagged:
+        """All the issuers of a team read the same units. Addresses and data have a row for each team."""
+        size = self.issuers.count // len(addresses)
+        are_alike = self.group.machine.service(Tracker).are_ordered_alike(self.issuers.threads.reshape(-1, size))
+        found = self.part(slice(None, None, size)).read(operation, addresses)
+        for rank in range(1, 2 if are_alike else size):
+            accesses, operations = self.part(slice(rank, None, size)).locate(operation, addresses, None)
+            accesses.observe(self.mode, operations)
+        return found
+
     def locate(self, operation: MemoryOperation, addresses: Array, mask: Array | None) -> tuple[Accesses, Array]:
         """Also returns each unit's operation."""
         accesses = locate_units(self.group, operation, addresses, mask, self.issuers.threads, self.team)
@@ -84,11 +106,12 @@ class Task:
 
     def read(self, operation: MemoryOperation, addresses: Array, mask: Array | None = None) -> Tagged:
         """Units that are left out are zero."""
+        mask = _if_needed(mask)
         accesses, operations = self.locate(operation, addresses, mask)
         data, poison = accesses.read(operations, self.mode)
 
         def arrange(units: Array) -> Array:
-            if mask is None or len(units) == mask.size:
+            if mask is None:
                 return units.reshape(*addresses.shape, operation.width)
             table = np.zeros((*addresses.shape, operation.width), units.dtype)
             table[mask] = units
@@ -106,11 +129,16 @@ class Task:
         bad: Array | None = None,
         mask: Array | None = None,
     ) -> None:
+        mask = _if_needed(mask)
         accesses, operations = self.locate(operation, addresses, mask)
         if bad is not None:
             units = bad if mask is None else bad[mask]
             bad = array_poison.of_bytes(units.reshape(-1, min(operation.width, WORD_BYTES)))
         accesses.write(data if mask is None else data[mask], bad, operations, self.mode)
+
+
+def _if_needed(mask: Array | None) -> Array | None:
+    return None if mask is None or mask.all() else mask
 
 
 class CommitQueue:

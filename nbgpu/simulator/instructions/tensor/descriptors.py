@@ -111,7 +111,8 @@ def read(
 ) -> tuple[Array, Array | None]:
     """Reads the operand that each issuer's descriptor in `words` names, in its own block or in the cluster's `rank`.
 
-    Returns codes of shape (issuers, extent, depth), and any poison, of shape (issuers, extent, 1).
+    There may instead be a descriptor for each team. For each, it returns codes of shape (extent, depth), and any
+    poison, of shape (extent, 1).
     """
     operation = reading(operand.bits)
     distinct, which = np.unique(words, return_inverse=True)
@@ -122,7 +123,7 @@ def read(
     if rank is not None:
         located = in_block(located, rank.reshape(-1, 1))
     try:
-        data, bad = task.read(operation, located)
+        data, bad = (task.read if len(words) == task.issuers.count else task.read_as_team)(operation, located)
     except LaneFault as fault:
         make = fault.make
 

@@ -16,7 +16,7 @@ from nbgpu.simulator.instructions.tensor import descriptors, elements
 from nbgpu.simulator.instructions.tensor.fragments import FragmentLayout, mma_layout
 from nbgpu.simulator.instructions.tensor.warp_bytes import fragment_reader, fragment_writer
 from nbgpu.simulator.reports import LaneFault
-from nbgpu.sizes import WARP_SIZE, WARPGROUP_SIZE
+from nbgpu.sizes import WARP_SIZE, WARPGROUP_SIZE, WARPGROUP_WARPS
 
 ROWS, WARP_ROWS = 64, 16
 INPUT = r"\.(f16|bf16|tf32|e4m3|e5m2|s8|u8|b1)"
@@ -97,9 +97,10 @@ def _from_tile(form: Form, operand: Operand, kind: str, shape: descriptors.Matri
 
     def read(group: Group, task: Task) -> Tagged:
         words = _agreed(read_descriptor(group), "descriptor")
-        codes, bad = descriptors.read(task, words, descriptors.of_wgmma, shape)
-        axes = (len(words), 1, codes.shape[1], -1)
-        return elements.decode(codes, kind).reshape(axes), None if bad is None else bad.reshape(axes)
+        sharers = WARPGROUP_WARPS // shape.shares  # All the warps read B.
+        codes, bad = descriptors.read(task, words[::sharers], descriptors.of_wgmma, shape)
+        values, axes = elements.decode(codes, kind), (len(words), 1, codes.shape[1], -1)
+        return values.repeat(sharers, 0).reshape(axes), None if bad is None else bad.repeat(sharers, 0).reshape(axes)
 
     return read
 
