@@ -54,11 +54,12 @@ class Actor(enum.IntEnum):
         return number << 2 | self
 
 
-def _actors(block: U64, thread: Any) -> list[U64]:
-    """Returns the keys of a thread, its warp and its block."""
+def _actors(races: Races, block: U64, thread: Any) -> list[U64]:
+    """Returns the keys of a thread, its warp and its block. The block's digits come first, so its keys share a path."""
+    block_width = 64 - races.block_shift
     return [
-        Actor.THREAD.key(block << 10 | thread),
-        Actor.WARP.key(block << 5 | thread // WARP_SIZE),
+        Actor.THREAD.key(U64(thread) << block_width | block),
+        Actor.WARP.key(U64(thread // WARP_SIZE) << block_width | block),
         Actor.BLOCK.key(block),
     ]
 
@@ -131,7 +132,7 @@ def is_in_same_warp(races: Races, first: U64, second: U64) -> Bool:
 def covers(races: Races, clock: U32, access: U64) -> Bool:
     """Says whether a shadow access happens before a vector clock."""
     with when(clock != 0):
-        for actor in _actors(access >> races.block_shift, (access & THREAD_BITS) >> THREAD_SHIFT):
+        for actor in _actors(races, access >> races.block_shift, (access & THREAD_BITS) >> THREAD_SHIFT):
             with when(epoch_of(races.clocks, clock, actor) > epoch_in(races, access)):
                 ret(Bool(True))
     return Bool(False)
@@ -170,12 +171,12 @@ def _publish(races: Races, thread: Thread, carried: U64, own: U32, warp: U32, bl
     with when(U32(carried >> 32) != clock):
         result.value = join(clocks, result.value, clock)
     number = _wrapped_number(races, thread.block)
-    for actor, epoch in zip(_actors(number, thread.index), (own, warp, block)):
+    for actor, epoch in zip(_actors(races, number, thread.index), (own, warp, block)):
         result.value = advance(clocks, result.value, actor, epoch)
     # After a `__syncwarp` of some lanes, each of them also releases the others' accesses.
     with when(races.warps[thread.warp.number].has_lane_epochs != 0):
         for lane in count(WARP_SIZE):
-            actor = _actors(number, thread.index & -WARP_SIZE | lane)[0]
+            actor = _actors(races, number, thread.index & -WARP_SIZE | lane)[0]
             result.value = advance(clocks, result.value, actor, minimum(_lane_epochs(races, thread)[lane], own))
     return U64(clock) << 32 | result.value
 
@@ -396,7 +397,7 @@ def barrier(races: Races, block: Block, number: U32, is_whole: Bool) -> None:
         warp = block.warps[index]
         with when(warp.participants != 0):
             until = select(warp.waiting != 0, epoch, races.warps[warp.number].arrivals[number])
-            warp_key = _actors(_wrapped_number(races, block), index * WARP_SIZE)[1]
+            warp_key = _actors(races, _wrapped_number(races, block), index * WARP_SIZE)[1]
             clock.value = advance(clocks, clock.value, warp_key, until)
         with when(warp.waiting != 0):
             _pass_warp_barrier(races, warp, epoch)

@@ -199,13 +199,17 @@ def _check_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U
     _store_history(thread, shadow, cell, history)
 
 
+def _is_before_barrier(races: Races, earlier: U64) -> Bool:
+    """Says whether the current block made an access before its last barrier."""
+    return ~earlier.has(AccessKind.ASYNC | AccessKind.COPYING) & (earlier - races.block_base < races.ordered_span)
+
+
 def _drop_before_barrier(races: Races, history: History) -> None:
     """In memory that only the block's threads reach, nothing can race with what came before their last barrier."""
     length = Variable(U32(0))
     for index in count(history.length):
         earlier = history.accesses[length.value] = history.accesses[index]
-        is_in_flight = earlier.has(AccessKind.ASYNC | AccessKind.COPYING)
-        length.value += is_in_flight | (earlier - races.block_base >= races.ordered_span)
+        length.value += ~_is_before_barrier(races, earlier)
     history.length = length.value
     history.has_lost_subsuming &= U32(length.value != 0)
 
@@ -214,13 +218,13 @@ def _drop_before_barrier(races: Races, history: History) -> None:
 def _follows_own_warp(races: Races, thread: Thread, history: History, mine: U64) -> Bool:
     """A shortcut for lanes that poll one flag, or set it, in turn: each takes the last one's place in the history."""
     access, place = thread.launch.access, maximum(history.length, 1) - 1
-    is_poll = (mine & KIND_BITS == AccessKind.STRONG | AccessKind.SUBSUMES) & ~access.has(Mode.MBARRIER)
+    is_poll = mine & KIND_BITS == AccessKind.STRONG | AccessKind.SUBSUMES
     is_write = (mine & KIND_BITS == AccessKind.WRITES) & ~access.has(Mode.ENDS_COPY) & Exemption.SAME_VALUE.applies
     own = select(is_poll, mine, mine & ~KIND_BITS | AccessKind.SUBSUMES)
     apart, oldest = history.accesses[place] ^ own, history.accesses[0]
     with when((place == 0) | ~apart.has(LANE_BITS) | apart.has(~(LANE_BITS | AccessKind.WHOLE_WARP))):
         ret(Bool(False))
-    may_conflict = _is_plain_write(oldest) | (races.has_narrow_acquires != 0)
+    may_conflict = _is_plain_write(oldest) & ~_is_before_barrier(races, oldest) | (races.has_narrow_acquires != 0)
     with when(select(is_poll, may_conflict, ~is_write | ~is_unchanged(access))):
         ret(Bool(False))
     history.accesses[place] = own | AccessKind.WHOLE_WARP
