@@ -47,8 +47,8 @@ def duration(milliseconds: float, spread_ms: float | None = None) -> str:
     return f"{milliseconds * scale:.{digits}f} {unit}{spread}"
 
 
-def estimated(milliseconds: float) -> str:
-    return f"{duration(milliseconds)} (estimate)"
+def estimated(time: str) -> str:
+    return f"{time} (estimate)"
 
 
 def aligned(title: str, summary: str, rows: list[tuple[str, str]]) -> str:

@@ -135,12 +135,16 @@ class Benchmark:
         """Returns what there is to say of a row, by heading."""
         if not row.milliseconds:
             return {"time": "no GPU"}
-        fields = {"time": estimated(row.milliseconds) if row.estimate else duration(row.milliseconds, row.spread_ms)}
+        fields = {"time": estimated(row.estimate.time) if row.estimate else duration(row.milliseconds, row.spread_ms)}
         rivals = [other.milliseconds for other in self.rows if other.size == row.size and other.milliseconds]
         if len(rivals) > 1:
             fields["relative"] = f"{row.milliseconds / min(rivals):.2f}x"
         if row.estimate:
-            return fields | {"bottleneck": row.estimate.bottleneck}
+            return (
+                fields
+                | {"bottleneck": row.estimate.bottleneck}
+                | ({"note": f"leaves out {row.estimate.left_out}"} if row.estimate.left_out else {})
+            )
         if row.bandwidth:
             share = f" ({row.bandwidth / row.peak_bandwidth:.0%} of peak)" if row.peak_bandwidth else ""
             fields["bandwidth"] = f"{figure(row.bandwidth)} GB/s{share}"

@@ -47,9 +47,16 @@ class Trial:
     def score(self) -> float:
         return self.median_ms or self.estimate_ms or self.count or 0
 
+    @property
+    def is_lower_bound(self) -> bool:
+        return self.median_ms is None and self.estimate is not None and self.estimate.is_lower_bound
+
     def ties_with(self, best: "Trial") -> bool:
+        """A lower bound that is below the best's estimate settles nothing, nor do two lower bounds."""
         if self.device != best.device:
             return False
+        if self.is_lower_bound and best.is_lower_bound:
+            return True
         if self.median_ms is None:
             return self.score <= best.score * (1 + ESTIMATE_TIE * bool(self.estimate))
         return self.score - best.score <= max(MEASURED_TIE * best.score, (self.spread_ms or 0) + (best.spread_ms or 0))
@@ -69,9 +76,9 @@ class Tuning:
 
     @property
     def ranking(self) -> list[Trial]:
-        """The candidates that passed, best first. Any that was timed comes before those that were not."""
+        """The candidates that passed, best first. Times come before estimates, and those before lower bounds."""
         passed = [trial for trial in self.trials if trial.status == "ok"]
-        return sorted(passed, key=lambda trial: (trial.median_ms is None, trial.score))
+        return sorted(passed, key=lambda trial: (trial.median_ms is None, trial.is_lower_bound, trial.score))
 
     @property
     def ties(self) -> list[Trial]:
@@ -110,7 +117,7 @@ class Tuning:
     def fields(self, trial: Trial) -> dict[str, str]:
         """Returns what there is to say of a candidate that passed, by heading."""
         if trial.median_ms is None and trial.estimate:
-            measure = {"time": estimated(trial.estimate.milliseconds)}
+            measure = {"time": estimated(trial.estimate.time)}
         elif trial.median_ms is None:
             measure = {self.rank_by: f"{trial.count:,.0f} {self.rank_by}"}
         else:

@@ -68,11 +68,6 @@ __global__ void total(const float* x, float* y, int n) {
   for (int i = threadIdx.x; i < n; i += blockDim.x) sum += x[i];
   atomicAdd(y, sum);
 }
-__global__ void counts_on_its_sum(const int* x, int n) {
-  int sum = 0;
-  for (int i = 0; i < n; i++) sum += x[i];
-  assert(sum == n);
-}
 """
 
 
@@ -158,19 +153,6 @@ def test_a_sample_of_passes_counts_what_all_of_them_do(simulator, monkeypatch):
     assert (sampled.totals.barriers, whole.totals.barriers) == (2 * 2 * 333,) * 2
     for name in ("flops", "shared_requests", "global_requests"):
         assert getattr(sampled.totals, name) == pytest.approx(getattr(whole.totals, name), rel=0.001)
-
-
-def test_a_kernel_that_skipping_leads_astray_runs_whole(simulator, monkeypatch):
-    monkeypatch.setattr(survey, "MOST_EFFORT", 1 << 12)
-    report = nbgpu.profile(module().counts_on_its_sum, np.ones(9999, np.int32), 9999, grid_dim=1, block_dim=1)
-    assert (report.is_sampled, report.totals.global_requests) == (False, 9999)
-
-
-def test_no_pass_is_skipped_in_a_loop_that_its_data_may_end(simulator, monkeypatch):
-    monkeypatch.setattr(survey, "MOST_EFFORT", 1 << 12)
-    source = "__global__ void find(int* x, int n) { int i = 0; while (i < n && x[i] != 7777) i++; x[0] = i; }"
-    report = nbgpu.profile(nbgpu.compile(source).find, np.arange(10**6, dtype=np.int32), 10**6, grid_dim=1, block_dim=1)
-    assert (report.is_sampled, report.totals.global_requests) == (False, 7778 + 1)
 
 
 def test_a_loop_that_never_ends_is_reported(device):

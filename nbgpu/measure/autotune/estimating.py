@@ -106,7 +106,7 @@ def rough_estimate(job: Job, args: Sequence[Any], candidate: Candidate) -> float
             report = counts.profile_of(job.kernel_for(candidate), args, candidate.shape, Detail.ROUGH)
     except (Error, TimeIsUp):
         return math.inf
-    return report.estimate_ms or math.inf
+    return math.inf if report.is_incomplete else report.estimate_ms or math.inf
 
 
 class _Child:

@@ -21,7 +21,7 @@ from nbgpu.measure.tuning import Trial
 from nbgpu.runtime.tensor_map import TensorMap
 from nbgpu.runtime.texture import Texture
 
-FORMAT = 3  # Raise it when the model changes.
+FORMAT = 4  # Raise it when the model changes.
 
 
 def key_of(job: Job, candidates: Sequence[Candidate], args: Sequence[Any], info: Info, budget: int | None) -> str:

@@ -134,7 +134,7 @@ def _profile(job: Job, kernel: Kernel, args: Sequence[Any], candidate: Candidate
 def _is_too_large(job: Job, report: Profile) -> bool:
     """Says whether the whole launch would time out on the simulator, so that the profile's sample must do."""
     work = report.totals.thread_instructions + report.totals.tensor_flops / FLOPS_PER_INSTRUCTION
-    return report.is_sampled and work > INSTRUCTIONS_PER_SECOND * (job.timeout or math.inf)
+    return report.is_incomplete or (report.is_sampled and work > INSTRUCTIONS_PER_SECOND * (job.timeout or math.inf))
 
 
 def _ranked(trial: Trial, job: Job, report: Profile) -> Trial:

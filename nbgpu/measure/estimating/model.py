@@ -156,14 +156,30 @@ class Model:
         whole = run(count - tail).plus(run(tail)) if tail and count * mean_length > MOST_INSTRUCTIONS else run(count)
         # Such a run may also miss a late phase, such as atomics at the end, so the units get their whole work.
         units = count * self._runs_per_block @ workload.operations["unit_cycles"]
-        waited = whole.waited * self._scales
-        cycles = max(whole.cycles * waited.sum() / max(whole.waited.sum(), 1), whole.issued, units.max())
-        whole = whole._replace(cycles=cycles, units=units, waited=waited)
-        longest = int(np.argmax(lengths * (weights > 0)))
-        if lengths[longest] > 1.1 * mean_length:  # No grid ends before its longest block.
-            alone = schedule(workload, np.array([longest]), lengths[longest], MOST_INSTRUCTIONS)
-            return max(whole, alone, key=lambda item: item.cycles)
-        return whole
+        whole = self._rescaled(whole)
+        whole = whole._replace(cycles=max(whole.cycles, whole.issued, units.max()), units=units)
+        # No grid ends before its longest block, nor that before its longest warp.
+        alone = (self._longest(workload._replace(warps_per_block=size)) for size in {workload.warps_per_block, 1})
+        return max([whole, *filter(None, alone)], key=lambda item: item.cycles)
+
+    def _rescaled(self, run: Schedule) -> Schedule:
+        """Gives each instruction the share of the time that it has in the whole launch."""
+        waited = run.waited * self._scales
+        return run._replace(cycles=run.cycles * waited.sum() / max(run.waited.sum(), 1), waited=waited)
+
+    def _longest(self, workload: Workload) -> Schedule | None:
+        """Runs the longest block alone, if it is much longer than the average."""
+        size, starts = workload.warps_per_block, workload.stream_starts
+        weights = np.repeat(self.trace.weights, self.trace.warps_per_block // size)
+        lengths = (np.diff(starts) * self.trace.warp_scales).reshape(-1, size).sum(axis=1) * (weights > 0)
+        if lengths.max() <= 1.1 * np.average(lengths, weights=weights):
+            return None
+        longest = int(lengths.argmax())
+        stream = workload.stream[starts[longest * size] : starts[(longest + 1) * size]]
+        run = self._rescaled(
+            schedule(workload._replace(slot_count=1), np.array([longest]), len(stream), MOST_INSTRUCTIONS)
+        )
+        return run.plus(run, lengths[longest] / self._scales[workload.operations["origin"][stream]].sum() - 1)
 
 
 def _totals(keys: Iterable[Key], times: Array) -> dict[Key, float]:

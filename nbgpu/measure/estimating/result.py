@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from nbgpu.wording import duration
+
 MOST_SHOWN, LEAST_SHOWN = 4, 0.05
 UNCALIBRATED = "uncalibrated: scaled from an H100's constants"
 
@@ -17,6 +19,15 @@ class Estimate:
     waiting_ms: dict[str, float]  # The rest of the time, split by what the warps were waiting for.
     line_ms: dict[int, float]  # The same, split by line.
     is_calibrated: bool  # The constants were measured on this model of GPU.
+    left_out: str = ""  # What else takes time, for all that is known much more.
+
+    @property
+    def is_lower_bound(self) -> bool:
+        return bool(self.left_out)
+
+    @property
+    def time(self) -> str:
+        return "at least " * self.is_lower_bound + duration(self.milliseconds)
 
     @property
     def running_ms(self) -> float:

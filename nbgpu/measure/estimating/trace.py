@@ -53,6 +53,7 @@ class WarpTrace:
     places: Array  # For each block: its number in the grid.
     weights: Array  # How many blocks each stands for. One that ran only as another's neighbour has none.
     work_scale: float  # The whole sample's instructions, over what these blocks and weights make of them.
+    warp_scales: Array  # For each warp: all its instructions, over those in its path.
     # By line of the PTX: how much more than that its own runs must be scaled. A trace that was cut short has too few of
     # a loop's passes, and so too much of what comes before and after them.
     line_scales: Mapping[int, float]

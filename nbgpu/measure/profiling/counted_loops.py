@@ -37,7 +37,7 @@ def counted_loop(blocks: list[BasicBlock]) -> CountedLoop | None:
     """`blocks` are a loop's. The answer holds from its second pass on."""
     values = _Values(blocks)
     exits = exits_of(blocks)
-    conditions = [test for branch in exits for name in branch.reads for test in values.conditions.get(name, [None])]
+    conditions = [test for branch in exits for name in branch.reads for test in values.conditions.get(name, [])]
     steps = values.steps()
     tests = [
         test
@@ -61,7 +61,8 @@ class _Values:
         self._writes = collections.Counter(name for own in blocks for item in own.instructions for name in item.writes)
         self._sums: dict[str, Sum | None] = {}  # Of the registers that the pass has written so far.
         self._results: list[Register] = []
-        self.conditions: dict[str, list[ExitTest | None]] = {}  # What each predicate is made of.
+        # What each predicate that changes is made of. Until it is written, it is that of an earlier pass.
+        self.conditions: dict[str, list[ExitTest | None]] = {name: [None] for name in self._writes}
         always_run = _always_run(blocks)
         for block in blocks:
             for instruction in block.instructions:
@@ -79,7 +80,7 @@ class _Values:
         value = self._result(instruction) if isinstance(result, Register) else None
         self.conditions.update(dict.fromkeys(instruction.writes, self._conditions(instruction) if result else [None]))
         if isinstance(result, Register) and self._is_invariant(instruction):  # The compiler left it in the loop.
-            self._writes[result.name] = 0
+            self._writes[result.name], self.conditions[result.name] = 0, []
             return
         self._sums.update(dict.fromkeys(instruction.writes, value))
         if isinstance(result, Register) and value:

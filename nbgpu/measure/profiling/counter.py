@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,9 +10,11 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.faults import Place, Site
-from nbgpu.measure.profiling import costs, loop_sampling, work_queues
+from nbgpu.measure.profiling import basic_blocks, budget, costs, loop_sampling, work_queues
 from nbgpu.measure.profiling.arithmetic import Work, tensor_work, work_of
-from nbgpu.measure.profiling.loop_sampling import LoopSampler, Skip
+from nbgpu.measure.profiling.basic_blocks import block_numbers, block_starts, is_real, real_instructions
+from nbgpu.measure.profiling.fast_forward import FastForward
+from nbgpu.measure.profiling.loop_sampling import LoopSampler
 from nbgpu.measure.profiling.requests import Request, RequestPlugin, Requests, Style, banking_of, join_request, style_of
 from nbgpu.measure.profiling.sampling import subsample
 from nbgpu.measure.profiling.target import ProfileTarget
@@ -35,22 +38,14 @@ from nbgpu.ptx.syntax import Instruction
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.engine.machine import Machine, items_of
-from nbgpu.simulator.state.access import AccessType, Mode, Space, Storage
+from nbgpu.simulator.state.access import WIDTHS, AccessType, BoundedArray, Mode, Space, Storage
 from nbgpu.simulator.state.instrumentation import Step
 from nbgpu.simulator.state.records import Launch, Thread, Warp
 from nbgpu.sizes import SECTOR_BYTES, WARP_SIZE
 
 Tally = collections.Counter[str]
-# What simulating these takes, where one thread's plain instruction is 1.
-EFFORTS = dict.fromkeys(("mma", "wmma", "wgmma", "ldmatrix"), 32) | dict.fromkeys(("ld", "st", "atom", "red", "cp"), 8)
-EFFORT_OF_A_UNIT, EFFORT_OF_A_HELPER = 8, 1 << 14  # Of a tile; and of each call into Python.
-LEAST_EFFORT = 4  # Of a warp's instruction, however few lanes run it.
 MOST_PATTERNS = 1 << 15  # That wait to be costed.
 KEPT_PATTERNS = 128  # For each instruction.
-
-
-class TooLong(Exception):
-    """Ends a run that has had all the effort that it may take."""
 
 
 class Visits(Record):
@@ -65,18 +60,13 @@ class Visits(Record):
 
 class CounterState(Record):
     requests = Embedded(Requests)
-    weights = Indirect(U64)  # Null if each is one.
+    weights = Indirect(U64)  # Of each block that runs.
     visits = Indirect(Visits)
+    warp_lengths = Indirect(U64)  # The instructions of each warp that runs, with their weights.
     branch = Field(Visits)  # That the running group has taken, if any.
     tile_units = Field(U64)
     patterns = Embedded(Vector)  # Of requests.
     pattern_numbers = Embedded(Map)
-
-    def weight_of(self, block_number: U64) -> U64:
-        weight = Variable(U64(1))
-        with when(self.weights.address != 0):
-            weight.value = self.weights[block_number]
-        return weight.value
 
 
 class Patterns(NamedTuple):
@@ -102,18 +92,21 @@ class Traffic:
     verb: str
     instruction: Instruction
     counts: Tally = field(default_factory=Tally)
+    sectors: collections.Counter[tuple[int, int]] = field(default_factory=collections.Counter)  # By storage and size.
     patterns: Patterns | None = None  # None for a tile.
 
 
 class Counter(RequestPlugin):
     state_bytes = CounterState.stride
 
-    def __init__(self, target: ProfileTarget, weights: Array | None, loops: LoopSampler, most_effort: float) -> None:
+    def __init__(
+        self, target: ProfileTarget, weights: Array, loops: LoopSampler, meter: budget.Meter, most_effort: float
+    ) -> None:
         """`weights` has one for each block that runs. `loops` must be the launch's second plugin."""
-        self.loops, self._most_effort = loops, most_effort
-        self._target, self._weights = target, None if weights is None else np.ascontiguousarray(weights, np.int64)
+        self.loops, self._meter, self._most_effort = loops, meter, most_effort
+        self._target, self._weights = target, np.ascontiguousarray(weights, np.int64)
         self._traffic: dict[tuple[int, str, int], Traffic] = {}
-        self._sectors: collections.Counter[tuple[int, bool, int]] = collections.Counter()  # By storage, and its size.
+        self._product_flops = collections.Counter[int]()  # By pc.
         self.lines: dict[int | None, Tally] = collections.defaultdict(Tally)
         self.units = Tally()  # The FLOPs of each kind.
         self.products: dict[int, tuple[str, float]] = {}  # What `on_matrix_product` heard, by line of the PTX.
@@ -126,25 +119,41 @@ class Counter(RequestPlugin):
     @property
     def footprint_bytes(self) -> int:
         """What would cross the bus if no array went over it more than once in each direction."""
-        return sum(min(sectors * SECTOR_BYTES, size) for (_, _, size), sectors in self._sectors.items())
+        asked = collections.Counter[tuple[int, int, bool]]()
+        for traffic in self._traffic.values():
+            asked.update({(*array, traffic.verb == "reads"): sectors for array, sectors in traffic.sectors.items()})
+        return sum(min(sectors * SECTOR_BYTES, size) for (_, size, _), sectors in asked.items())
 
     def rewrite(self, routine: Routine) -> None:
         work_queues.weigh_tickets(routine)
 
     def before_instruction(self, step: Step, address: U64 | None) -> None:
         thread, instruction = step.thread, step.instruction
-        state = CounterState(self.state_of(thread.launch))
         if instruction in step.kernel.derived(block_starts):
-            with when(thread.is_leader):
-                visits = state.visits[step.pc]
-                weight = loop_sampling.enter_basic_block(step, state.weight_of(thread.block.number))
-                lanes = U64(thread.warp.active.population())
-                visits.warps += weight
-                visits.threads += weight * lanes
-                visits.warps_run += 1
-                visits.threads_run += maximum(lanes, U64(LEAST_EFFORT))
+            with when(loop_sampling.is_watched(thread)), when(thread.is_leader):
+                self.on_basic_block(step)
         if instruction.decoded.name in ("bra", "brx") and is_real(instruction):
-            state.branch = state.visits[step.pc]
+            with when(loop_sampling.is_watched(thread)):
+                state = CounterState(self.state_of(thread.launch))
+                state.branch = state.visits[step.pc]
+        if instruction.family == "call":
+            loop_sampling.pass_weight_to_callee(step)
+
+    def on_basic_block(self, step: Step) -> None:
+        """A native hook, for the leader of the lanes that start the block together."""
+        thread, state = step.thread, CounterState(self.state_of(step.thread.launch))
+        weight = loop_sampling.enter_basic_block(step, state.weights[thread.block.number])
+        visits, lanes = state.visits[step.pc], U64(thread.warp.active.population())
+        visits.warps += weight
+        visits.threads += weight * lanes
+        visits.warps_run += 1
+        visits.threads_run += maximum(lanes, U64(budget.LEAST_EFFORT))
+        length = sum(map(is_real, step.kernel.derived(block_starts)[step.instruction]))
+        state.warp_lengths[loop_sampling.running_warp(thread)] += weight * length
+
+    def on_translation(self, launch: Launch, tlb_index: U64, region: BoundedArray) -> None:
+        for place in range(len(WIDTHS)):  # While other threads are fast-forwarded, a watched one's reads must be seen.
+            launch.tlb[tlb_index].quiet_limits[place] = 0
 
     def on_group_end(self, warp: Warp, position: U32) -> None:
         state, left = CounterState(self.state_of(warp.block.launch)), Variable(warp.active)
@@ -152,13 +161,13 @@ class Counter(RequestPlugin):
             with loop() as paths:
                 left.value &= ~warp.positions.matching(warp.positions[left.value.trailing_zeros()])
                 paths.leave_if(left.value == 0)
-                state.branch.extra_paths += loop_sampling.warp_loops(warp.threads[0]).weight
+                state.branch.extra_paths += loop_sampling.warp_loops(warp.threads[0]).counted_weight
             state.branch = 0
 
     def on_traffic(self, thread: Thread) -> None:
         CounterState(self.state_of(thread.launch)).tile_units += U64(thread.launch.access.has(Mode.ASYNC))
         request, loops = join_request(thread), loop_sampling.warp_loops(thread)
-        request.weight, request.has_lost_locality = loops.weight, loops.has_lost_locality
+        request.weight, request.is_traced = loops.counted_weight, U32(loops.is_traced)
 
     def on_request(self, launch: Launch, request: Request) -> None:
         """Most requests repeat an earlier one's pattern. A hash of 128 bits tells them apart."""
@@ -184,23 +193,28 @@ class Counter(RequestPlugin):
     def start(self, machine: Machine) -> None:
         self._state = CounterState.struct.from_address(machine.state_of(self))
         self._visits = np.zeros(machine.kernel.pc_count, Visits.dtype)
-        self._state.visits = self._visits.ctypes.data
-        self._state.weights = 0 if self._weights is None else self._weights.ctypes.data
+        self._warp_weights = np.repeat(self._weights, machine.launch.warps_per_block)
+        self._warp_lengths = np.zeros(len(self._warp_weights), np.int64)
+        self._state.visits, self._state.weights = self._visits.ctypes.data, self._weights.ctypes.data
+        self._state.warp_lengths = self._warp_lengths.ctypes.data
+        self._meter.start(machine)
 
     def inspect(self, machine: Machine) -> None:
         starts, efforts = machine.kernel.derived(_block_efforts)
-        self.effort = float(self._visits["threads_run"][starts] @ efforts) + EFFORT_OF_A_UNIT * self._state.tile_units
-        self.effort += EFFORT_OF_A_HELPER * machine.helper_calls
-        if self.effort > self._most_effort:
-            raise TooLong
+        self.effort = float(self._visits["threads_run"][starts] @ efforts)
+        self.effort += (
+            budget.EFFORT_OF_A_UNIT * self._state.tile_units + budget.EFFORT_OF_A_HELPER * machine.helper_calls
+        )
+        self._meter.update(machine)
+        is_late = self._meter.seconds > budget.WATCHING_SECONDS and self._most_effort < math.inf
+        if is_late or self.effort > self._most_effort:
+            raise budget.TooLong
         if self._state.patterns.length > MOST_PATTERNS:
             self._cost_patterns(machine)
 
     def on_matrix_product(self, machine: Machine, pc: int, threads: Array, kind: str, flops: int) -> None:
-        weight = int(self.loops.weights_of(machine.warps_and_lanes(threads)[0]).sum())
-        _, _, instruction, site = machine.kernel.locate(pc)
-        self._add_work(site, tensor_work(kind, flops * weight))
-        self.products[instruction.line] = kind, flops
+        self._product_flops[pc] += flops * int(self.loops.weights_of(machine, threads).sum())
+        self.products[machine.kernel.locate(pc).instruction.line] = kind, flops
 
     def finish(self, machine: Machine) -> None:
         super().finish(machine)
@@ -208,13 +222,46 @@ class Counter(RequestPlugin):
         kernel, line_of = machine.kernel, self._target.names.line
         starts, efforts = kernel.derived(_block_efforts)
         weighted, run = (self._visits[name][starts] @ efforts for name in ("warps", "warps_run"))
-        self.whole_effort = self.effort * weighted / run / (1 if self._weights is None else self._weights.mean())
-        for pc in np.flatnonzero(self._visits["threads_run"]).tolist():
+        self.whole_effort = self.effort * weighted / max(run, 1) / self._weights.mean()
+        scales, numbers = self._add_free_visits(kernel), kernel.derived(block_numbers)
+
+        def scaled(count: int, instruction: Instruction) -> int:
+            return round(count * scales[numbers[instruction]]) if isinstance(self.loops, FastForward) else count
+
+        for pc in np.flatnonzero(self._visits["threads_run"] | self._visits["threads"]).tolist():
             self._count_block(kernel, pc)
         for pc in np.flatnonzero(self._visits["extra_paths"]).tolist():
-            self.lines[line_of(kernel.locate(pc).site)]["divergent_branches"] += int(self._visits["extra_paths"][pc])
+            _, _, branch, site = kernel.locate(pc)
+            self.lines[line_of(site)]["divergent_branches"] += scaled(int(self._visits["extra_paths"][pc]), branch)
+        for pc, flops in self._product_flops.items():
+            _, _, product, site = kernel.locate(pc)
+            self._add_work(site, tensor_work(self.products[product.line][0], scaled(flops, product)))
         for traffic in self._traffic.values():
+            for counts in (traffic.counts, traffic.sectors):
+                for key, value in counts.items():
+                    counts[key] = scaled(value, traffic.instruction)  # type: ignore[index]
             self.lines[line_of(traffic.site)].update(traffic.counts)
+
+    def block_visits(self, kernel: LinkedKernel, name: str = "warps") -> Array:
+        """Returns a field of `Visits` for each basic block."""
+        starts, numbers = kernel.derived(basic_blocks.first_pcs)
+        return np.bincount(numbers, self._visits[name][starts], len(kernel.derived(block_starts)))
+
+    def _add_free_visits(self, kernel: LinkedKernel) -> Array:
+        """Returns by how much that has raised the visits of warps to each basic block."""
+        watched = self.block_visits(kernel)
+        if isinstance(self.loops, FastForward):
+            totals = self.loops.totals(self._warp_weights)
+            self.effort += self.loops.effort
+            self._warp_lengths[:] = self._warp_weights * (
+                totals.warps @ list(map(len, kernel.derived(real_instructions)))
+            )
+            starts, numbers = kernel.derived(basic_blocks.first_pcs)
+            shares = self._visits["warps"][starts] + 1e-6  # Of a function's calls. Some blocks were never watched.
+            shares /= np.bincount(numbers, shares)[numbers]
+            for name, visits in totals._asdict().items():
+                self._visits[name][starts] = np.round((self._warp_weights @ visits)[numbers] * shares)
+        return self.block_visits(kernel) / watched.clip(1)
 
     def _count_block(self, kernel: LinkedKernel, pc: int) -> None:
         (warps, threads, *_), (routine, first, start, _) = self._visits[pc].item(), kernel.locate(pc)
@@ -276,7 +323,7 @@ class Counter(RequestPlugin):
             counts["global_requests"] += total(requests["continues"] == 0 if style is Style.TILE else 1)
             counts["global_sectors"] += total(sectors)
             counts["ideal_sectors"] += total(sectors if style is Style.TILE else ideal)
-            self._sectors[storage, verb == "reads", Storage.struct.from_address(storage).size_bytes] += total(sectors)
+            traffic.sectors[storage, Storage.struct.from_address(storage).size_bytes] += total(sectors)
         elif space == Space.SHARED:
             passes, conflicts = banking.passes(offsets)
             counts.update(shared_requests=total(1), shared_passes=total(passes), bank_conflicts=total(conflicts))
@@ -289,23 +336,7 @@ class Counter(RequestPlugin):
                 counts["atomic_collisions"] += total(costs.active(offsets) - costs.distinct(offsets))
 
 
-def block_starts(kernel: LinkedKernel) -> dict[Instruction, list[Instruction]]:
-    """Returns each basic block's instructions, by the first. A `Skip` comes before its block."""
-    blocks = (block.instructions for routine in kernel.routines.values() for block in routine.blocks)
-    return {own[0]: own for block in blocks if (own := [item for item in block if not isinstance(item, Skip)])}
-
-
 def _block_efforts(kernel: LinkedKernel) -> tuple[Array, Array]:
     """Returns the first pc of each basic block, and what simulating the block takes for one thread."""
-    blocks, locations = kernel.derived(block_starts), map(kernel.locate, range(kernel.pc_count))
-    efforts = {
-        pc: sum(EFFORTS.get(item.family, 1) for item in blocks[location.instruction] if is_real(item))
-        for pc, location in enumerate(locations)
-        if location.instruction in blocks
-    }
-    return np.array(list(efforts)), np.array(list(efforts.values()), float)
-
-
-def is_real(instruction: Instruction) -> bool:
-    """The simulator adds a branch around each guarded instruction, and sampling adds instructions of its own."""
-    return instruction.family != "nbgpu" and (instruction.family != "bra" or bool(instruction.operands))
+    (starts, numbers), blocks = kernel.derived(basic_blocks.first_pcs), kernel.derived(real_instructions)
+    return np.array(starts), np.array([budget.effort_of(blocks[number]) for number in numbers], float)

@@ -160,6 +160,7 @@ class Profile:
     estimate: Estimate | None = None  # A report from release 0.1.0 has none.
     measured_ms: float | None = None  # With a GPU.
     has_sampled_loops: bool = False
+    is_incomplete: bool = False  # The simulator ran out of time.
 
     @property
     def estimate_ms(self) -> float | None:
@@ -197,7 +198,8 @@ class Profile:
             return {}
         caveat = "not a measurement" if estimate.is_calibrated else UNCALIBRATED
         return {
-            "estimate": f"{duration(estimate.milliseconds)} with a cold L2 ({caveat})",
+            "estimate": f"{estimate.time} with a cold L2 ({caveat})",
+            **({"leaves out": estimate.left_out} if estimate.left_out else {}),
             **({"measured": duration(self.measured_ms)} if self.measured_ms else {}),
             "limited by": estimate.bottleneck,
             "launch": f"{duration(estimate.launch_ms)} of the estimate; the shares are of the rest",

@@ -62,7 +62,7 @@ class Request(Record):
     block = Field(U64)
     number = Field(U64)  # Among all the launch's requests.
     weight = Field(U64)  # These two are its warp's: see `WarpLoops`.
-    has_lost_locality = Field(U32)
+    is_traced = Field(U32)
     offsets = Inline(S64, WARP_SIZE)
 
 

@@ -17,6 +17,7 @@ from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.sizes import SECTOR_BYTES
 
 ROUGH_EFFORT = 1 / 32
+THE_REST = "the rest of a launch that is too long to simulate"
 
 
 def summarize(target: ProfileTarget, max_blocks: int | None, detail: Detail) -> Profile:
@@ -28,14 +29,15 @@ def summarize(target: ProfileTarget, max_blocks: int | None, detail: Detail) -> 
     model = Model.of(
         code, surveyed.tracer.trace, info, constants_for(info), profile.blocks_per_sm, profile.shared_bytes
     )
-    profile = dataclasses.replace(profile, estimate=model.estimate)
+    left_out = THE_REST if surveyed.is_incomplete else surveyed.tracer.unknown_wait
+    profile = dataclasses.replace(profile, estimate=dataclasses.replace(model.estimate, left_out=left_out))
     if detail is not Detail.ALL:
         return profile
     return dataclasses.replace(profile, findings=findings.find(profile, surveyed.tracer.traffic, target.names, model))
 
 
 def _count(target: ProfileTarget, surveyed: Survey) -> Profile:
-    counter, sampled_blocks, note = surveyed
+    counter, sampled_blocks, note, has_sampled_loops, is_incomplete = surveyed
     entry, info, shape = target.entry, target.info, target.shape
     source, resources = entry.build.source, entry.resources
     tallies, units = counter.lines, counter.units
@@ -72,7 +74,8 @@ def _count(target: ProfileTarget, surveyed: Survey) -> Profile:
         total_blocks=math.prod(shape.grid_dim),
         sampled_blocks=sampled_blocks,
         note=note,
-        has_sampled_loops=bool(counter.loops.skipped_heights),
+        has_sampled_loops=has_sampled_loops,
+        is_incomplete=is_incomplete,
     )
 
 

@@ -1,21 +1,27 @@
-"""Decides how much of a launch to run, and runs it. Only the launch itself decides, never the clock."""
+"""Decides how much of a launch to run, and runs it.
+
+Blocks are sampled first. If one alone is too long, its counted loops skip passes. Where that would mislead or is not
+enough, it is fast-forwarded. Unless the time runs out, only the launch decides, so a report is the same on every run.
+"""
 
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from nbgpu.backend import resident_blocks
 from nbgpu.errors import Deadlock, KernelFault, Unsupported
 from nbgpu.measure.profiling import sampling
-from nbgpu.measure.profiling.counter import TooLong
-from nbgpu.measure.profiling.loop_sampling import LEVELS, LoopSampler, Skip
+from nbgpu.measure.profiling.budget import WATCHING_SECONDS, Meter, TooLong
+from nbgpu.measure.profiling.fast_forward import FastForward, OutOfTime
+from nbgpu.measure.profiling.loop_sampling import LEVELS, LoopSampler, Nests
 from nbgpu.measure.profiling.sampling import BlockSample
 from nbgpu.measure.profiling.target import ProfileTarget
-from nbgpu.measure.profiling.tracer import Tracer
+from nbgpu.measure.profiling.tracer import Tracer, room_for
+from nbgpu.measure.profiling.waits import polling_loops
 from nbgpu.measure.profiling.work_queues import has_queue, observed_atomics
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.sizes import WARP_SIZE, warps_for
@@ -26,51 +32,61 @@ MOST_EFFORT = 1 << 27  # Plain instructions of threads: a second or two.
 PROBING, LEAST_FOR_LOOPS = 1 / 64, 1 / 4
 GROWTH = 64  # From one sample's size to the next.
 UNEVEN_BLOCKS = 24  # That run with sampled loops, where one would tell little of the others.
-LEAST_CAP = 4  # On the passes of a loop.
-EFFORT_OF_A_THREAD = 1 << 10  # What each thread may add to a run with capped loops, before that counts as astray.
+LEAST_CAP, LEAST_CAP_IF_CROWDED = 4, 2  # On the passes of a loop.
+CROWDED = 1 << 15  # In threads, as in a cooperative grid.
+FEWEST_TELLING = 4  # Of blocks whose data decides their length.
+EFFORT_OF_A_THREAD = 1 << 12  # What each thread may add to a run with capped loops, before that counts as too long.
+MOST_FORWARDED = 8 * MOST_EFFORT  # Up to so much, fast-forwarding is preferred to a doubtful sample of passes.
+ROUNDS_IN_A_TRACE = 4
 MOST_TRACED_BLOCKS, MOST_TRACED_WARPS = 64, 512
+
 SAMPLED = "Sampled: {ran:,} of the {total:,} blocks ran, and the counts are scaled to the whole grid."
-LEADING = " Its blocks wait for each other, so those were the first ones."
-TALKING = " Its blocks learn from atomics what others have done, which a sample may get wrong."
-SAMPLED_LOOPS = " Sampled: long loops ran only some of their passes."
+LEADING = "Its blocks wait for each other, so those were the first ones."
+TALKING = "Its blocks learn through memory what others have done, which a sample may get wrong."
+TOO_FEW = "Their data may decide their length, so the others may be much longer or shorter."
+SAMPLED_LOOPS = "Sampled: long loops ran only some of their passes."
+DOUBTFUL = "Some branches depend on earlier passes, which a sample may get wrong."
+FORWARDED = "Sampled: long loops were watched at their start, and after that their passes were only counted."
+STANDING_IN = "Only {count:,} of the long warps had time to end, and they stand for the others."
+INCOMPLETE = "The simulator ran out of time, so these are the counts of only a part of the launch."
 
 
 class Survey(NamedTuple):
     tracer: Tracer
     sampled_blocks: int
-    note: str = ""
+    note: str
+    has_sampled_loops: bool
+    is_incomplete: bool
 
 
-class BlockRunner(Protocol):
-    """Runs some blocks, with some `caps` for a `LoopSampler`. Raises `TooLong` beyond `most_effort`."""
+class Blocks(NamedTuple):
+    """The blocks of one run. In a launch with clusters, these are clusters."""
 
-    def __call__(self, caps: Sequence[int] | None = None, most_effort: float = math.inf) -> Survey: ...
+    sample: BlockSample | None = None  # None is all of them.
+    is_leading: bool = False
+    has_neighbours: bool = False  # Some more run, for the model of L2.
 
 
 def survey(target: ProfileTarget, max_blocks: int | None, effort: float = 1) -> Survey:
     """`effort` scales the size of the sample, unless `max_blocks` sets that."""
     size, total = target.cluster_size, math.prod(target.clusters)
     resident = resident_blocks(target.shape, target.entry.resources, target.info) // size
-
-    def run_all() -> Survey:
-        run = functools.partial(_run, target, None, "")
-        return run() if max_blocks else _within_effort(target, lambda _: run, total, effort)
-
+    surveyor = _Surveyor(target, max_blocks, effort)
     if target.shape.cooperative or (max_blocks or 0) >= total * size:
-        return run_all()
+        return surveyor.run_all()
     try:
-        return _grow(target, max_blocks, effort, is_leading=False)
+        return surveyor.grow(is_leading=False)
     except Deadlock:
         pass
     except KernelFault:
-        if not has_queue(_linked(target)):
+        if not has_queue(surveyor.kernel):
             raise
-        return run_all()  # What was taken for a ticket may have been a place in a short array.
+        return surveyor.run_all()  # What was taken for a ticket may have been a place in a short array.
     try:
-        return _grow(target, max_blocks, effort, is_leading=True)
+        return surveyor.grow(is_leading=True)
     except Deadlock as error:
         if total <= resident or total * size * target.threads_per_block <= MOST_THREADS:
-            return run_all()
+            return surveyor.run_all()
         raise Unsupported(
             f"{target.entry.name} cannot be sampled: its blocks wait for others, which the sample leaves out\n"
             f"  Profile a smaller grid, or run all of this one with max_blocks={total * size}.",
@@ -78,88 +94,124 @@ def survey(target: ProfileTarget, max_blocks: int | None, effort: float = 1) -> 
         ) from None
 
 
-def _grow(target: ProfileTarget, max_blocks: int | None, effort: float, *, is_leading: bool) -> Survey:
-    """Each sample tells what a block costs, and so how many there is time for."""
-    size, grid, total = target.cluster_size, target.clusters, math.prod(target.clusters)
+class _Surveyor:
+    """Owns the time that one survey's runs have taken."""
 
-    def run_of(wanted: int) -> BlockRunner:
-        if wanted >= total:
-            return functools.partial(_run, target, None, "")
-        if is_leading:
-            return functools.partial(_run, target, sampling.leading_sample(total, max(wanted, min(total, 4))), LEADING)
-        if max_blocks is None and wanted < sampling.fewest_spread(grid):
-            return functools.partial(_run, target, sampling.thin_sample(grid, wanted), "", has_neighbours=False)
-        return functools.partial(_run, target, sampling.spread_sample(grid, wanted), "")
+    def __init__(self, target: ProfileTarget, max_blocks: int | None, effort: float) -> None:
+        self._target, self._max_blocks, self._effort, self._meter = target, max_blocks, effort, Meter()
+        self._size, self._total = target.cluster_size, math.prod(target.clusters)
 
-    if max_blocks is not None:
-        return run_of(max_blocks // size)()
-    latest, asked = _within_effort(target, run_of, 1, effort), 1
-    if has_queue(_linked(target)):  # Of several blocks, the first to run would take the others' shares too.
-        return latest
-    while (ran := latest.sampled_blocks // size) < total and not latest.tracer.loops.skipped_heights:
-        by_work = MOST_EFFORT * ran / max(latest.tracer.effort, 1)
-        affordable = int(effort * min(by_work, MOST_THREADS / (size * WARP_SIZE * warps_for(target.threads_per_block))))
-        if affordable < min(2 * max(ran, asked), total):
-            break
-        try:
-            latest = run_of(asked := min(affordable, GROWTH * ran))(most_effort=2 * MOST_EFFORT)
-        except TooLong:  # The earlier sample had missed the longest blocks.
-            return _sample_loops(target, run_of, min(asked, UNEVEN_BLOCKS), MOST_EFFORT / 2)
-    return latest
+    @functools.cached_property
+    def kernel(self) -> LinkedKernel:
+        return self._target.image.executable(self._target.entry.symbol, (Tracer, LoopSampler)).kernel
 
+    def run_all(self) -> Survey:
+        return self._run(Blocks()) if self._max_blocks else self._run_briefly(Blocks())
 
-def _within_effort(target: ProfileTarget, run_of: Callable[[int], BlockRunner], count: int, effort: float) -> Survey:
-    """Runs so many clusters. If they are too long, it samples their loops."""
-    budget = MOST_EFFORT * max(effort, LEAST_FOR_LOOPS)
-    can_skip = any(isinstance(item, Skip) for item in _linked(target).entry.instructions)
-    with contextlib.suppress(TooLong):
-        return run_of(count)(most_effort=PROBING * MOST_EFFORT if can_skip else math.inf)
-    return _sample_loops(target, run_of, count, budget)
-
-
-def _sample_loops(target: ProfileTarget, run_of: Callable[[int], BlockRunner], count: int, budget: float) -> Survey:
-    """Raises the caps while the effort allows. Inner loops come first, since the caches see their passes."""
-    run, caps = run_of(count), [LEAST_CAP] * LEVELS
-    limit = 4 * MOST_EFFORT + EFFORT_OF_A_THREAD * count * target.cluster_size * target.threads_per_block
-    # Skipping changes what the kernel computes, and so may lead it astray. It then runs whole.
-    with contextlib.suppress(TooLong, KernelFault):
-        latest = run(caps, limit)
-        while (heights := latest.tracer.loops.skipped_heights) and latest.tracer.whole_effort > budget:
-            if (growth := min(budget / 2 / latest.tracer.effort, GROWTH)) < 2:
-                return latest
-            caps[heights[0]] = int(caps[heights[0]] * growth)
-            latest = run(caps, limit)
-        if not heights:
+    def grow(self, *, is_leading: bool) -> Survey:
+        """Each sample tells what a block costs, and so how many there is time for."""
+        size, total, meter = self._size, self._total, self._meter
+        if self._max_blocks is not None:
+            return self._run(self._choose(self._max_blocks // size, is_leading))
+        most_clusters = MOST_THREADS / (size * WARP_SIZE * warps_for(self._target.threads_per_block))
+        latest, asked = self._run_briefly(self._choose(1, is_leading)), 1
+        if has_queue(self.kernel):  # Of several blocks, the first to run would take the others' shares too.
             return latest
-    return run()
+        while (ran := latest.sampled_blocks // size) < total and not latest.tracer.loops.skipped_heights:
+            forwards = isinstance(latest.tracer.loops, FastForward)
+            affordable = int(self._effort * min(MOST_EFFORT * ran / max(latest.tracer.effort, 1), most_clusters))
+            if affordable < min(2 * max(ran, asked), total) or meter.seconds > WATCHING_SECONDS / 2:
+                break
+            blocks = self._choose(asked := min(affordable, GROWTH * ran), is_leading)
+            try:
+                latest = self._run(blocks, forwards=True) if forwards else self._run(blocks, 2 * MOST_EFFORT)
+            except TooLong:  # The earlier sample had missed the longest blocks.
+                return self._run_briefly(self._choose(min(asked, UNEVEN_BLOCKS), is_leading))
+        return latest
+
+    def _choose(self, wanted: int, is_leading: bool) -> Blocks:
+        grid, total = self._target.clusters, self._total
+        if wanted >= total:
+            return Blocks()
+        if is_leading:
+            return Blocks(sampling.leading_sample(total, max(wanted, min(total, 4))), is_leading=True)
+        if self._max_blocks is None and wanted < sampling.fewest_spread(grid):
+            return Blocks(sampling.thin_sample(grid, wanted))
+        return Blocks(sampling.spread_sample(grid, wanted), has_neighbours=True)
+
+    def _run_briefly(self, blocks: Blocks) -> Survey:
+        """Runs the blocks in the most exact way that there is time for."""
+        budget, sampled = MOST_EFFORT * max(self._effort, LEAST_FOR_LOOPS), None
+        can_skip = bool(self.kernel.derived(Nests).loops)
+        with contextlib.suppress(TooLong):
+            return self._run(blocks, PROBING * MOST_EFFORT if can_skip else budget / 2)
+        # Skipping changes what the kernel computes, and so may lead it into a fault.
+        with contextlib.suppress(TooLong, KernelFault):
+            sampled = self._sample_loops(blocks, budget) if can_skip else None
+        if sampled and not (sampled.tracer.loops.is_doubtful and sampled.tracer.whole_effort <= MOST_FORWARDED):
+            return sampled
+        forwarded = self._run(blocks, forwards=True)
+        return sampled if sampled and forwarded.is_incomplete else forwarded
+
+    def _sample_loops(self, blocks: Blocks, budget: float) -> Survey:
+        """Raises the caps while the effort allows. Inner loops come first, since the caches see their passes."""
+        count = len(blocks.sample.numbers) if blocks.sample else self._total
+        threads = count * self._size * self._target.threads_per_block
+        caps = [LEAST_CAP if threads <= CROWDED else LEAST_CAP_IF_CROWDED] * LEVELS
+        limit = MOST_EFFORT + EFFORT_OF_A_THREAD * threads
+        latest = self._run(blocks, limit, caps)
+        with contextlib.suppress(TooLong):
+            while heights := latest.tracer.loops.skipped_heights:
+                if latest.tracer.whole_effort <= budget:
+                    return self._run(blocks, 2 * budget)
+                if (growth := min(budget / 2 / latest.tracer.effort, GROWTH)) < 2:
+                    break
+                caps[heights[0]] = int(caps[heights[0]] * growth)
+                latest = self._run(blocks, limit, caps)
+        return latest
+
+    def _run(
+        self,
+        blocks: Blocks,
+        most_effort: float = math.inf,
+        caps: Sequence[int] | None = None,
+        *,
+        forwards: bool = False,
+    ) -> Survey:
+        """Raises `TooLong` beyond `most_effort`. `caps` are for a `LoopSampler`."""
+        target, size, total = self._target, self._size, self._total
+        sample, neighbours = blocks.sample or BlockSample(np.arange(total), np.ones(total, int)), np.zeros(0, int)
+        ran, warps_per_block = len(sample.numbers), warps_for(target.threads_per_block)
+        if blocks.has_neighbours or ran == total:
+            sample, neighbours = sampling.with_neighbours(sample, target.clusters)
+        most_traced = min(MOST_TRACED_BLOCKS, MOST_TRACED_WARPS // warps_per_block)
+        traced = sampling.subsample(sample.weights, max(most_traced // size, 1))
+        traced[np.isin(sample.numbers, neighbours) & np.isnan(traced)] = 0
+        traced, loops = np.repeat(traced, size), LoopSampler(caps)
+        if forwards:
+            room = room_for(int(np.isfinite(traced).sum()) * warps_per_block)
+            loops = FastForward(self._meter, np.isfinite(traced), room // ROUNDS_IN_A_TRACE)
+        weights, places = np.repeat(sample.weights, size), target.blocks_of(sample.numbers)
+        tracer = Tracer(target, weights, loops, self._meter, most_effort, places, traced)
+        with contextlib.suppress(OutOfTime):
+            target.replay([tracer, loops], None if ran == total else sample.numbers)
+        of_loops = _notes_on_loops(loops)
+        note = " ".join([*self._notes_on_blocks(ran, blocks.is_leading, FORWARDED in of_loops), *of_loops])
+        return Survey(tracer, ran * size, note, bool(of_loops), INCOMPLETE in of_loops)
+
+    def _notes_on_blocks(self, ran: int, is_leading: bool, was_forwarded: bool) -> list[str]:
+        if ran == self._total:
+            return []
+        flags = [loop for loop in self.kernel.derived(polling_loops) if loop.poll.decoded.space != "shared"]
+        talks = bool(flags) or any(map(observed_atomics, self.kernel.routines.values()))
+        remarks = [LEADING] if is_leading else [TALKING] * talks
+        remarks += [TOO_FEW] * (was_forwarded and ran < FEWEST_TELLING)
+        return [SAMPLED.format(ran=ran * self._size, total=self._total * self._size), *remarks]
 
 
-def _run(
-    target: ProfileTarget,
-    sample: BlockSample | None,
-    remark: str,
-    caps: Sequence[int] | None = None,
-    most_effort: float = math.inf,
-    *,
-    has_neighbours: bool = True,
-) -> Survey:
-    size, grid, total = target.cluster_size, target.clusters, math.prod(target.clusters)
-    sample = sample or BlockSample(np.arange(total), np.ones(total, int))
-    ran, neighbours = len(sample.numbers), np.zeros(0, int)
-    if has_neighbours and remark != LEADING:
-        sample, neighbours = sampling.with_neighbours(sample, grid)
-    most_traced = min(MOST_TRACED_BLOCKS, MOST_TRACED_WARPS // warps_for(target.threads_per_block))
-    traced = sampling.subsample(sample.weights, max(most_traced // size, 1))
-    traced[np.isin(sample.numbers, neighbours) & np.isnan(traced)] = 0
-    weights, loops = None if ran == total else np.repeat(sample.weights, size), LoopSampler(caps)
-    tracer = Tracer(target, weights, loops, most_effort, target.blocks_of(sample.numbers), np.repeat(traced, size))
-    target.replay([tracer, loops], None if ran == total else sample.numbers)
-    note = SAMPLED_LOOPS * bool(loops.skipped_heights)
-    if ran < total:
-        remark = remark or TALKING * any(map(observed_atomics, _linked(target).routines.values()))
-        note = SAMPLED.format(ran=ran * size, total=total * size) + remark + note
-    return Survey(tracer, ran * size, note.strip())
-
-
-def _linked(target: ProfileTarget) -> LinkedKernel:
-    return target.image.executable(target.entry.symbol, (Tracer, LoopSampler)).kernel
+def _notes_on_loops(loops: LoopSampler) -> list[str]:
+    if not isinstance(loops, FastForward):
+        return [SAMPLED_LOOPS] * bool(loops.skipped_heights) + [DOUBTFUL] * loops.is_doubtful
+    if loops.is_incomplete:
+        return [INCOMPLETE]
+    return [FORWARDED] * loops.was_used + [STANDING_IN.format(count=loops.stand_ins)] * bool(loops.stand_ins)

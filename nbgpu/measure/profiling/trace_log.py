@@ -118,7 +118,7 @@ def _traced_warp(launch: Launch, block_number: U64, warp: Warp, time: U64) -> U3
 
 def _leave_out_if_skipping(thread: Thread) -> None:
     """The trace has only a loop's first passes, which follow each other. In the others, the native function returns."""
-    with when(warp_loops(thread).has_lost_locality != 0):
+    with when(~warp_loops(thread).is_traced):
         ret()
 
 

@@ -8,13 +8,15 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.measure.estimating.trace import LOCAL, READS, REQUEST, SIGNAL, UPDATES, WRITES, SharedCost, WarpTrace
-from nbgpu.measure.profiling import costs, trace_log
-from nbgpu.measure.profiling.counter import Counter, Patterns, block_starts, is_real
-from nbgpu.measure.profiling.loop_sampling import LoopSampler
+from nbgpu.measure.profiling import costs, trace_log, waits
+from nbgpu.measure.profiling.basic_blocks import block_numbers, real_instructions
+from nbgpu.measure.profiling.budget import Meter
+from nbgpu.measure.profiling.counter import Counter, Patterns
+from nbgpu.measure.profiling.loop_sampling import LoopSampler, is_watched
 from nbgpu.measure.profiling.requests import Request, Style, style_of
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.measure.profiling.trace_log import ConstantReads, Log, LoggedRequest, Signal, Touch, TracedWarp, Visit
-from nbgpu.native import U64, when
+from nbgpu.native import when
 from nbgpu.ptx.syntax import Instruction
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.engine.machine import Machine, items_of
@@ -27,6 +29,10 @@ MOST_TOUCHES = 1 << 21  # The warps share this room evenly.
 LEAST_ROOM = 1 << 13
 
 
+def room_for(warp_count: int) -> int:
+    return max(MOST_TOUCHES // warp_count, LEAST_ROOM)
+
+
 class Tracer(Counter):
     state_bytes = Log.stride
     exports = (*Counter.exports, trace_log.log_visit)
@@ -34,35 +40,35 @@ class Tracer(Counter):
     def __init__(
         self,
         target: ProfileTarget,
-        weights: Array | None,
+        weights: Array,
         loops: LoopSampler,
+        meter: Meter,
         most_effort: float,
         places: Array,
         traced_weights: Array,
     ) -> None:
         """The last two have an item for each block that runs. A block is traced unless its `traced_weights` is NaN."""
-        super().__init__(target, weights, loops, most_effort)
+        super().__init__(target, weights, loops, meter, most_effort)
         is_traced = ~np.isnan(traced_weights)
         self._traced = (np.cumsum(is_traced) * is_traced).astype(np.uint32)
         self._places, self._traced_weights = places[is_traced], traced_weights[is_traced]
 
-    def before_instruction(self, step: Step, address: U64 | None) -> None:
-        super().before_instruction(step, address)
-        if step.instruction in step.kernel.derived(block_starts):
-            with when(step.thread.is_leader):
-                trace_log.log_visit(step.thread.warp, step.pc)
+    def on_basic_block(self, step: Step) -> None:
+        super().on_basic_block(step)
+        trace_log.log_visit(step.thread.warp, step.pc)
 
     def on_request(self, launch: Launch, request: Request) -> None:
         super().on_request(launch, request)
-        with when((request.space != Space.SHARED) & (request.has_lost_locality == 0)):
+        with when((request.space != Space.SHARED) & (request.is_traced != 0)):
             trace_log.log_request(launch, request)
 
     def on_access(self, thread: Thread) -> None:
-        super().on_access(thread)
-        with when(thread.launch.access.has(Mode.MBARRIER)):
-            trace_log.log_signal(thread)
-        with when(thread.launch.access.space == Space.CONST):
-            trace_log.log_constant_read(thread.launch)
+        with when(is_watched(thread)):
+            super().on_access(thread)
+            with when(thread.launch.access.has(Mode.MBARRIER)):
+                trace_log.log_signal(thread)
+            with when(thread.launch.access.space == Space.CONST):
+                trace_log.log_constant_read(thread.launch)
 
     def start(self, machine: Machine) -> None:
         super().start(machine)
@@ -72,24 +78,23 @@ class Tracer(Counter):
         log.traced, log.warps, log.constant_reads = (
             x.ctypes.data for x in (self._traced, self._warps, self._constant_reads)
         )
-        log.room = max(MOST_TOUCHES // len(self._warps), LEAST_ROOM)
+        log.room = room_for(len(self._warps))
 
     def finish(self, machine: Machine) -> None:
         super().finish(machine)
         kernel, warps_per_block = machine.kernel, machine.launch.warps_per_block
         reader = _Reader(kernel, self._log, len(self._warps))
-        numbers = {first: number for number, first in enumerate(kernel.derived(block_starts))}
-        blocks = [list(filter(is_real, instructions)) for instructions in kernel.derived(block_starts).values()]
-        path = reader.look_up(reader.visits["pc"], numbers.__getitem__)
+        blocks, all_visits = kernel.derived(real_instructions), self.block_visits(kernel)
+        path = reader.look_up(reader.visits["pc"], kernel.derived(block_numbers).__getitem__)
         visits = np.bincount(path, self._traced_weights[reader.visits["warp"] // warps_per_block], len(blocks))
-        starts = np.flatnonzero(self._visits["warps"])
-        all_visits = np.bincount(
-            reader.look_up(starts, numbers.__getitem__), self._visits["warps"][starts], len(blocks)
-        )
         lengths, scales = np.array(list(map(len, blocks))), all_visits / np.maximum(visits, 1)
         scales *= visits @ lengths / (visits * scales @ lengths)
+        own_lengths = np.bincount(reader.visits["warp"], lengths[path], len(self._warps))
+        whole_lengths = (self._warp_lengths / self._warp_weights.clip(1))[np.repeat(self._traced > 0, warps_per_block)]
         locations = list(map(kernel.locate, range(kernel.pc_count)))
         requests, touches, array_bytes = reader.requests()
+        ran = {item for number in np.flatnonzero(all_visits) for item in blocks[number]}
+        self.unknown_wait = waits.unknown_wait(kernel, ran, self._target.shape.cooperative)
         self.trace = WarpTrace(
             basic_blocks=blocks,
             source_lines={item.instruction.line: self._target.names.line(item.site) for item in locations},
@@ -120,6 +125,7 @@ class Tracer(Counter):
             places=self._places,
             weights=self._traced_weights,
             work_scale=float(all_visits @ lengths / (visits @ lengths)),
+            warp_scales=whole_lengths / own_lengths.clip(1),
             line_scales={item.line: scales[number] for number in np.flatnonzero(visits) for item in blocks[number]},
         )
 

@@ -27,12 +27,12 @@ class Launch(NamedTuple):
         return f"{self.kernel}{list(self.parameters)}"
 
     def bound(self):
-        """Returns a `functools.partial` of the kernel. `make` may add a template's argument, and shared bytes."""
+        """Returns a `functools.partial`. `make` may add a template's argument, shared bytes and other options."""
         args, grid, block, *more = self.make(*self.parameters)
         kernel = module(self.family)[self.kernel]
-        shared = {"shared_mem_bytes": more[1]} if len(more) > 1 else {}
+        options = {"shared_mem_bytes": more[1], **dict(*more[2:])} if len(more) > 1 else {}
         kernel = kernel[more[0]] if kernel.is_template else kernel
-        return functools.partial(kernel, *args, grid_dim=grid, block_dim=block, **shared)
+        return functools.partial(kernel, *args, grid_dim=grid, block_dim=block, **options)
 
 
 LAUNCHES: list[Launch] = []
@@ -85,6 +85,12 @@ def graph(nodes, degree):
     """Returns where each node's edges start, and their targets. A few nodes have many times the mean."""
     starts = np.append(0, np.random.default_rng(2).geometric(1 / degree, nodes).cumsum()).astype(np.int32)
     return starts, integers(starts[-1], nodes)
+
+
+def chain(nodes, stride):
+    """Returns each node's successor, which is -1 for the last ones."""
+    following = np.arange(stride, nodes + stride, dtype=np.int32)
+    return np.where(following < nodes, following, -1).astype(np.int32)
 
 
 def small_bytes(count, limit):
@@ -474,6 +480,104 @@ assorted("partition_sums", lambda queries, keys, block: (
              (floats(64 * queries, bfloat16), floats(64 * keys, bfloat16), zeros(2 * queries), keys),
              2 * queries // block, block),
          (2 * K, 4096, 64), (32 * K, 2048, 128), (64 * K, 512, 256))
+
+idiom = functools.partial(launches, "idioms")
+idiom("queued_rows", lambda rows, width, grid, block: (
+          (floats(rows * width), zeros(rows * width), zeros(1, np.int32), rows, width), grid, block),
+      (4096, 4096, 528, 256), (40000, 128, 132, 128), (16384, 1024, 1056, 256))
+idiom("queens", lambda n, grid, block: ((zeros(grid * block, np.int32), n), grid, block),
+      (8, 2048, 128), (10, 132, 64), (11, 16, 32))
+idiom("random_walk", lambda wall, grid, block: ((zeros(grid * block, np.int32), wall), grid, block),
+      (10, 8192, 256), (60, 1024, 128), (400, 132, 128))
+idiom("kepler", lambda n, percent, block: ((doubles(n), doubles(n), percent / 100), n // block, block),
+      (16 * K, 90, 64), (M, 10, 256), (4 * M, 95, 128))
+idiom("last_block_sum", lambda n, grid, block: (
+          (floats(4 * n), zeros(grid + 1), zeros(1, np.uint32), n), grid, block),
+      (256 * K, 128, 256), (8 * M, 1056, 256), (4 * M, 264, 1024))
+idiom("count_by_peers", lambda n, keys: ((integers(n, keys), zeros(keys, np.int32)), n // 256, 256),
+      (4 * M, 4), (4 * M, 256), (M, M))
+idiom("segmented_sum", lambda n, length, block: ((floats(n), zeros(n // length + 1), length), n // block, block),
+      (M, 5, 128), (8 * M, 100, 256), (4 * M, 100000, 512))
+idiom("nearest_sixteen", lambda n, count, block: ((floats(2 * n), zeros(n), count), n // block, block),
+      (4 * K, 4096, 64), (128 * K, 512, 128), (512 * K, 64, 256))
+idiom("private_counts", lambda n, length, block: (
+          (small_bytes(n * length, 64), zeros(n, np.int32), length), n // block, block),
+      (8 * K, 1000, 64), (32 * K, 256, 128), (256 * K, 32, 256))
+idiom("potential", lambda count, grid, block: ((zeros(grid * block), count), grid, block),
+      (16, 16384, 256), (100, 4096, 128), (1024, 1024, 256))
+idiom("base64", lambda n, block: ((small_bytes(3 * n, 256), zeros(4 * n, np.uint8)), n // block, block),
+      (256 * K, 128), (4 * M, 256), (8 * M, 1024))
+idiom("bloom_insert", lambda n, bits, hashes: ((zeros(bits // 32, np.uint32), bits - 1, hashes), n // 256, 256),
+      (M, 64 * K, 3), (M, 32 * M, 7), (512 * K, 1024 * M, 4))
+idiom("depth_buffer", lambda n, side: ((floats(3 * n), zeros(side**2, np.uint64), side), n // 256, 256),
+      (256 * K, 32), (M, 512), (M, 3000))
+idiom("bit_reverse", lambda bits, block: ((floats(2 << bits), zeros(2 << bits), bits), (1 << bits) // block, block),
+      (17, 128), (20, 256), (23, 512))
+idiom("haar_rows", lambda rows, block: ((floats(2 * rows * block),), rows, block, None, 8 * block),
+      (256, 1024), (8192, 512), (65536, 64))
+idiom("cholesky", lambda count, n: ((floats(count * n * n),), count, n, n), (100, 64), (8192, 32), (2048, 64))
+idiom("viterbi", lambda count, states, steps: (
+          (floats(states**2), floats(count * steps * states), zeros(count * states), steps), count, states),
+      (16, 64, 500), (2048, 32, 100), (264, 256, 40))
+idiom("back_project", lambda n, angles, *block: (
+          (floats(2 * n * angles), zeros(n * n), n, angles), cover(n, block), block),
+      (256, 360, 16, 16), (1024, 180, 32, 8), (2048, 30, 8, 8))
+idiom("ising", lambda n, *block: (
+          (small_bytes(n * n, 2).view(np.int8) * 2 - 1, n, 0.4), (n // 2 // block[0], n // block[1]), block),
+      (1024, 16, 16), (4096, 32, 8), (3072, 128, 1))
+idiom("lstm_cell", lambda rows, pairs, block: (
+          (floats(8 * (n := rows * pairs), bfloat16), floats(2 * n), zeros(2 * n, bfloat16), pairs), n // block, block),
+      (64, 512, 128), (2048, 1024, 256), (4096, 256, 1024))
+idiom("depthwise", lambda side, channels, block: (
+          (halves(n := side**2 * channels), halves(49 * channels), halves(n), side, channels), n // block, block),
+      (14, 768, 128), (56, 384, 256), (224, 96, 512))
+idiom("edge_scores", lambda nodes, edges, width: (
+          (floats(nodes * width), integers(2 * edges, nodes), zeros(edges), width), edges // 8, 256),
+      (2000, 200000, 32), (20000, 400000, 128), (100000, 100000, 256))
+idiom("long_products", lambda n, rounds, block: ((zeros(8 * n, np.uint64), rounds), n // block, block),
+      (4 * K, 200, 32), (128 * K, 50, 128), (M, 2, 256))
+idiom("interpret", lambda n, length, sharing: (
+          (small_bytes(1024 * length, 6), zeros(n), length, sharing), n // 128, 128),
+      (16 * K, 200, 1), (512 * K, 50, 32), (256 * K, 50, 4))
+idiom("block_sparse", lambda n, each, width, block: (
+          (halves(n * 16 * each), integers(n // 16 * each, n // 16), halves(n * width), zeros(n * width), each, width),
+          (width // 2 // block, n // 16), block),
+      (1024, 16, 256, 32), (4096, 32, 1024, 128), (8192, 8, 2048, 256))
+idiom("gram", lambda grid, tiles: ((floats(grid * tiles * 1024), zeros(4096), tiles), grid, 256),
+      (32, 100), (264, 64), (2048, 4))
+
+long = functools.partial(launches, "long")
+long("count_to", lambda steps, grid, block: ((floats(grid * block), steps), grid, block),
+     (10**7, 1, 1), (10**5, 1056, 1024))
+long("oscillate", lambda end, grid, block: ((doubles(grid * block), float(end)), grid, block),
+     (10**4, 1, 1), (1000, 132, 256), (100, 4096, 1024))
+long("find_first", lambda n, wanted, grid, block: (
+         (np.arange(n, dtype=np.int32) // block, np.full(1, n, np.int32), n, wanted), grid, block),
+     (16 * M, 10**6, 1, 1), (64 * M, 30000, 1, 256), (64 * M, -1, 4, 1024))
+long("walk_list", lambda n, stride, block: ((chain(n, stride), zeros(block, np.int32)), 1, block),
+     (M, 1, 1), (16 * M, 1024, 256))
+long("call_often", lambda calls, steps, grid, block: ((floats(grid * block), calls, steps), grid, block),
+     (1, 10**7, 1, 32), (1000, 300, 264, 512), (10**5, 4, 132, 128))
+long("recurse", lambda n, grid, block: ((zeros(grid * block, np.int32), n), grid, block), (27, 1, 1), (20, 264, 256))
+long("straggle", lambda rarity, grid, block: ((zeros(grid * block, np.uint32), rarity), grid, block),
+     (10**4, 132, 1024), (3 * 10**6, 4, 256))
+long("escape", lambda side, most, *block: ((zeros(side**2, np.int32), side, most), cover(side, block), block),
+     (1024, 20000, 16, 16), (2048, 100000, 32, 8))
+long("decay", lambda n, grid, block: ((floats(grid * n), n, 0.001), grid, block), (4 * M, 1, 1024), (128 * K, 132, 256))
+long("two_phases", lambda draws, grid, block: (
+         (zeros(16 * M, np.int32), zeros(grid * block, np.uint32), draws, 16 * M - 1), grid, block),
+     (10**6, 1, 32), (10**5, 132, 256))
+long("bounce", lambda samples, grid, block: ((zeros(grid * block), samples), grid, block),
+     (2000, 4096, 256), (10**5, 132, 128))
+long("drain_queue", lambda jobs, steps, grid, block: (
+         (floats(4096 * block), zeros(1, np.int32), jobs, steps), grid, block),
+     (10**6, 8, 132, 256), (20000, 10**4, 528, 256), (10**7, 1, 1056, 64))
+long("relax_grid", lambda n, steps, grid, block: (
+         (floats(n), zeros(n), n, steps), grid, block, None, 0, {"cooperative": True}),
+     (32 * K, 10000, 132, 256), (16 * M, 200, 264, 1024), (M, 2000, 528, 256))
+long("relay", lambda grid: ((zeros(grid, np.int32),), grid, 32), (10000,))
+long("take_turns", lambda times, grid: ((zeros(1, np.int32), zeros(1, np.int32), times), grid, 32), (20, 132))
+long("idle", lambda cycles: ((cycles,), 1, 32), (10**6,))
 # fmt: on
 
 

@@ -1,0 +1,209 @@
+"""Runs the rest of a long loop or recursion without watching it, and only counts its basic blocks.
+
+A warp is watched in rounds, each of a fixed effort. The blocks that it met in one round are closed in all later ones:
+its lanes run through them on their own, as quickly as the plain simulator. So each phase of a kernel is watched for a
+while, and every value is right. What was watched of a block is then scaled up to the number of times that it ran.
+
+When the time is up, each thread ends at its next closed block. Warps that got to their own end stand for those, if they
+can. Otherwise the counts are only of what has run.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from nbgpu.dtypes import Array
+from nbgpu.measure.profiling import budget
+from nbgpu.measure.profiling.basic_blocks import ENTER, block_numbers, real_instructions, split_at_calls
+from nbgpu.measure.profiling.loop_sampling import LoopSample, LoopSampler, running_warp
+from nbgpu.measure.profiling.waits import spin_loops
+from nbgpu.native import U32, U64, Bool, Embedded, Field, Indirect, Inline, Record, otherwise, when
+from nbgpu.native.control import jump_if
+from nbgpu.ptx.syntax import Instruction
+from nbgpu.simulator.analysis.routine import Routine
+from nbgpu.simulator.codegen.emitter import Emitter
+from nbgpu.simulator.codegen.table import emitted
+from nbgpu.simulator.engine.machine import Machine
+from nbgpu.simulator.engine.plugin import plugins_of
+from nbgpu.simulator.memory.translation import PagerCallback
+from nbgpu.simulator.state.access import TranslationStatus
+from nbgpu.simulator.state.instrumentation import InlineAccess
+from nbgpu.simulator.state.records import State
+from nbgpu.sizes import WARP_SIZE
+
+MOST_BEYOND_PEERS = 1.5  # A warp that had got further than this is not like those that ended.
+
+
+class OutOfTime(Exception):
+    """Ends a launch whose plugins have finished early."""
+
+
+class BlockVisits(Record):
+    """Of one warp, to one basic block."""
+
+    round = Field(U32)  # One more than that in which the warp first came. Zero until then.
+    warps = Field(U32)  # These two were watched.
+    threads = Field(U64)
+    free_threads = Field(U64)
+
+
+class ForwardedWarp(Record):
+    round = Field(U32)
+    stopped_at = Field(U32)  # One more than the block's number, if the time ran out.
+    effort = Field(U64)  # In this round.
+    free_instructions = Inline(U64, WARP_SIZE)
+
+
+class Forwarding(Record):
+    sample = Embedded(LoopSample)
+    warps = Indirect(ForwardedWarp)
+    visits = Indirect(BlockVisits)
+    round_effort = Field(U64)
+    is_time_up = Field(U32)
+
+
+class Totals(NamedTuple):
+    """Each has a row for each warp that ran, and a column for each basic block."""
+
+    warps: Array
+    threads: Array
+
+
+class Enter(Instruction):
+    """Stands before a basic block, and decides whether the thread is watched in it."""
+
+    def __init__(self, first: Instruction) -> None:
+        super().__init__(ENTER, (), None, first.trace, first.line)
+        self.first = first
+
+
+class FastForward(LoopSampler):
+    """Takes the place of a `LoopSampler`, and skips nothing. It owns the visits of every warp that runs."""
+
+    shares_library_of, state_bytes, frees_threads = LoopSampler, Forwarding.stride, True
+
+    def __init__(self, meter: budget.Meter, is_watched: Array, round_effort: int) -> None:
+        """`is_watched` has an item for each block that runs. The others are free from the start."""
+        super().__init__()
+        self._meter, self._is_watched, self._round_effort = meter, is_watched, round_effort
+        self.was_used = self.is_incomplete = False
+        self.stand_ins = 0  # The warps that ended, if they stand for others.
+        self.effort = 0.0
+
+    def rewrite(self, routine: Routine) -> None:
+        def entered(instructions: list[Instruction]) -> Iterator[Instruction]:
+            for part in split_at_calls(instructions):
+                yield from (Enter(part[0]), *part)
+
+        for block in routine.blocks:
+            block.instructions = list(entered(block.instructions))
+
+    def on_inline_access(self, access: InlineAccess) -> None:
+        jump_if(~self.is_free(access.step.thread), access.slow_path, unlikely=True)
+
+    def start(self, machine: Machine) -> None:
+        def fill_page(address: int) -> int:
+            machine.heap.fill_pages(np.array([address]))
+            machine.point_at_heap()  # The array may now be whole, and so quick to reach.
+            return TranslationStatus.DONE
+
+        super().start(machine)
+        is_free = np.repeat(~self._is_watched, machine.launch.warps_per_block)
+        numbers = machine.kernel.derived(block_numbers)
+        self._lengths = np.array(list(map(len, machine.kernel.derived(real_instructions))))
+        self._spins = [numbers[item] for item in machine.kernel.derived(spin_loops) if item in numbers]
+        self._forwarded = np.zeros(len(is_free), ForwardedWarp.dtype)
+        self._visits = np.zeros((len(is_free), len(self._lengths)), BlockVisits.dtype)
+        self._forwarded["round"][is_free] = self._visits["round"][is_free] = 1
+        self._forwarding = state = Forwarding.struct.from_address(machine.state_of(self))
+        state.warps, state.visits = self._forwarded.ctypes.data, self._visits.ctypes.data
+        state.round_effort = self._round_effort
+        self._pager = PagerCallback(fill_page)
+        machine.launch.pager = self._pager.address
+
+    def inspect(self, machine: Machine) -> None:
+        launch, seconds = machine.launch, self._meter.seconds
+        self._pager.raise_failure()
+        if not self._forwarding.is_time_up:
+            self._forwarding.is_time_up = seconds > budget.FORWARDING_SECONDS and not launch.fault_count
+        elif launch.fault_count or launch.blocks_done == launch.block_count or seconds > budget.LAST_SECONDS:
+            self.on_abort(machine)
+
+    def on_abort(self, machine: Machine) -> None:
+        """A fault that comes once threads have been stopped is no fault of the kernel's."""
+        if self._forwarding.is_time_up:
+            self.is_incomplete = machine.launch.fault_count or machine.launch.blocks_done < machine.launch.block_count
+            for plugin in plugins_of(machine):
+                plugin.finish(machine)
+            raise OutOfTime
+
+    def totals(self, weights: Array) -> Totals:
+        """`weights` has one for each warp. Free threads are taken to fill their warps as the watched ones did."""
+        warps, threads, free = (self._visits[name].astype(float) for name in ("warps", "threads", "free_threads"))
+        usual_lanes = (threads.sum(axis=0) + 1e-3 * WARP_SIZE) / (warps.sum(axis=0) + 1e-3)
+        free_warps = np.ceil(free / np.where(warps, threads / warps.clip(1), usual_lanes))
+        # Lanes may have dropped out since, but no warp runs less than its longest lane.
+        missing = self._forwarded["free_instructions"].max(axis=1) - free_warps @ self._lengths
+        free_warps += (free - free_warps) * (missing / ((free - free_warps) @ self._lengths).clip(1)).clip(0, 1)[
+            :, None
+        ]
+        totals = Totals(warps + free_warps, threads + free)
+        for visits, number in itertools.product(totals, self._spins):  # It counts as often as the block before it.
+            visits[:, number] = np.minimum(visits[:, number], visits[:, number - 1])
+        self.effort = budget.FREE_EFFORT * float(free.sum(axis=0) @ self._lengths)
+        self.was_used = bool(self.is_incomplete or free.any() or self._forwarded["stopped_at"].any())
+        if self._forwarded["stopped_at"].any() and not self.is_incomplete:
+            self._complete(totals, weights)
+        return totals
+
+    def _complete(self, totals: Totals, weights: Array) -> None:
+        """Gives each warp that was stopped the average of its peers: those that were fast-forwarded to their end."""
+        stopped_at, was_free = self._forwarded["stopped_at"].astype(int), self._visits["free_threads"] > 0
+        is_stopped, lengths = stopped_at > 0, totals.warps @ self._lengths
+        is_peer = ~is_stopped & was_free.any(axis=1) & (weights > 0)
+        is_same_code = was_free[is_peer][:, stopped_at[is_stopped] - 1].any(axis=0).all()
+        if not is_same_code or lengths[is_stopped].max() > MOST_BEYOND_PEERS * lengths[is_peer].max():
+            self.is_incomplete = True
+            return
+        self.stand_ins = int(is_peer.sum())
+        for visits in totals:
+            visits[is_stopped] = np.maximum(visits[is_stopped], np.average(visits[is_peer], 0, weights[is_peer]))
+
+
+@emitted(re.escape(ENTER))
+def _enter_block(emitter: Emitter) -> None:
+    enter, thread, kernel = emitter.instruction, emitter.thread, emitter.kernel
+    assert isinstance(enter, Enter)
+    number, blocks = kernel.derived(block_numbers)[enter.first], kernel.derived(real_instructions)
+
+    def records() -> tuple[Forwarding, ForwardedWarp, BlockVisits]:
+        """No value outlives a suspension, so they are looked up again after one."""
+        state, index = Forwarding(FastForward.state_of(emitter.launch)), running_warp(thread)
+        return state, state.warps[index], state.visits[index * len(blocks) + number]
+
+    emitter.settle(emitter.live_before)
+    state, warp, visits = records()
+    with when(visits.round - 1 >= warp.round, unlikely=True):
+        state.sample.is_free[thread.number] = 0
+        emitter.wait(State.READY)  # In the midst, so lanes that stopped before it catch up first.
+        with when(thread.is_leader):
+            _watch(*records(), thread.warp.active.population(), budget.effort_of(blocks[number]))
+    with otherwise():
+        with when(state.is_time_up != 0, unlikely=True):
+            warp.stopped_at = number + 1
+            emitter.end_unless(Bool(False))
+        state.sample.is_free[thread.number] = 1
+        visits.free_threads += 1
+        warp.free_instructions[emitter.lane] += len(blocks[number]) * (enter.first not in kernel.derived(spin_loops))
+
+
+def _watch(state: Forwarding, warp: ForwardedWarp, visits: BlockVisits, lanes: U32, effort: int) -> None:
+    with when(visits.round == 0):
+        visits.round = warp.round + 1
+    visits.warps, visits.threads = visits.warps + 1, visits.threads + lanes
+    warp.effort += max(effort, budget.LEAST_EFFORT)
+    with when(warp.effort >= state.round_effort):
+        warp.round, warp.effort = warp.round + 1, 0
