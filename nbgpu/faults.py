@@ -101,6 +101,9 @@ class Names(Protocol):
     def quotes(self) -> tuple[errors.Quote, ...]:
         """All that `quote` has given, with their sources."""
 
+    def may_waive(self, check: str) -> bool:
+        """Says whether any of the kernel's sources has a comment that waives a check."""
+
     def waives(self, site: Site, check: str) -> bool:
         """Says whether a comment there, such as `// race: ok`, waives a check: "race" or "bounds"."""
 

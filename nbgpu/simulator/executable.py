@@ -126,8 +126,8 @@ class Executable:
     def waived_loads(self, names: Callable[[], Names]) -> int:
         """Returns the address of a byte for each pc, or null. Machine code is keyed by PTX, which has no comments."""
         if self._waived_loads is None:
-            locations, waives = map(self.kernel.locate, range(self.kernel.pc_count)), names().waives
-            flags = [_only_reads(item) and waives(item.site, "bounds") for item in locations]
+            locations = map(self.kernel.locate, range(self.kernel.pc_count)) if names().may_waive("bounds") else ()
+            flags = [_only_reads(item) and names().waives(item.site, "bounds") for item in locations]
             self._waived_loads = np.array(flags if any(flags) else (), bool)
         return self._waived_loads.ctypes.data if len(self._waived_loads) else 0
 

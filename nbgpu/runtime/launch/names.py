@@ -98,6 +98,11 @@ class LaunchNames:
         self._quoted |= {quote.text: quote for quote in quotes}
         return [quote.text for quote in quotes]
 
+    def may_waive(self, check: str) -> bool:
+        build = self._entry.build
+        sources = [*map(build.source_of, self._entry.function.files.values()), None if build.unit else build.ptx_source]
+        return any(source and WAIVERS[check].search(source.code) for source in sources)
+
     def waives(self, site: Site, check: str) -> bool:
         return any(WAIVERS[check].search(source.line_text(line)) for source, line in self._lines(site))
 
