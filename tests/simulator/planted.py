@@ -55,6 +55,9 @@ PLANTED = {
     "volatile_tree": (DataRace, 1, 128, f"""v[t] = t; __syncthreads();
         for (int gap = 64; gap; gap /= 2) {{ if (t < gap) v[t] += v[t + gap]; {SYNC} }}  // BUG
         if (!t) *y = v[0];"""),
+    "volatile_convergence": (DataRace, 1, 64, f"""int left = t + y[0]; do {{ {SYNC} if (!t) v[0] = 0;  // BUG
+          __syncthreads(); if (left > 1) left /= 2, v[0] = 1; __syncthreads();
+        }} while (v[0]);  // BUG"""),
     "volatile_scan": (DataRace, 1, 64, f"""v[t] = t + 1;
         for (int gap = 1; gap < 64; gap *= 2) {{ __syncthreads(); int before = t >= gap ? v[t - gap] : 0; {SYNC}  // BUG
           v[t] += before; }}  // BUG

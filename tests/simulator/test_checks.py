@@ -137,6 +137,12 @@ UNSYNCHRONIZED = {
         "__syncthreads",
         X[::-1],
     ),
+    "several races within a warp first": (
+        128,
+        "s[t] = y[t]; s[128 + t] = 0;\nint a = s[t ^ 1] + s[128 + (t ^ 2)] + s[128 + (t ^ 4)];\ny[t] = a + s[t ^ 64];",
+        "__syncthreads",
+        (X ^ 1) + (X ^ 64),
+    ),
     "a lambda": (
         128,
         "auto flip = [&](int (&own)[256]) -> int {\nown[t] = y[t];\nreturn own[127 - t];\n};\ny[t] = flip(s);",
@@ -231,6 +237,37 @@ def test_a_race_with_a_condition_is_told_to_work_it_out_first():
         compiled("s[t] = y[t]; __syncthreads();\nif (s[127 - t] > 0) {\ns[t] = 0;\n}\n__syncthreads(); y[t] = s[t];")(
             X.copy(), grid_dim=1, block_dim=128
         )
+
+
+def test_a_barrier_that_leaves_one_thread_out_is_named():
+    with pytest.raises(nbgpu.DataRace, match=r"barrier of line 5 does not hold both threads: use `__syncwarp\(\)`"):
+        compiled("s[t] = y[t];\n__syncwarp(0xFF << t / 8 * 8);\ny[t] = s[t ^ 8];")(X.copy(), grid_dim=1, block_dim=32)
+
+
+MEETING = """int i = blockIdx.x * 64 + t; y[i] = i;
+__threadfence(); %s
+if (!t) { atomicAdd(y + 511, 1); while (atomicAdd(y + 511, 0) < 2) {} } %s
+y[128 + i] = y[127 - i];"""
+
+
+@pytest.mark.parametrize(
+    ("body", "cure", "cured"),
+    [
+        ("if (!t && !blockIdx.x) *y = 0;\natomicAdd(y, t);", "before the launch", "atomicAdd(y, t);"),
+        (
+            "int i = blockIdx.x * 64 + t, left = y[(i + 127) % 128];\ny[i] = left + i;",
+            "a second launch",
+            "int i = blockIdx.x * 64 + t; y[128 + i] = y[(i + 127) % 128] + i;",
+        ),
+        (MEETING % ("", "__syncthreads();"), "after the others' fences", MEETING % (("__syncthreads();",) * 2)),
+        (MEETING % ("__syncthreads();", ""), "again after that wait", MEETING % (("__syncthreads();",) * 2)),
+    ],
+    ids=["a first value", "a shift in place", "raising a flag", "waiting for it"],
+)
+def test_a_race_between_blocks_gets_a_cure_that_reaches_them(body, cure, cured):
+    with pytest.raises(nbgpu.DataRace, match=cure):
+        compiled(body)(np.zeros(512, np.int32), grid_dim=2, block_dim=64)
+    compiled(cured)(np.zeros(512, np.int32), grid_dim=2, block_dim=64)
 
 
 def test_a_race_between_cases_is_told_to_split_the_switch():

@@ -79,7 +79,7 @@ class RaceChecker(Plugin):
         races.block_shift = min(64 - block_bits, races.epoch_shift + 31)
         races.block_bits = -1 << races.block_shift
         races.shared_cell_shift = facts.shared_cell_shift
-        races.near = LANE_BITS if facts.has_warp_barriers else 0
+        races.near = LANE_BITS if facts.has_warp_barriers or facts.has_volatile_data else 0
         races.spare_accesses = 0 if facts.is_hierarchical else -1 if self.is_strict else SPARE_ACCESSES
         races.is_hierarchical, races.has_private_shared_memory = facts.is_hierarchical, facts.has_private_shared_memory
         races.has_narrow_acquires, races.has_granules = facts.has_narrow_acquires, facts.has_granules

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.checks.races import locks, volatile
 from nbgpu.simulator.checks.races.facts import KernelFacts
 from nbgpu.simulator.checks.races.operations import OperationTracker
@@ -112,4 +113,19 @@ def _cause(machine: Machine, later: ShadowAccess, earlier: ShadowAccess, relatio
             return "in flight"
         if machine.kernel.locate(earlier.pc).instruction.decoded.name == "cp.async":
             return "copied" if earlier.word & AccessKind.WRITES else scope
-    return "lock" if any(map(locks.has_lock, machine.kernel.routines.values())) else scope
+    if machine.kernel.derived(_has_lock):
+        return "lock"
+    return "flag" if scope == "grid" and machine.kernel.derived(_has_flags) else scope
+
+
+def _has_lock(kernel: LinkedKernel) -> bool:
+    return any(map(locks.has_lock, kernel.routines.values()))
+
+
+def _has_flags(kernel: LinkedKernel) -> bool:
+    """Says whether its blocks seem meant to wait for each other: it has a fence or a release, or polls."""
+    repeated = set().union(*(volatile.polled(routine.blocks) for routine in kernel.routines.values()))
+    polls = (item for item in kernel.instructions if id(item) in repeated and not volatile.is_data(item))
+    return any(item.decoded.name == "fence" or item.decoded.order == "release" for item in kernel.instructions) or any(
+        item.decoded.order != "weak" or item.decoded.name == "atom" for item in polls
+    )

@@ -31,9 +31,15 @@ class Split(NamedTuple):
     is_condition: bool  # Whether the first is the condition's.
 
 
+class PartialBarrier(NamedTuple):
+    """A barrier that lies between the two accesses already, and so must leave out one of their threads."""
+
+    line: int
+
+
 def place_barrier(
     names: Names, earlier: SourceAccess, later: SourceAccess, barriers: set[SourceLine]
-) -> Placement | Split | None:
+) -> Placement | Split | PartialBarrier | None:
     """Tries the function in which the two accesses part ways, and then each of its callers."""
     frames = []
     for pair in zip(reversed(earlier.site.trace), reversed(later.site.trace)):
@@ -57,7 +63,7 @@ def _place_in(
     lower: SourceAccess,
     is_backward: bool,
     barriers: set[SourceLine],
-) -> Placement | Split | None:
+) -> Placement | Split | PartialBarrier | None:
     """The barriers that are there already say more about which access came first than the order of the PTX does."""
 
     def has(sought: set[SourceLine], first: int, last: int) -> bool:
@@ -84,7 +90,8 @@ def _place_in(
         first, second = reversed(lines) if is_write_second else lines
         return Split(branch, first, second, top is branch)
     if not is_open:
-        return None
+        between = (line for own, line in barriers if own == file and top.last < line < bottom.first)
+        return None if is_backward else min(map(PartialBarrier, between), default=None)
     after = top.last
     for statement in (item for item in common[-1].parts if top.last < item.first and item.last < bottom.first):
         if has(lower.alike, statement.first, statement.last):

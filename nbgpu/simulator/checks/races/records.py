@@ -159,7 +159,7 @@ class Races(Record):
     shared_cell_shift = Field(U64)
     other_cell_shift = Field(U64)  # For storages that are not in `written`.
     spare_accesses = Field(U64)  # Keeping a third access of one kind, or more, uses up as many of these as it keeps.
-    near = Field(U64)  # How far apart two threads may be that a barrier other than the block's can order.
+    near = Field(U64)  # How far apart two threads may be that a warp's barrier, or lockstep, can order.
     is_hierarchical = Field(U64)
     has_private_shared_memory = Field(U64)
     has_narrow_acquires = Field(U64)

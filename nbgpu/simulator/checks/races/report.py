@@ -9,17 +9,22 @@ from nbgpu.faults import Names, Place, Site, Thread, element
 from nbgpu.ptx.syntax import Instruction, SourceLine
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.checks.races.patterns import Pattern
-from nbgpu.simulator.checks.races.placement import Placement, SourceAccess, Split, place_barrier
+from nbgpu.simulator.checks.races.placement import PartialBarrier, Placement, SourceAccess, Split, place_barrier
 from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity
 from nbgpu.simulator.reports import Conflict, party_lines
 
 PAST = {"reads": "read", "writes": "wrote", "updates": "updated"}
+IN_A_BLOCK, BETWEEN_BLOCKS = ("warp", "block"), ("grid", "flag")
 CURES = {
     "in flight": "Wait for the copy before touching what it fills, and then for the threads that started it.",
     "copied": "A thread waits only for its own copies: put `__syncthreads()` after that wait.",
     "proxy": "TMA and tensor cores see stores only after a fence: call `gpu::fence_async_shared()`, then a barrier.",
     "refill": "TMA may overtake earlier reads: have the readers call `gpu::fence_async_shared()` before their barrier.",
-    "lock": "Hold the lock for both. Call `__threadfence()` just after taking it, and again just before releasing it.",
+    "lock": "Hold the lock for both. Call `__threadfence()` just after taking it, and again just before releasing it. "
+    "If one thread holds it for its whole block, also put `__syncthreads()` at both places.",
+    "flag": "A flag orders two blocks only if the writer calls `__threadfence()` before it is raised, and the reader "
+    "waits for it. Where one thread raises it or waits for a whole block, put `__syncthreads()` after the others' "
+    "fences, and again after that wait.",
     "scope": "An atomic with block scope is atomic only within its block: drop the `_block`, or widen the scope.",
     "cluster": "Put `gpu::cluster::sync()` between the two: `__syncthreads()` reaches only one block.",
     "grid": "Blocks run in any order. Use an atomic or a second launch; or `__threadfence()` before raising a flag.",
@@ -30,6 +35,7 @@ ATOMIC_CURES = {
     Pattern.TEST_AND_SET: "Both test it, and then may set it: do that in one step, with `atomicCAS` or `atomicMax`.",
 }
 IN_PLACE_ACROSS_BLOCKS = "No barrier reaches other blocks: write to a second array."
+SET_BEFORE = "No barrier reaches other blocks: give it its first value before the launch."
 IN_LOCKSTEP = "`volatile` counts on a warp's lanes running in step, which GPUs since Volta do not promise."
 EACH_STEP = " A step such as `s[t] += s[t + 8]` needs two: `x = s[t + 8]; __syncwarp(); s[t] += x; __syncwarp();`"
 NOT_A_FLAG = "`volatile` orders nothing, and makes no update atomic."
@@ -79,10 +85,15 @@ class Race(Conflict):
         return self.earlier.thread, self.earlier.site
 
     def underlies(self, other: "Race") -> bool:
-        """Says whether it is between the rounds of a loop that `other` only follows. Its cure then serves for both."""
-        is_in_that_loop = self.later.site.trace == self.earlier.site.trace == other.earlier.site.trace
-        is_after_it = other.later.site.trace != other.earlier.site.trace
-        return is_in_that_loop and is_after_it and self.pattern is Pattern.ROUNDS and self.relation in ("warp", "block")
+        """Says whether its cure serves for both, where that of `other` would not."""
+        later, earlier = self.later.site.trace, self.earlier.site.trace
+        others = other.later.site.trace, other.earlier.site.trace
+        if self.relation in BETWEEN_BLOCKS:  # The same two lines race between blocks too, so no barrier will do.
+            needs_atomic = other.pattern in ATOMIC_CURES or other.later.verb == other.earlier.verb
+            return other.relation in IN_A_BLOCK and {later, earlier} == set(others) and not needs_atomic
+        # It is between the rounds of a loop that `other` only follows.
+        is_followed = later == earlier == others[1] != others[0]
+        return is_followed and self.pattern is Pattern.ROUNDS and self.relation in IN_A_BLOCK
 
     def explain(self, names: Names) -> errors.Error:
         subject = element(self.place, names.array(self.place, self.later.site), whole=False)
@@ -91,10 +102,11 @@ class Race(Conflict):
         cure = self._cure(names)
         if self.later.activity:
             later = f"starts {self.later.activity.name} that {later}"
-            cure = CURES[self.relation] if self.relation in ("proxy", "refill", "grid", "in flight") else START_LATER
+            has_own_cure = self.relation in ("proxy", "refill", "in flight", *BETWEEN_BLOCKS)
+            cure = CURES[self.relation] if has_own_cure else START_LATER
         if activity := self.earlier.activity:
             action = f"started {activity.name} that {self.earlier.verb} it, and may still be running"
-            cure = CURES["grid"] if self.relation == "grid" else activity.cure
+            cure = CURES[self.relation] if self.relation in BETWEEN_BLOCKS else activity.cure
         lines = [
             f"{names.kernel} has a race on {subject}",
             *party_lines(names, [(self.later.thread, later, self.later.site)]),
@@ -107,13 +119,15 @@ class Race(Conflict):
 
     def _cure(self, names: Names) -> str:
         is_one_line = names.quote(self.later.site) == names.quote(self.earlier.site)
-        if self.relation in ("warp", "block", "cluster", "grid") and not self.counts_on_lockstep:
+        if self.relation in (*IN_A_BLOCK, "cluster", *BETWEEN_BLOCKS) and not self.counts_on_lockstep:
             if is_one_line and "reads" not in (self.later.verb, self.earlier.verb):
                 return ALL_WRITE
             if self.pattern in ATOMIC_CURES:
                 return ATOMIC_CURES[self.pattern]
             if is_one_line and self.relation == "grid":
                 return IN_PLACE_ACROSS_BLOCKS
+            if self.relation == "grid" and {self.later.verb, self.earlier.verb} == {"writes", "updates"}:
+                return SET_BEFORE
         if self.relation in CURES:
             return CURES[self.relation]
         barrier = "`__syncwarp()`" if self.is_only_in_warps else "`__syncthreads()`"
@@ -125,7 +139,7 @@ class Race(Conflict):
             return cure + EACH_STEP
         return cure + ONLY_IN_WARPS * self.is_only_in_warps + OTHER_BLOCKS * self.has_other_blocks
 
-    def _placement(self, names: Names) -> Placement | Split | None:
+    def _placement(self, names: Names) -> Placement | Split | PartialBarrier | None:
         def access(side: RaceSide) -> SourceAccess:
             return SourceAccess(side.site, side.verb, _lines(item for item in nearby if item.decoded.verb == side.verb))
 
@@ -148,9 +162,11 @@ def _lines(instructions: Iterable[Instruction]) -> set[SourceLine]:
     return {line for item in instructions for line in item.trace}
 
 
-def _advice(barrier: str, placement: Placement | Split | None) -> str:
+def _advice(barrier: str, placement: Placement | Split | PartialBarrier | None) -> str:
     if not placement:
         return f"Put {barrier} between the two, where every thread reaches it."
+    if isinstance(placement, PartialBarrier):
+        return f"The barrier of line {placement.line} does not hold both threads: use {barrier}, where both reach it."
     if isinstance(placement, Split):
         branch, first, second, is_condition = placement
         if is_condition:

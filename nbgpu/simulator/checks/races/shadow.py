@@ -391,10 +391,13 @@ def _report(races: Races, thread: Thread, mine: U64, earlier: U64, offset: U64, 
     launch = thread.launch
     access, pc_mask = launch.access, pc_bits(races.epoch_shift)
     gap = U64(minimum(epoch_in(races, mine) - epoch_in(races, earlier), 2))  # For `counts_on_lockstep`.
-    case = select(is_in_same_warp(races, earlier, mine), gap + 1, 0) << 3 | relation
+    is_other_block = (earlier ^ mine).has(races.block_bits)
+    case = select(is_in_same_warp(races, earlier, mine), gap + 2, U64(is_other_block)) << 3 | relation
     pair = entry_for(launch.arena, races.found_pairs, mine & pc_mask | case, earlier & pc_mask)
     with when((pair.value == 0) & (launch.fault_count == 0)):
-        pair.value, launch.fuel = 1, 0
+        pair.value = 1
+        with when(races.found_pairs.length == 1):  # Python then says how much longer to look for others.
+            launch.fuel = 0
         finding = LoggedRace(push(launch.arena, races.findings, LoggedRace.stride))
         finding.later, finding.earlier, finding.relation = mine, earlier, relation
         finding.address = access.address + (maximum(offset, access.offset) - access.offset)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Iterable
 
 from nbgpu.ptx.analysis.control_flow import BasicBlock, basic_blocks
 from nbgpu.ptx.analysis.def_use import writers_of
@@ -42,7 +43,13 @@ def _flags(blocks: list[BasicBlock], provenance: Provenance, uses: Uses) -> set[
                 loads[root].append(item)
         elif uses.comes_from_memory(item.operands[1]):
             copies |= roots(item)
-    repeated = polled(blocks)
+    latches = [block for block in blocks if block.loop]
+    repeated, spun_on = polled(latches), polled(latch for latch in latches if not _has_barrier(latch.loop or ()))
+    for root, own in list(loads.items()):
+        # A shared variable that ends a loop of barriers must look the same to all threads, so it is no flag.
+        ends_loop = any(item.decoded.space == "shared" and id(item) in repeated for item in own)
+        if ends_loop and spun_on.isdisjoint(map(id, own)):
+            del loads[root]
     seen = {root for item in accesses if any(map(uses.readers.get, item.writes)) for root in roots(item)}
     signals = (item for item in accesses if _is_signal(item) and not _only_counts(item, uses))
     signalled = {root for item in signals for root in roots(item)}
@@ -74,6 +81,11 @@ def _roots(provenance: Provenance, access: Instruction) -> set[Root]:
     return provenance.of(access.address) or {UNKNOWN}
 
 
+def _has_barrier(loop: Iterable[BasicBlock]) -> bool:
+    barriers = (item for block in loop for item in block.instructions if item.decoded.name == "barrier")
+    return any(len(item.operands) == 1 for item in barriers)
+
+
 def _is_volatile(instruction: Instruction) -> bool:
     return instruction.decoded.order == "volatile" and instruction.decoded.name in ("ld", "st")
 
@@ -93,7 +105,7 @@ def is_data(access: Instruction) -> bool:
     return DATA in access.decoded.modifiers
 
 
-def polled(blocks: list[BasicBlock]) -> set[int]:
+def polled(blocks: Iterable[BasicBlock]) -> set[int]:
     """Returns the identities of the instructions whose results help to decide whether their loop goes on."""
     found = set()
     for loop in (block.loop for block in blocks if block.loop):
