@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import re
 
@@ -71,6 +72,10 @@ LOOK_ALIKES = {
         if (state == 2 && w[64 + slot++] == key) break; }""",
     "shared_offset": """__shared__ int offset; if (!t) offset = y[0] + 8; __syncthreads();
         int* __restrict__ out = y + offset; out[t] = 1;""",
+    "flag_passed_on_by_a_vote": """if (t == 63) { y[1] = 5; __threadfence(); w[0] = 1; }
+        if (t < 32) { while (__any_sync(~0u, w[0] == 0)) {} __threadfence(); y[2 + t] = y[1]; }""",
+    "flag_passed_on_in_shared_memory": """if (t == 63) { y[1] = 5; __threadfence(); w[0] = 1; }
+        do { __syncthreads(); if (!t) s[0] = w[0]; __syncthreads(); } while (!s[0]); y[2 + t] = y[1];""",
     "peek_at_maximum": "if (y[0] < t) atomicMax(y, t);",
     "peek_at_bit": "if (!(y[t / 32] & 1 << t % 8)) atomicOr(y + t / 32, 1 << t % 8);",
     "peek_through_a_pointer": "int* p = &y[y[99] + t / 8]; if (*p > -t) atomicMin(y + (t / 8 + y[99]), -t);",
@@ -80,11 +85,25 @@ LOOK_ALIKES = {
 
 @pytest.mark.parametrize("options", [[], ["-G"]], ids=["optimized", "-G"])
 def test_look_alikes_of_bugs_are_clean(options):
-    names = [name for name in LOOK_ALIKES if not options or "peek" in name]
+    names = [name for name in LOOK_ALIKES if not options or name.startswith(("peek", "flag"))]
     source = "".join(planted.kernel_text(name, LOOK_ALIKES[name], False) for name in names)
     module = nbgpu.compile(source, options=["-w", *options])
     for name in names:
         module[name](np.zeros(256, np.int32), grid_dim=1, block_dim=64)
+
+
+@pytest.mark.parametrize("options", [[], ["-G"]], ids=["optimized", "-G"])
+@pytest.mark.parametrize("is_bad", [False, True])
+def test_a_flag_or_an_atomic_in_one_array_excuses_no_other_in_a_called_function(options, is_bad):
+    source = f"""__noinline__ __device__ void fold(volatile int* s, int t, int n) {{ if (t < n) s[t] += s[t + n]; }}
+    __noinline__ __device__ void await(volatile int* flag) {{ while (!*flag) {{}} }}
+    __global__ void k(int* y, int* flag) {{ __shared__ int s[128]; int t = threadIdx.x;
+      if (t == 127) atomicExch(flag, 1); else if (!t) await(flag);
+      s[t] = 1; __syncthreads();
+      for (int gap = 64; gap; gap /= 2) {{ fold(s, t, gap); {"" if is_bad else "__syncthreads();"} }}
+      if (!t) atomicAdd(y, s[0]); }}"""
+    with pytest.raises(nbgpu.DataRace, match=r"race on s\[") if is_bad else contextlib.nullcontext():
+        nbgpu.compile(source, options=options).k(*np.zeros((2, 1), np.int32), grid_dim=1, block_dim=128)
 
 
 @pytest.mark.parametrize("options", [[], ["-G"]], ids=["optimized", "-G"])

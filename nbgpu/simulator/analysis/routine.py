@@ -48,7 +48,7 @@ class Routine:
         rewrites: Sequence[Rewrite],
         callee_polls: Callable[[Instruction], bool],
     ) -> None:
-        self.function, self.callee_polls = function, callee_polls
+        self.function = function
         self.linked = linked  # All of its kernel's functions.
         self.provenance = Provenance(function.body)
         self.blocks = basic_blocks(function.body, function.line)

@@ -143,7 +143,8 @@ class RaceChecker(Plugin):
             machine.kernel.derived(_shown).add(self._warning.sites)
 
     def rewrite(self, routine: Routine) -> None:
-        volatile.mark_data(routine, uses := loads.Uses(routine.blocks))
+        uses = loads.Uses(routine.blocks)
+        volatile.mark_data(routine)
         locks.weaken_releases(routine, uses)
         if not self.is_strict:
             loads.mark_acquiring(routine.blocks)
