@@ -14,6 +14,7 @@ import pytest
 import nbgpu
 from nbgpu.cuda.driver import find_driver
 from nbgpu.runtime.launch import first_launch
+from nbgpu.simulator.executable import Executable
 
 ROOT = Path(__file__).parent.parent
 HAS_GPU = find_driver().device_count > 0
@@ -21,6 +22,15 @@ CHECKED = ["sim", "cuda", "cuda-always"] if HAS_GPU else ["sim"]
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="the simulator optimizes every kernel at once")
+
+
+def pytest_configure(config):
+    if config.getoption("--optimized"):
+        Executable.is_worth_optimizing = lambda executable, steps_to_come: True
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -19,7 +19,19 @@ LAYERS = [
 SIMULATOR_LAYERS = [
     *("device", "sampling", "module", "hidden_locals", "memoization", "streams", "launch", "executable"),
     *("checks", "instructions"),
-    *("libc", "codegen", "engine", "memory", "state", "analysis", "limits", "settings", "exemptions", "reports"),
+    *(
+        "libc",
+        "codegen",
+        "engine",
+        "vectorizer",
+        "memory",
+        "state",
+        "analysis",
+        "limits",
+        "settings",
+        "exemptions",
+        "reports",
+    ),
     "addresses",
 ]
 ONLY_IN = {"IPython": "notebook", "llvmlite": "native", "cuda.bindings.driver": "cuda"}

@@ -37,6 +37,10 @@ class Function(Generic[Result]):
         """Calls whichever function of this signature lies at `address`."""
         return self._call(compute(f"inttoptr {address.typed} to {self._pointer_type}"), arguments)
 
+    def define(self, module: IrModule) -> None:
+        """Writes it in `module` now, and not only when it is first called."""
+        self._require(module)
+
     def export(self, module: IrModule) -> None:
         """Defines it in `module`, for Python or other modules to call."""
         self._require(module)

@@ -140,6 +140,11 @@ def _processor() -> tuple[str, str]:
     return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
 
+def has_masked_vectors() -> bool:
+    """Says whether this processor can load and store some lanes of a vector, and leave the rest."""
+    return "+avx2" in _processor()[1].split(",")
+
+
 def _cache_key(key: object) -> str:
     return cache.key_of("native", _source_digest(), llvmlite.__version__, llvm.get_process_triple(), _processor(), key)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbgpu.dtypes import DType
 from nbgpu.native.module import INVARIANT, compute, current_body, emit
-from nbgpu.native.values import U32, U64, Integer, Kind, Value, splat
+from nbgpu.native.values import U8, U32, U64, Integer, Kind, Value, splat
 
 ROW_LENGTH = 32
 ROW = f"<{ROW_LENGTH} x i32>"
@@ -75,6 +75,7 @@ class Record(U64):
     struct: ClassVar[Any]
     dtype: ClassVar[DType]
     stride: ClassVar[int]
+    alignment: ClassVar[int] = 1  # The stride is a multiple of this too.
     known: Mapping[str, Any] = MappingProxyType({})
 
     def __init_subclass__(cls) -> None:
@@ -82,6 +83,10 @@ class Record(U64):
         assert members.keys().isdisjoint({*dir(Record), "struct", "dtype", "stride", "text"})
         fields = [(name, member.ctype) for name, member in members.items()]
         cls.struct = type(cls.__name__, (ctypes.Structure,), {"_fields_": fields})
+        if padding := -ctypes.sizeof(cls.struct) % cls.alignment:
+            cls.struct = type(
+                cls.__name__, (ctypes.Structure,), {"_fields_": [*fields, ("padding", U8.ctype * padding)]}
+            )
         cls.dtype, cls.stride = np.dtype(cls.struct), ctypes.sizeof(cls.struct)
         for name, member in members.items():
             member.name, member.offset = name, getattr(cls.struct, name).offset

@@ -49,6 +49,8 @@ GRID_WORKSPACE_BYTES = 8  # What `grid.sync()` counts in.
 STACK_BYTES = 1024  # The driver's default, for a thread's recursive calls.
 BLOCKS_PER_STARTER = 3  # With `try_cancel`, one block in so many starts at first, so that there is work to steal.
 KEPT_WORKSPACES, LARGEST_KEPT_BYTES = 8, 8 << 20
+# After a launch of so many warp steps, it costs little to see whether it has filled a buffer of so many bytes for each.
+FEWEST_STEPS_TO_SCAN, BYTES_SCANNED_FOR_A_STEP = 4096, 64
 
 
 class DeviceState:
@@ -173,6 +175,8 @@ class SimulatedImage:
         try:
             device.heap.is_in_use = heap.is_in_use = True
             LaunchRunner(executable, machine, plugins, geometry.resident_limit).run()
+            if heap is device.heap and launch.warp_steps >= FEWEST_STEPS_TO_SCAN:
+                _drop_needless_validity(launch, heap)
         finally:
             machine.call(scheduler.end_launch)
             machine.services.clear()  # They refer to the machine, whose memory should go now.
@@ -251,3 +255,9 @@ class SimulatedLauncher:
             start = functools.partial(image.device.memo.run, key, run)
         with image.device.lock:
             image.device.streams.launch(stream, start, names, heeds_comments, shape.dependent, self._may_trigger)
+
+
+def _drop_needless_validity(launch: ctypes.Structure, heap: Heap) -> None:
+    for allocation in filter(None, map(heap.find, {entry.start for entry in launch.tlb if entry.validity})):
+        if allocation.buffer.size_bytes <= BYTES_SCANNED_FOR_A_STEP * launch.warp_steps:
+            allocation.buffer.drop_needless_validity()

@@ -64,7 +64,7 @@ def basic_blocks(body: Body, line: int) -> list[BasicBlock]:
             raise malformed(f"there is no label {missing[0]!r}", block.instructions[-1].line)
         block.successors[:0] = [starts[body.labels[label]] for label in labels]
     entry = BasicBlock(successors=[blocks[0]], position=-1)
-    return _ordered(entry, {entry, *blocks})
+    return ordered(entry, {entry, *blocks})
 
 
 def _explicit(instruction: Instruction) -> Instruction:
@@ -80,7 +80,7 @@ def _explicit(instruction: Instruction) -> Instruction:
     return instruction if operands is instruction.operands else dataclasses.replace(instruction, operands=operands)
 
 
-def _ordered(start: BasicBlock, members: set[BasicBlock]) -> list[BasicBlock]:
+def ordered(start: BasicBlock, members: set[BasicBlock]) -> list[BasicBlock]:
     """Orders the `members` that `start` reaches. No edge among them may lead back to `start`."""
     order: list[BasicBlock] = []
     for component in reversed(list(_components(start, members))):
@@ -91,7 +91,7 @@ def _ordered(start: BasicBlock, members: set[BasicBlock]) -> list[BasicBlock]:
         latch = BasicBlock(successors=[head], position=max(block.position for block in component))
         for block in component:
             block.successors = [latch if successor is head else successor for successor in block.successors]
-        latch.loop = [*_ordered(head, set(component)), latch]
+        latch.loop = [*ordered(head, set(component)), latch]
         order += latch.loop
     return order
 

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -106,8 +107,9 @@ class LinkedKernel:
 
     @functools.cached_property
     def stack_sizes(self) -> tuple[int, int]:
-        """The words of registers, and the bytes of local memory, that a thread can need."""
-        words, frame_bytes = (lambda routine: routine.slots.size), (lambda routine: routine.frame_bytes)
+        """The words of its callees' registers, and the bytes of local memory, that a thread can need."""
+        words: Callable[[Routine], int] = lambda routine: 0 if routine is self.entry else routine.slots.size  # noqa: E731
+        frame_bytes: Callable[[Routine], int] = operator.attrgetter("frame_bytes")
         recursive = [self.routines[name] for name in self._recursive]
         if not recursive:
             return self._deepest(words), self._deepest(frame_bytes)

@@ -1,4 +1,8 @@
-"""Gives each register a place in a thread's register file, by linear scan."""
+"""Gives each register a place in a thread's register file, by linear scan.
+
+A kernel's own registers lie in rows, with a word for each lane, so that one vector load reads a register of many lanes.
+A device function's lie together in its frame.
+"""
 
 import collections
 import heapq
@@ -9,16 +13,18 @@ from nbgpu.ptx.analysis.liveness import Liveness
 from nbgpu.ptx.opcode import Effect
 from nbgpu.ptx.program import Function
 from nbgpu.ptx.syntax import Address, Immediate, Instruction, Operand, Register, Symbol, Vector
+from nbgpu.sizes import WARP_SIZE
 
 LINK_WORDS = 4  # A frame starts with what a return restores.
 
 
 class Slots(NamedTuple):
-    """Each register's place in the register file, in words of 8 bytes."""
+    """Each register's distance from a thread's first, in words of 8 bytes."""
 
     values: dict[str, int]
     poisons: dict[str, int]  # Only of the registers that may hold an uninitialized value.
-    size: int
+    size: int  # How many words a thread has.
+    spacing: int  # From one of them to the next. A register of 128 bits takes two.
 
 
 def register_types(blocks: list[BasicBlock]) -> dict[str, str]:
@@ -56,7 +62,9 @@ def allocate_slots(function: Function, blocks: list[BasicBlock], liveness: Liven
             else:
                 table[name], size = size, size + 1
                 heapq.heappush(in_use, (end, table[name]))
-    return Slots(values, poisons, size)
+    spacing = WARP_SIZE if function.is_kernel else 1
+    values, poisons = ({name: slot * spacing for name, slot in table.items()} for table in (values, poisons))
+    return Slots(values, poisons, size, spacing)
 
 
 def _intervals(blocks: list[BasicBlock], liveness: Liveness) -> dict[str, list[int]]:

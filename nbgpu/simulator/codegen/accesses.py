@@ -19,6 +19,7 @@ from nbgpu.simulator.memory.translation import is_outside, keep_translation, tlb
 from nbgpu.simulator.state.access import WIDTHS, AccessType, Mode, Space
 from nbgpu.simulator.state.instrumentation import InlineAccess, instrumentation
 from nbgpu.simulator.state.records import State
+from nbgpu.simulator.vectorizer import hints
 
 # Takes an atomic's old elements, and whether they are in global memory. Returns the new, and whether they are written.
 Update = Callable[[list[Any], Bool], tuple[list[Value], Bool]]
@@ -77,7 +78,7 @@ def emit_load(emitter: Emitter, operand: Address, address: U64, kind: AccessType
         entry, checked = emitter.launch.tlb[_tlb_index(pointer, address)], new_label()
         offset = address - entry.start
         jump_if(_is_outside(offset, kind, entry.quiet_limits), checked, unlikely=pointer is not None)
-        finish(entry.data + offset)
+        finish(entry.data + hints.likely_stride(offset, kind.width, hints.LanePattern.SCATTERED))
         place(checked)
     for found in _places(emitter, operand, address, kind, slow_path):
         _require_defined(found, kind, slow_path)
@@ -194,7 +195,7 @@ def _pointer(emitter: Emitter, operand: Address) -> TlbPointer | None:
 
 
 def _tlb_index(pointer: TlbPointer | None, address: U64) -> U64:
-    return U64(pointer.tlb_index) if pointer else tlb_index(address)
+    return U64(pointer.tlb_index) if pointer else hints.uniform(tlb_index(address))
 
 
 def _keep_translation(emitter: Emitter, operand: Address) -> None:
@@ -214,6 +215,8 @@ def _can_inline(emitter: Emitter, operand: Address, kind: AccessType) -> bool:
 def _places(emitter: Emitter, operand: Address, address: U64, kind: AccessType, slow_path: str) -> Iterator[_Place]:
     """Yields each place where the access may fall, in a branch of its own. A generic address may have two."""
     space = emitter.instruction.decoded.space
+    if Mode.STRONG in kind.mode:  # Lanes may meet in one cell with no race, so their order shows.
+        hints.scalar_only()
     if not space and emitter.kernel.shared.addresses:
         with when(address >> addresses.WINDOW_BITS == addresses.SHARED):
             yield _locate(emitter, operand, "shared", address, kind, slow_path)
@@ -234,12 +237,18 @@ def _locate(emitter: Emitter, operand: Address, space: str, address: U64, kind: 
         offset, block = address - start, emitter.thread.block
         limit = select(start.has(kind.width - 1), 0, size_bytes // kind.width)
         jump_if(_is_outside(offset, kind, limit), slow_path, unlikely=True)
-        return _Place(Space.SHARED, offset + first_byte, block.shared_data, block.shared_validity)
+        return _Place(Space.SHARED, _hinted(offset, kind) + first_byte, block.shared_data, block.shared_validity)
     index = _tlb_index(_pointer(emitter, operand), address)
     entry = launch.tlb[index]
     offset, limits = address - entry.start, entry.write_limits if Mode.WRITES in kind.mode else entry.read_limits
     jump_if(_is_outside(offset, kind, limits), slow_path, unlikely=True)
-    return _Place(Space.GLOBAL, offset, entry.data, entry.validity, index)
+    return _Place(Space.GLOBAL, _hinted(offset, kind), entry.data, entry.validity, index)
+
+
+def _hinted(offset: U64, kind: AccessType) -> U64:
+    """Vector code checks no scattered access: its gathers and scatters would be slower than scalar code."""
+    worst = hints.LanePattern.STRIDED if Mode.WRITES in kind.mode else hints.LanePattern.BROADCAST
+    return hints.likely_stride(offset, kind.width, worst)
 
 
 def _shared_array(emitter: Emitter, operand: Address, address: U64) -> tuple[U64, U64, U64]:
@@ -250,7 +259,7 @@ def _shared_array(emitter: Emitter, operand: Address, address: U64) -> tuple[U64
     if len(tags) == 1 and (array := layout.static_array(min(tags))):
         start = addresses.SHARED_BASE + layout.own_block + (min(tags) << addresses.SHARED_TAG_SHIFT) + array.start
         return U64(start), U64(array.size_bytes), U64(array.start)
-    tag = min(tags) if len(tags) == 1 else addresses.shared_tag(address) % addresses.SHARED_TAGS
+    tag = min(tags) if len(tags) == 1 else hints.uniform(addresses.shared_tag(address) % addresses.SHARED_TAGS)
     region = emitter.launch.shared_arrays[tag]
     return region.start + layout.own_block, region.size_bytes, region.offset
 

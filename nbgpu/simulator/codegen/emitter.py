@@ -18,12 +18,12 @@ from nbgpu.simulator.codegen import special
 from nbgpu.simulator.codegen.registers import Registers
 from nbgpu.simulator.codegen.symbols import address_form, address_of
 from nbgpu.simulator.codegen.table import Team, Unknown, native_type
-from nbgpu.simulator.engine.scheduler import STEPS_SHIFT
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.instrumentation import Step, instrumentation
 from nbgpu.simulator.state.poison import Use
-from nbgpu.simulator.state.records import ALL_LANES, State, Thread
+from nbgpu.simulator.state.records import ALL_LANES, STEPS_SHIFT, State, Thread
 from nbgpu.simulator.state.reporting import log_fault
+from nbgpu.simulator.vectorizer import hints
 
 POINT_SHIFT, POSITION_SHIFT = 8, 32
 MOST_INLINED_OUTSIDE_LOOPS = 128  # An inline access takes LLVM some milliseconds.
@@ -51,6 +51,7 @@ class Emitter:
         self.registers = Registers(routine, file)
         self.labels = {block: new_label() for block in routine.blocks}
         self.resume_points = [new_label()]
+        self.hot_points = [0]  # Those from which vector code may be worth having.
         self.block: BasicBlock = routine.blocks[0]
         self.instruction: Instruction = routine.instructions[0]
         self.index = self.live_before = self.live_after = 0  # Of the step that is being emitted.
@@ -58,7 +59,7 @@ class Emitter:
         self._is_entry = routine is kernel.entry
         self._base = None if self._is_entry else thread.base
         self.frame = U32(0) if self._is_entry else thread.frame
-        self._steps, self._stop = Variable(U64(0)), Variable(U64)
+        self._steps, self._stop = Variable(U32(0)), Variable(U64)
         self._suspended, self._stopped, self._ended = new_label(), new_label(), new_label()
 
     @property
@@ -135,7 +136,7 @@ class Emitter:
             return U64(S64(narrow)) + SHARED_BASE * is_shared
         return self.demand(base, "u64", Use.GOES_INTO_AN_ADDRESS) + offset
 
-    def steps(self) -> U64:
+    def steps(self) -> U32:
         """Returns how many instructions the thread has run since it resumed."""
         if self.uncounted_steps:
             self._steps.value += self.uncounted_steps
@@ -148,10 +149,9 @@ class Emitter:
         if self.uncounted_steps:
             self.steps()
 
-    def converge(self, state: Any = State.READY) -> None:
+    def converge(self, state: Any = State.READY, *, is_rare: bool = False) -> None:
         """Suspends the thread before the instruction, so that its warp reconverges there."""
-        self.settle(self.live_before)
-        self._suspend(state, 0)
+        self._suspend(state, 0, self.live_before, is_hot=self.inlines_accesses and not is_rare)
 
     def unless_free(self, or_if: Bool | None = None) -> contextlib.AbstractContextManager[object]:
         """Encloses a `converge` that is only for lockstep. A plugin's free threads pass it by, unless `or_if` holds."""
@@ -163,8 +163,8 @@ class Emitter:
 
     def wait(self, state: State, live: int | None = None) -> None:
         """Suspends the thread in the midst of the instruction."""
-        self.settle(self.live_after & ~self.routine.liveness.set_of(self.instruction.writes) if live is None else live)
-        self._suspend(state, 1)
+        live = self.live_after & ~self.routine.liveness.set_of(self.instruction.writes) if live is None else live
+        self._suspend(state, 1, live, is_hot=self.inlines_accesses)
 
     def join_collective(self, mask: U32, key: Any, resolver: Any, live: int | None = None) -> None:
         """Waits for the lanes in `mask` to arrive with the same key."""
@@ -198,19 +198,27 @@ class Emitter:
     def finish(self) -> None:
         """Emits the ways out, which all the suspensions share."""
         place(self._suspended)
+        hints.scalar_only()
         stop = self._stop.value
         self.warp.resume_points[self.lane] = U32(stop) >> POINT_SHIFT
         self.warp.positions[self.lane] = self.pc_of(0) * 2 + U32(stop >> POSITION_SHIFT)
         place(self._stopped)
-        ret(self._steps.value << STEPS_SHIFT | self._stop.value & (1 << POINT_SHIFT) - 1)
+        self._return(U32(self._stop.value) & (1 << POINT_SHIFT) - 1)
         place(self._ended)
-        ret(self._steps.value << STEPS_SHIFT | State.EXITED)
+        self._return(State.EXITED)
 
-    def _suspend(self, state: Any, has_begun: int) -> None:
+    def _return(self, state: Any) -> None:
+        self.warp.outcomes[self.lane] = self._steps.value << STEPS_SHIFT | U32(state)
+        ret()
+
+    def _suspend(self, state: Any, has_begun: int, live: int, *, is_hot: bool) -> None:
+        self.settle(live)
         point, position = self.new_resume_point(), 2 * self.kernel.offsets[self.routine][self.index] + has_begun
-        if self.inlines_accesses:  # Hot code has its own copy of what `finish` does, with constants.
+        if is_hot:  # Hot code has its own copy of what `finish` does, with constants.
+            hints.keep(self.registers.words_of(live))
+            self.hot_points.append(point)
             self.warp.resume_points[self.lane], self.warp.positions[self.lane] = point, self.pc_of(0) * 2 + position
-            ret(self._steps.value << STEPS_SHIFT | state)
+            self._return(state)
             place(self.resume_points[point])
             return
         where = position << POSITION_SHIFT | point << POINT_SHIFT

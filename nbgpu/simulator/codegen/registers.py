@@ -1,12 +1,15 @@
 """A thread's registers, cached while straight-line code is being emitted."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from nbgpu.native import U8, U64, Bool, Integer, Value, integer_type
+from nbgpu.native import U64, Bool, Integer, Value, integer_type
 from nbgpu.native.records import Exclusive
 from nbgpu.ptx.syntax import Register
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.codegen.table import Unknown, native_type, raw
+
+Word = tuple[int, type[Integer]]  # Its slot, and the type that it holds.
 
 
 class Registers:
@@ -23,7 +26,8 @@ class Registers:
         if register.name in self._routine.constants:
             self._values[register.name] = held(self._routine.constants[register.name])
         elif register.name not in self._values:
-            self._values[register.name] = held(self._file.read(self._slot(register.name), U8 if held is Bool else held))
+            low, *high = (self._file.read(*word) for word in self._words(register.name))
+            self._values[register.name] = held(high[0]) << 64 | low if high else held(low)
         value = self._values[register.name]
         return ~value if register.negated else integer_type(wanted.bits)(value).view(wanted)
 
@@ -48,13 +52,25 @@ class Registers:
         routine = self._routine
         for name in (name for name in self._changed if routine.liveness.contains(live, name)):
             value, poison = self._values[name], self._poisons[name]
-            self._file.write(self._slot(name), U8(value) if isinstance(value, Bool) else value)
+            for index, (slot, kind) in enumerate(self._words(name)):
+                self._file.write(slot, kind(value >> 64 if index else value))
             if name in routine.slots.poisons:
                 self._file.write(routine.slots.poisons[name], U64(0) if poison is None else poison)
         self._values, self._poisons, self._changed = {}, {}, {}
 
-    def _slot(self, name: str) -> int:
-        return self._routine.slots.values[name]
+    def words_of(self, live: int) -> Iterator[Word]:
+        """Yields each word of the register file that holds some of the `live` registers, or their poison."""
+        poisons = self._routine.slots.poisons
+        for name in self._routine.liveness.names_in(live):
+            yield from self._words(name)
+            if name in poisons:
+                yield poisons[name], U64
+
+    def _words(self, name: str) -> list[Word]:
+        slots, bits = self._routine.slots, native_type(self._routine.types[name]).bits
+        if bits > 64:
+            return [(slots.values[name], U64), (slots.values[name] + slots.spacing, U64)]
+        return [(slots.values[name], integer_type(max(bits, 8)))]
 
     @staticmethod
     def _types(register: Register, kind: str) -> tuple[type[Integer], type[Any]]:

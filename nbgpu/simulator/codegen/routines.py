@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nbgpu.native import U64, Function, integer_type, when
+from nbgpu.native import U32, U64, Function, integer_type, jit, when
 from nbgpu.native.control import jump, switch
 from nbgpu.native.functions import INLINE
 from nbgpu.native.module import IrModule, new_label, place
@@ -15,6 +15,7 @@ from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.registers import reads_argument
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.codegen.emitter import Emitter
+from nbgpu.simulator.codegen.lanes import in_turn, side_by_side
 from nbgpu.simulator.codegen.operations import emit_operation
 from nbgpu.simulator.codegen.table import (
     UNEXPECTED,
@@ -27,10 +28,10 @@ from nbgpu.simulator.codegen.table import (
     native_type,
 )
 from nbgpu.simulator.engine.calls import clear_frame
-from nbgpu.simulator.engine.scheduler import RESUME, RESUME_LANES, resume_lanes
+from nbgpu.simulator.engine.scheduler import RESUME
 from nbgpu.simulator.state.instrumentation import Instrumentation, instrumentation
 from nbgpu.simulator.state.poison import PoisonCause, poison_from
-from nbgpu.simulator.state.records import State, Thread
+from nbgpu.simulator.state.records import Block, Launch, State, Thread, Warp
 
 Refusals = dict[Instruction, str]  # For each instruction that cannot be simulated: the feature that it needs.
 ACCESSES = ("ld", "st", "atom", "red")
@@ -45,11 +46,17 @@ def write_kernel(
 ) -> tuple[IrModule, Refusals]:
     """An unsupported instruction becomes a helper's, so that it is an error only if a thread reaches it."""
     module, refusals = IrModule(imports, plugins), Refusals()
+    # Without a check for races, nothing would show that the order of the lanes matters.
+    is_checked = any(plugin.finds_races for plugin in plugins) and not any(plugin.needs_lockstep for plugin in plugins)
+    can_vectorize = is_checked and jit.has_masked_vectors()
     for number, routine in enumerate(kernel.routines.values()):
-        body = functools.partial(_write_routine, kernel, routine, refusals, is_optimized)
-        resume = Function[Any](f"{symbol_of(number)}/thread", RESUME.parameters, U64, body, INLINE * is_optimized)
-        for_lanes = functools.partial(resume_lanes, resume)
-        Function(symbol_of(number), RESUME_LANES.parameters, U64, for_lanes).export(module)
+        hot_points, is_entry = dict[int, str](), routine is kernel.entry
+        body = functools.partial(_write_routine, kernel, routine, refusals, hot_points, is_optimized)
+        resume = Function[Any](f"{symbol_of(number)}/thread", RESUME.parameters, None, body, INLINE * is_optimized)
+        resume.define(module)
+        name, is_vectorized = symbol_of(number), is_optimized and is_entry and can_vectorize
+        run = in_turn(f"{name}/in turn" if is_vectorized else name, resume, is_entry=is_entry)
+        (side_by_side(name, module, resume.name, hot_points, run) if is_vectorized else run).export(module)
     return module, refusals
 
 
@@ -57,16 +64,30 @@ def _write_routine(
     kernel: LinkedKernel,
     routine: Routine,
     refusals: Refusals,
+    hot_points: dict[int, str],
     is_optimized: bool,
     thread: Thread,
     file: Exclusive,
-    *known: Any,
+    lane: U32,
+    launch: Launch,
+    block: Block,
+    warp: Warp,
+    first_index: U32,
 ) -> None:
-    thread = thread.knowing(**dict(zip(("launch", "block", "warp", "lane", "index"), known)))
+    thread = thread.knowing(launch=launch, block=block, warp=warp, lane=lane, index=first_index + lane)
     emitter, dispatch = Emitter(kernel, routine, thread, file, is_optimized=is_optimized), new_label()
     jump(dispatch)  # The `switch` can be written only once all the resume points are known.
     place(emitter.resume_points[0])
     _write_prologue(emitter)
+    _write_blocks(emitter, refusals)
+    place(dispatch)
+    switch(emitter.warp.resume_points[emitter.lane], emitter.resume_points)
+    emitter.finish()
+    hot_points |= {point: emitter.resume_points[point] for point in emitter.hot_points}
+
+
+def _write_blocks(emitter: Emitter, refusals: Refusals) -> None:
+    routine = emitter.routine
     for block in routine.blocks:
         place(emitter.labels[block])
         emitter.block, emitter.index = block, routine.starts[block]
@@ -77,9 +98,6 @@ def _write_routine(
         if block.successors:
             emitter.settle(routine.liveness.live_out[block])
             jump(emitter.labels[block.successors[-1]])
-    place(dispatch)
-    switch(emitter.warp.resume_points[emitter.lane], emitter.resume_points)
-    emitter.finish()
 
 
 def _write_prologue(emitter: Emitter) -> None:
@@ -145,7 +163,7 @@ def _write_latch(emitter: Emitter, latch: BasicBlock) -> None:
             emitter.converge(State.PREEMPTED)
     else:
         with when(steps >= emitter.launch.loop_budget, unlikely=True):
-            emitter.converge(State.PREEMPTED)
+            emitter.converge(State.PREEMPTED, is_rare=True)
 
 
 def _keeps_lanes_in_step(instruction: Instruction) -> bool:

@@ -26,7 +26,7 @@ def reads_clock(kernel: LinkedKernel) -> bool:
 
 def _axis(axis: int) -> dict[str, Callable[[Thread], Any]]:
     return {
-        "%tid": lambda thread: getattr(thread, "xyz"[axis]),
+        "%tid": lambda thread: getattr(thread.warp, "xyz"[axis])[thread.lane],
         "%ctaid": lambda thread: thread.block.index[axis],
         "%ntid": lambda thread: thread.launch.block_dim[axis],
         "%nctaid": lambda thread: thread.launch.grid_dim[axis],

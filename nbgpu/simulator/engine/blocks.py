@@ -22,7 +22,7 @@ from nbgpu.simulator.addresses import RESERVED_SHARED_BYTES
 from nbgpu.simulator.engine.waits import enqueue
 from nbgpu.simulator.state.access import DEFINED
 from nbgpu.simulator.state.instrumentation import instrumentation
-from nbgpu.simulator.state.records import ALL_LANES, BARRIER_COUNT, Block, Launch, SlotState, State, Thread, Warp
+from nbgpu.simulator.state.records import ALL_LANES, BARRIER_COUNT, Block, Launch, SlotState, State, Warp
 from nbgpu.sizes import WARP_SIZE
 
 
@@ -75,17 +75,25 @@ def _prepare_slot(launch: Launch, slot: U32) -> None:
     for index in count(warps):
         warp = block.warps[index]
         warp.block, warp.first_thread, warp.number = block, block.threads[index * WARP_SIZE], slot * warps + index
+        warp.registers = _kernel_registers(launch, slot, index * WARP_SIZE)
         warp.present = U32(ALL_LANES) >> WARP_SIZE - minimum(threads - index * WARP_SIZE, WARP_SIZE)
     for index in count(threads):
         thread, number = block.threads[index], slot * threads + index
         thread.launch, thread.block, thread.warp = launch, block, block.warps[index // WARP_SIZE]
         thread.number, thread.index, thread.stack_offset = number, index, launch.stack_bytes * number
-        thread.x, thread.y, thread.z = _coordinates(index, _axes(launch.block_dim))
-        _leave_calls(launch, thread, number)
+        warp, lane = block.warps[index // WARP_SIZE], index % WARP_SIZE
+        warp.x[lane], warp.y[lane], warp.z[lane] = _coordinates(index, _axes(launch.block_dim))
+        _leave_calls(launch, slot, index)
 
 
-def _leave_calls(launch: Launch, thread: Thread, number: U32) -> None:
-    thread.registers = launch.registers + launch.register_words * number * 8
+def _kernel_registers(launch: Launch, slot: U32, index: U32) -> U64:
+    first_row = launch.register_words * (slot * launch.warps_per_block + index // WARP_SIZE)
+    return launch.registers + (first_row * WARP_SIZE + index % WARP_SIZE) * 8
+
+
+def _leave_calls(launch: Launch, slot: U32, index: U32) -> None:
+    thread = launch.block(slot).threads[index]
+    thread.registers = _kernel_registers(launch, slot, index)
     thread.routine, thread.base, thread.frame, thread.depth = 0, launch.entry_pc, 0, 0
     thread.recursion_bytes = 0
 
@@ -96,8 +104,7 @@ def _start_block(block: Block) -> None:
     block.has_lost_threads = block.has_mismatched_barriers = block.pending_barriers = 0
     block.spin_limit = block.rounds = 0
     clock = launch.finish_times[block.number % launch.resident_limit]
-    for index in count(launch.warps_per_block):
-        warp = block.warps[index]
+    for warp in block.each_warp():
         warp.alive, warp.clock, warp.idle_passes = warp.present, clock, 0
         for state in State:
             warp.lanes[state] = warp.present if state is State.READY else 0
@@ -108,7 +115,7 @@ def _start_block(block: Block) -> None:
         warp.cluster_arrivals.fill(U32(0))
     with when(launch.has_calls != 0):
         for index in count(launch.threads_per_block):
-            _leave_calls(launch, block.threads[index], block.threads[index].number)
+            _leave_calls(launch, block.slot, index)
     with when(launch.shared_end > launch.shared_start):
         # Unwritten bytes are zeros, or what an earlier block left would change a report.
         for start in (block.shared_data, block.shared_validity):

@@ -24,11 +24,16 @@ def clear_frame(thread: Thread, start: U32, size_bytes: U32) -> None:
         memset(plane + thread.stack_offset + start, 0, size_bytes)
 
 
+def call_registers(thread: Thread) -> U64:
+    """Returns where the registers of a thread's outermost call start."""
+    return thread.launch.call_registers + thread.launch.call_words * thread.number * 8
+
+
 @function
 def push_frame(thread: Thread, registers: U64, words: U32, frame: U32, frame_bytes: U32) -> Bool:
     """Makes a callee's frames, which start at `registers` and `frame`. Returns False if they do not fit."""
     launch = thread.launch
-    registers_end = launch.registers + launch.register_words * (thread.number + 1) * 8
+    registers_end = call_registers(thread) + launch.call_words * 8
     fits = (registers + U64(words) * 8 <= registers_end) & (launch.stack_bytes >= frame + frame_bytes)
     with when(~fits | (thread.depth >= MOST_CALL_DEPTH), unlikely=True):
         ret(Bool(False))

@@ -27,14 +27,12 @@ from nbgpu.simulator.engine.waits import enqueue
 from nbgpu.simulator.memory.bulk import switch_to
 from nbgpu.simulator.state.access import Storage
 from nbgpu.simulator.state.instrumentation import instrumentation
-from nbgpu.simulator.state.records import Block, Launch, SchedulerStatus, SlotState, State, Thread, Warp
+from nbgpu.simulator.state.records import STEPS_SHIFT, Block, Launch, SchedulerStatus, SlotState, State, Thread, Warp
 
-# A routine's signature. It takes the thread and its registers; and its launch, block, warp and lane, to save loads.
-# It returns `steps << STEPS_SHIFT | State`.
-RESUME: Function[U64] = Function("resume", [Thread, Exclusive, Launch, Block, Warp, U32, U32], U64)
-# The same for each of some lanes. It returns `the most steps of any lane << MOST_SHIFT | the steps of all`.
-RESUME_LANES: Function[U64] = Function("resume_lanes", [Warp, U32], U64)
-STEPS_SHIFT, MOST_SHIFT = 8, 32
+# A routine's signature. It takes the thread and its registers; and its lane, launch, block, warp and the warp's
+# first thread's index, to save loads. It leaves its outcome in the warp.
+RESUME: Function[None] = Function("resume", [Thread, Exclusive, U32, Launch, Block, Warp, U32], None)
+RESUME_LANES: Function[None] = Function("resume_lanes", [Warp, U32], None)  # Lanes at one position are in one routine.
 NOWHERE = 0xFFFFFFFF  # A position beyond all others.
 LEAST_SPIN_LIMIT, MOST_SPIN_LIMIT = 2, 1024
 # The states that decide what a block does once its warps have run.
@@ -42,46 +40,37 @@ NOTED_STATES = (State.SPINNING, State.HELPER, State.WARPGROUP, State.CLUSTER, St
 MOST_ROUNDS = 4096  # A block that polls may be counting its attempts in memory, so changes do not prove progress.
 
 
+def _furthest_behind(warp: Warp, lanes: U32) -> tuple[U32, U32]:
+    """Returns the lowest position of some lanes, and those that are there."""
+    lowest, found = Variable(U32(NOWHERE)), Variable(U32(0))
+    for position, alike in waits.alike_lanes(warp.positions, lanes):
+        found.value, lowest.value = select(position < lowest.value, alike, found.value), minimum(position, lowest.value)
+    return lowest.value, found.value
+
+
 @inline
 def _lowest_position(warp: Warp, lanes: U32) -> U32:
-    lowest = Variable(warp.positions[lanes.trailing_zeros()])
-    for lane in set_bits(lanes & ~warp.positions.matching(lowest.value)):
-        lowest.value = minimum(lowest.value, warp.positions[lane])
-    return lowest.value
+    return _furthest_behind(warp, lanes)[0]
 
 
-def resume_lanes(resume: Function[U64], warp: Warp, lanes: U32) -> U64:
-    """The body of a routine's `RESUME_LANES`. Lanes that are at one position are in one routine."""
-    total, most, threads = Variable(U32(0)), Variable(U32(0)), warp.threads
-    block = warp.block
-    launch, first_index = block.launch, threads[0].index
-    uncounted, previous = Variable(lanes), Variable(U64(State.READY))
-
-    def count_alike(alike: U32) -> None:
-        """Neighbouring lanes mostly have the same outcome, and are counted together."""
-        steps = U32(previous.value >> STEPS_SHIFT)
-        warp.lanes[previous.value & (1 << STEPS_SHIFT) - 1] |= alike
-        total.value, most.value = total.value + steps * alike.population(), maximum(most.value, steps)
-        uncounted.value &= ~alike
-
-    for lane in set_bits(lanes):
-        outcome = resume(threads[lane], threads[lane].registers, launch, block, warp, lane, first_index + lane)
-        with when(outcome != previous.value, unlikely=True):
-            count_alike(uncounted.value & (U32(1) << lane) - 1)
-            previous.value = outcome
-    count_alike(uncounted.value)
-    return U64(most.value) << MOST_SHIFT | total.value
+def _sort_outcomes(launch: Launch, warp: Warp, lanes: U32) -> None:
+    """Moves the lanes that have just run to their new states, and counts their steps."""
+    most = Variable(U32(0))
+    for outcome, alike in waits.alike_lanes(warp.outcomes, lanes):
+        warp.lanes[outcome % (1 << STEPS_SHIFT)] |= alike
+        launch.fuel -= ((outcome >> STEPS_SHIFT) + 1) * alike.population()
+        most.value = maximum(most.value, outcome >> STEPS_SHIFT)
+    launch.warp_steps += most.value
+    warp.clock += most.value
 
 
-def _run_group(launch: Launch, warp: Warp, position: U32) -> None:
-    lanes = warp.active = warp.lanes[State.READY] & warp.positions.matching(position)
+def _run_group(launch: Launch, warp: Warp, position: U32, lanes: U32) -> None:
+    warp.active = lanes
     warp.lanes[State.READY] &= ~lanes
     for plugin in instrumentation():
         plugin.on_group_start(warp, position)
-    steps = RESUME_LANES.call_at(launch.code[warp.threads[lanes.trailing_zeros()].routine], warp, lanes)
-    launch.fuel -= U32(steps) + lanes.population()
-    launch.warp_steps += steps >> MOST_SHIFT
-    warp.clock += steps >> MOST_SHIFT
+    RESUME_LANES.call_at(launch.code[warp.threads[lanes.trailing_zeros()].routine], warp, lanes)
+    _sort_outcomes(launch, warp, lanes)
     for plugin in instrumentation():
         plugin.on_group_end(warp, position)
     launch.helper_count += U64((warp.lanes[State.HELPER] & lanes).population())
@@ -109,19 +98,18 @@ def _run_warp(launch: Launch, warp: Warp) -> None:
         with when(warp.lanes[State.COLLECTIVE] != 0):
             waits.release_collectives(warp)
         groups.leave_if(warp.lanes[State.READY] == 0)
-        position, at_helpers = _lowest_position(warp, warp.lanes[State.READY]), warp.lanes[State.HELPER]
+        (position, lanes), at_helpers = _furthest_behind(warp, warp.lanes[State.READY]), warp.lanes[State.HELPER]
         with when(at_helpers != 0):
             groups.leave_if(_lowest_position(warp, at_helpers) <= position)
         with when(S64(launch.fuel) <= 0, unlikely=True):
             ret(Bool(False))
-        _run_group(launch, warp, position)
+        _run_group(launch, warp, position, lanes)
 
 
 def _run_warps_in_step(launch: Launch, block: Block) -> None:
     with loop() as steps:
         position, at_helper = Variable(U32(NOWHERE)), Variable(U32(NOWHERE))
-        for index in count(launch.warps_per_block):
-            warp = block.warps[index]
+        for warp in block.each_warp():
             with when(warp.lanes[State.COLLECTIVE] != 0):
                 waits.release_collectives(warp)
             for lowest, state in ((position, State.READY), (at_helper, State.HELPER)):
@@ -130,10 +118,9 @@ def _run_warps_in_step(launch: Launch, block: Block) -> None:
         steps.leave_if(at_helper.value <= position.value)
         with when(S64(launch.fuel) <= 0, unlikely=True):
             ret(Bool(False))
-        for index in count(launch.warps_per_block):
-            warp = block.warps[index]
-            with when(warp.lanes[State.READY].has(warp.positions.matching(position.value))):
-                _run_group(launch, warp, position.value)
+        for warp in block.each_warp():
+            with when((lanes := warp.lanes[State.READY] & warp.positions.matching(position.value)) != 0):
+                _run_group(launch, warp, position.value, lanes)
         for plugin in instrumentation():
             plugin.on_block_step(block)
         with when(launch.is_paused != 0):
@@ -152,12 +139,14 @@ def _run_block(launch: Launch, block: Block) -> Bool:
         states = Variable(U32(0))  # A bit for each that some thread is in.
         if is_in_step:
             _run_warps_in_step(launch, block)
-        for index in count(launch.warps_per_block):
-            warp = block.warps[index]
+        for warp in block.each_warp():
             if not is_in_step:
                 _run_warp(launch, warp)
-            with when(warp.alive != 0):
-                waits.count_arrivals(warp)
+            with when(warp.lanes[State.ARRIVED] != 0):
+                waits.announce_arrivals(warp)
+        waits.count_arrivals(block)
+        for warp in block.each_warp():
+            with when(warp.alive != warp.lanes[State.BARRIER]):
                 for state in NOTED_STATES:
                     states.value |= U32(warp.lanes[state] != 0) << state
         with when(block.live_warps == 0):

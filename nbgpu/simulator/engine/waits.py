@@ -1,5 +1,7 @@
 """Completes the waits that all their threads have reached: warp collectives, `wgmma`, and barriers."""
 
+from collections.abc import Iterator
+
 from nbgpu.native import (
     U32,
     U64,
@@ -40,6 +42,20 @@ def move(warp: Warp, lanes: U32, source: State, destination: State) -> None:
     warp.lanes[destination] |= lanes
     if destination is State.HELPER:
         warp.block.launch.helper_count += U64(lanes.population())
+
+
+def alike_lanes(row: Items[U32], lanes: U32) -> Iterator[tuple[U32, U32]]:
+    """A native loop that yields each value which some of the lanes have in a row, with those that have it."""
+    left = Variable(lanes)
+    with loop() as values:
+        values.leave_if(left.value == 0)
+        alike = left.value & row.matching(value := row[left.value.trailing_zeros()])
+        # The processor predicts this branch, so what follows need not wait for the comparison.
+        with when(alike == left.value):
+            yield value, left.value
+            values.leave()
+        yield value, alike
+        left.value &= ~alike
 
 
 @function
@@ -136,78 +152,92 @@ def release_warpgroups(block: Block) -> None:
                 move(warp, present, State.WARPGROUP, State.HELPER)
 
 
+@rare
+def announce_arrivals(warp: Warp) -> None:
+    """Tells the plugins of the lanes that have come to a barrier and will not wait."""
+    for key, _ in alike_lanes(warp.keys, warp.lanes[State.ARRIVED]):
+        for plugin in instrumentation():
+            plugin.on_barrier_arrival(warp, key % BARRIER_COUNT)
+
+
 @inline
-def count_arrivals(warp: Warp) -> None:
-    """Enters the lanes that have just come to a barrier in that barrier's masks."""
-    block, waits = warp.block, warp.lanes[State.ARRIVING]
-    unvisited = Variable(waits | warp.lanes[State.ARRIVED])
-    with loop() as barriers:
-        barriers.leave_if(unvisited.value == 0)
-        first = unvisited.value.trailing_zeros()
-        key = warp.keys[first]
-        lanes, number = unvisited.value & warp.keys.matching(key), key % BARRIER_COUNT
-        unvisited.value &= ~lanes
-        warp.arrived[number] |= lanes
-        warp.blocked[number] |= lanes & waits
-        block.expected[number] = select(key.has(HAS_COUNT), warp.masks[first], 0)
-        block.pending_barriers |= U32(1) << number
-        with when(lanes.has(~waits)):
-            for plugin in instrumentation():
-                plugin.on_barrier_arrival(warp, number)
-    move(warp, waits, State.ARRIVING, State.BARRIER)
+def count_arrivals(block: Block) -> None:
+    """Enters the lanes that have come to a barrier since the last count in that barrier's masks."""
+    pending, common_key = Variable(block.pending_barriers), Variable(block.common_key)
+    for warp in block.each_warp():
+        waits = warp.lanes[State.ARRIVING]
+        for key, lanes in alike_lanes(warp.keys, waits | warp.lanes[State.ARRIVED]):
+            number = key % BARRIER_COUNT
+            is_plain = (lanes == warp.alive) & (lanes == waits) & ~key.has(HAS_COUNT | HAS_VOTE)
+            common_key.value = select(is_plain & ((pending.value == 0) | (key == common_key.value)), key, 0)
+            pending.value |= U32(1) << number
+            warp.arrived[number] |= lanes
+            warp.blocked[number] |= lanes & waits
+            block.expected[number] = select(key.has(HAS_COUNT), warp.masks[lanes.trailing_zeros()], 0)
+        move(warp, waits, State.ARRIVING, State.BARRIER)
+    block.pending_barriers, block.common_key = pending.value, common_key.value
 
 
-@function
+@inline
 def release_barrier(block: Block, number: U32) -> Bool:
     """Threads that have exited count as arrived."""
     warp_count = block.launch.warps_per_block
-    is_all_here, arrived_warps = Variable(Bool(True)), Variable(U32(0))
-    for index in count(warp_count):
-        warp = block.warps[index]
+    is_all_here, arrived_warps, latest = Variable(Bool(True)), Variable(U32(0)), Variable(U64(0))
+    for warp in block.each_warp():
         is_here = ~warp.alive.has(~warp.arrived[number])
-        warp.participants = select(is_here, warp.arrived[number], 0)
+        participants = warp.participants = select(is_here, warp.arrived[number], 0)
         is_all_here.value &= is_here
-        arrived_warps.value += U32(warp.participants != 0)
+        arrived_warps.value += U32(participants != 0)
+        latest.value = maximum(latest.value, select(participants != 0, warp.clock, 0))
     threads, expected = select(is_all_here.value, warp_count, arrived_warps.value) * WARP_SIZE, block.expected[number]
     with when((arrived_warps.value == 0) | select(expected == 0, ~is_all_here.value, threads < expected)):
         ret(Bool(False))
 
-    is_whole = Variable((expected == 0) | (expected >= block.launch.threads_per_block))
-    is_uniform, left = Variable(Bool(True)), Variable(U32(0))
-    key, latest = Variable(U32(0)), Variable(U64(0))
-    for index in count(warp_count):
-        warp = block.warps[index]
-        waiting = warp.waiting = warp.participants & warp.blocked[number]
-        is_whole.value &= (waiting == warp.alive) & (waiting == warp.participants)
-        warp.arrived[number] &= ~warp.participants
-        warp.blocked[number] &= ~waiting
+    left = Variable(U32(0))
+    for warp in block.each_warp():
+        participants = warp.participants
+        waiting = warp.waiting = participants & warp.blocked[number]
+        warp.arrived[number] &= ~participants
         left.value |= warp.arrived[number]
+        warp.blocked[number] &= ~waiting
         move(warp, waiting, State.BARRIER, State.READY)
-        latest.value = maximum(latest.value, select(warp.participants != 0, warp.clock, 0))
+        with when(waiting != 0):
+            warp.clock = latest.value
+    block.pending_barriers &= ~(U32(left.value == 0) << number)
+    with when((block.has_mismatched_barriers != 0) & (block.has_lost_threads != 0), unlikely=True):
+        log_event(block.threads[0], EventKind.OUT_OF_STEP, 0, 0, 0)
+    is_whole = Variable(Bool(True))
+    with when(block.common_key == 0):
+        is_whole.value = _settle_mixed_arrivals(block, expected)
+    for plugin in instrumentation():
+        plugin.on_barrier(block, number, is_whole.value)
+    return Bool(True)
+
+
+@function
+def _settle_mixed_arrivals(block: Block, expected: U32) -> Bool:
+    """Checks the lines of those who waited, and counts their votes. Says whether every live thread waited."""
+    is_whole = Variable((expected == 0) | (expected >= block.launch.threads_per_block))
+    is_uniform, key = Variable(Bool(True)), Variable(U32(0))
+    for warp in block.each_warp():
+        waiting = warp.waiting
+        is_whole.value &= (waiting == warp.alive) & (waiting == warp.participants)
         with when(waiting != 0):
             key.value = select(key.value != 0, key.value, warp.keys[waiting.trailing_zeros()])
             is_uniform.value &= ~waiting.has(~warp.keys.matching(key.value))
-    block.pending_barriers &= ~(U32(left.value == 0) << number)
-    for index in count(warp_count):
-        with when(block.warps[index].waiting != 0):
-            block.warps[index].clock = latest.value
-    with when((block.has_mismatched_barriers != 0) & (block.has_lost_threads != 0), unlikely=True):
-        log_event(block.threads[0], EventKind.OUT_OF_STEP, 0, 0, 0)
     with when(~is_uniform.value, unlikely=True):
         _check_in_step(block)
     with when(~is_uniform.value | key.value.has(HAS_VOTE)):
         _count_votes(block)
-    for plugin in instrumentation():
-        plugin.on_barrier(block, number, is_whole.value)
-    return Bool(True)
+    return is_whole.value
 
 
 @rare
 def _check_in_step(block: Block) -> None:
     """Whole warps may meet at different `__syncthreads()`. That is a bug only if it leaves them out of step."""
     in_block = Variable(Thread(0))
-    for index in count(block.launch.warps_per_block):
-        warp, in_warp = block.warps[index], Variable(Thread(0))
+    for warp in block.each_warp():
+        in_warp = Variable(Thread(0))
         for lane in set_bits(warp.waiting):
             with when(warp.keys[lane].has(IS_ALIGNED)):
                 thread = warp.threads[lane]
@@ -236,8 +266,7 @@ def _count_votes(block: Block) -> None:
     """Each result is how many voted true, and in its upper half how many voted."""
     tally = Variable(U64(0))
     for is_counting in (True, False):
-        for index in count(block.launch.warps_per_block):
-            warp = block.warps[index]
+        for warp in block.each_warp():
             for lane in set_bits(warp.waiting):
                 if is_counting:
                     tally.value += select(warp.keys[lane].has(HAS_VOTE), warp.values[lane] + (1 << 32), 0)

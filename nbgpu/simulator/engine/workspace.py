@@ -16,7 +16,8 @@ from nbgpu.simulator.memory.heap import sparse_zeros
 from nbgpu.simulator.state.access import WIDEST_BYTES, BoundedArray, Space
 from nbgpu.simulator.state.instrumentation import Instrumentation, state_end
 from nbgpu.simulator.state.records import Block, Launch, StackArray, Thread, Warp
-from nbgpu.sizes import round_up, warps_for
+from nbgpu.simulator.vectorizer.undo import UNDO_LOG_BYTES
+from nbgpu.sizes import WARP_SIZE, round_up, warps_for
 
 PART_ALIGNMENT = 128
 SHADOW_BYTES_PER_SHARED_BYTE = 12
@@ -37,7 +38,8 @@ def block_bytes(kernel: LinkedKernel, threads: int, dynamic_shared_bytes: int) -
     words, stack_bytes = kernel.stack_sizes
     shared_bytes = kernel.shared.dynamic_start + dynamic_shared_bytes - kernel.shared.first_byte
     thread_bytes = 8 * words + 2 * stack_bytes + Thread.stride
-    return threads * thread_bytes + warps_for(threads) * Warp.stride + SHADOW_BYTES_PER_SHARED_BYTE * shared_bytes
+    warp_bytes = 8 * WARP_SIZE * kernel.entry.slots.size + Warp.stride
+    return threads * thread_bytes + warps_for(threads) * warp_bytes + SHADOW_BYTES_PER_SHARED_BYTE * shared_bytes
 
 
 class Workspace:
@@ -69,7 +71,9 @@ class Workspace:
             warps=(Warp.dtype, capacity * warps),
             threads=(Thread.dtype, capacity * threads),
             waiting=(np.int64, capacity * threads),
-            registers=(np.uint64, capacity * threads * words),
+            registers=(np.uint64, capacity * warps * WARP_SIZE * kernel.entry.slots.size),
+            call_registers=(np.uint64, capacity * threads * words),
+            undo_log=(np.uint8, UNDO_LOG_BYTES),
             shared=(np.uint8, 4 * shared_bytes),
             stacks=(np.uint8, 4 * stacks_bytes),
         )
@@ -91,7 +95,7 @@ class Workspace:
         launch.warps_per_sm, launch.entry_pc = info.warps_per_multiprocessor, kernel.bases[kernel.entry]
         launch.has_calls = len(kernel.routines) > 1
         launch.has_cluster_barriers = "barrier.cluster.wait" in kernel.opcode_names
-        launch.register_words, launch.stack_bytes = words, stack_bytes
+        launch.register_words, launch.call_words, launch.stack_bytes = kernel.entry.slots.size, words, stack_bytes
         launch.dynamic_shared_bytes, launch.shared_stride = dynamic_bytes, shared_stride
         launch.shared_start, launch.shared_end = kernel.shared.first_byte, shared_end
         _set_storage(launch.shared, Space.SHARED, parts["shared"], shared_bytes)

@@ -67,6 +67,12 @@ class Buffer:
     def define_all(self) -> None:
         drop_validity(self.record)
 
+    def drop_needless_validity(self) -> None:
+        """Reads are quicker once no byte needs a look."""
+        own = bytes_at(self.record.validity, self.size_bytes if self.record.validity else 0)
+        if len(own) and own[-1] == DEFINED and own.min() == own.max():
+            self.define_all()
+
 
 @dataclass(eq=False)
 class Allocation:

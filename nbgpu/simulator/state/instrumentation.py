@@ -51,6 +51,7 @@ class Instrumentation:
     state_bytes = 0  # The size of its state for each launch, which starts as zeros.
     exports: Sequence[Function[Any]] = ()  # Its functions that Python or a kernel's code calls.
     services: Sequence[type] = ()  # Its own subclasses of the services that helpers ask for.
+    finds_races = False  # Its inline checks abort vector code in which two lanes touch one cell.
     is_strict = False  # No exemption applies.
     needs_lockstep = False  # Lanes must reconverge at every basic block and access, and no access is inlined.
     frees_threads = False  # It exempts some threads from that as they run: see `is_free`. Accesses are inlined again.

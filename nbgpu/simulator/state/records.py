@@ -1,9 +1,10 @@
 """The launch, and its resident blocks, warps and threads."""
 
 import enum
+from collections.abc import Iterator
 from typing import Any
 
-from nbgpu.native import U8, U32, U64, Bool, Embedded, Field, Indirect, Inline, Items, Record
+from nbgpu.native import U8, U32, U64, Bool, Embedded, Field, Indirect, Inline, Items, Record, count
 from nbgpu.native.containers import Arena, Map, Vector
 from nbgpu.ptx.indices import MOST_AXES
 from nbgpu.simulator.addresses import SHARED_TAGS
@@ -13,9 +14,12 @@ from nbgpu.sizes import WARP_SIZE
 
 ALL_LANES = 0xFFFFFFFF
 BARRIER_COUNT = 16
+CACHE_LINE_BYTES = 64
+STEPS_SHIFT = 8
 # The TLB's first entries go by the address. Each of the others belongs to the accesses through one pointer.
 HASHED_TLB_ENTRIES, TLB_ENTRIES = 32, 56
 SIGNAL_TIMES = 256
+BACKOFF_COUNT = 64
 
 
 class State(enum.IntEnum):
@@ -61,6 +65,13 @@ class StackArray(Record):
     size_bytes = Field(U32)
 
 
+class Backoff(Record):
+    """Keeps vector code that often aborts from being tried each time."""
+
+    penalty = Field(U32)
+    skips_left = Field(U32)
+
+
 class Launch(Record):
     """All the native state of one launch. Python reads the same bytes as `Launch.struct`."""
 
@@ -82,12 +93,15 @@ class Launch(Record):
     shared_start = Field(U32)  # The first byte in use, and the first beyond, of a block's shared memory.
     shared_end = Field(U32)
     shared_stride = Field(U32)
-    register_words = Field(U64)  # For each thread.
+    register_words = Field(U64)  # For each thread: of the kernel's own registers, and of those of its calls.
+    call_words = Field(U64)
     stack_bytes = Field(U64)
     blocks = Field(U64)
     warps = Field(U64)
     threads = Field(U64)
     registers = Field(U64)
+    call_registers = Field(U64)
+    undo_log = Field(U64, is_constant=True)
     queue = Indirect(U32)  # A ring of the slots that have ready threads.
     finish_times = Indirect(U64)  # For each block that the GPU holds at once: the clock when its last one ended.
     code = Indirect(U64)  # Of each routine.
@@ -118,7 +132,7 @@ class Launch(Record):
 
     # The rest start each launch as zero.
     fuel = Field(U64)  # Thread instructions until the scheduler returns. It is signed.
-    loop_budget = Field(U64, is_constant=True)  # How long one thread may run before a latch preempts it.
+    loop_budget = Field(U32, is_constant=True)  # How long one thread may run before a latch preempts it.
     detects_livelock = Field(U32, is_constant=True)  # Then each pass through a loop yields.
     has_helper_state = Field(U32)  # Then Python wakes spinning threads, and retires finished blocks.
     is_filling = Field(U32)  # A wave of blocks is being started.
@@ -152,6 +166,7 @@ class Launch(Record):
     arena = Embedded(Arena)
     access = Embedded(Access)
     tlb = Inline(TlbEntry, TLB_ENTRIES)
+    backoffs = Inline(Backoff, BACKOFF_COUNT)  # By resume point, modulo their number.
     signal_times = Inline(U64, SIGNAL_TIMES)  # When the latest strong write was, by a hash of its address.
 
     def block(self, slot: Any) -> "Block":
@@ -183,11 +198,17 @@ class Block(Record):
     spin_limit = Field(U32)  # How many rounds its spinning threads get before other blocks have a turn.
     rounds = Field(U32)
     pending_barriers = Field(U32)
+    common_key = Field(U32)  # Zero, unless only whole warps are at a barrier, all at one plain `__syncthreads()`.
     expected = Inline(U32, BARRIER_COUNT)  # The threads that each barrier counts. Zero for all.
 
     @property
     def warps(self) -> "Items[Warp]":
         return Items(Warp, self.first_warp)
+
+    def each_warp(self) -> "Iterator[Warp]":
+        """A native loop."""
+        warps = self.warps
+        return (warps[index] for index in count(self.launch.warps_per_block))
 
     @property
     def threads(self) -> "Items[Thread]":
@@ -201,21 +222,13 @@ class Block(Record):
 class Warp(Record):
     """A resident warp. A `U32` of lanes has a bit for each, and `lanes` has such a mask for each `State`."""
 
-    block = Field(Block)
-    first_thread = Field(U64)
-    number = Field(U32)  # Among all that are resident.
-    present = Field(U32)  # A block's last warp may be short.
+    alignment = CACHE_LINE_BYTES  # So that no vector of a row straddles two lines.
 
-    alive = Field(U32)
-    active = Field(U32)  # The active mask: the lanes that are running together.
-    participants = Field(U32)  # The lanes of a barrier or a collective that is being released.
-    waiting = Field(U32)  # Those of them that waited for it.
-    clock = Field(U64)  # Simulated time, counted in instructions.
-    idle_passes = Field(U64)
-    lanes = Inline(U32, len(State))
-    arrived = Inline(U32, BARRIER_COUNT)
-    blocked = Inline(U32, BARRIER_COUNT)
     # For each lane. A position is twice the pc, plus one once the instruction there has begun.
+    x = Inline(U32, WARP_SIZE)  # Its `threadIdx`.
+    y = Inline(U32, WARP_SIZE)
+    z = Inline(U32, WARP_SIZE)
+    outcomes = Inline(U32, WARP_SIZE)  # Of its last turn: `steps << STEPS_SHIFT | State`.
     positions = Inline(U32, WARP_SIZE)
     resume_points = Inline(U32, WARP_SIZE)
     cluster_arrivals = Inline(U32, WARP_SIZE)
@@ -228,6 +241,22 @@ class Warp(Record):
     results = Inline(U64, WARP_SIZE)
     result_poisons = Inline(U64, WARP_SIZE)
     resolvers = Inline(U64, WARP_SIZE)  # A function that fills the results; or else the `State` that comes next.
+
+    block = Field(Block, is_constant=True)
+    first_thread = Field(U64, is_constant=True)
+    registers = Field(U64, is_constant=True)  # The kernel's own.
+    number = Field(U32)  # Among all that are resident.
+    present = Field(U32)  # A block's last warp may be short.
+
+    alive = Field(U32)
+    active = Field(U32)  # The active mask: the lanes that are running together.
+    participants = Field(U32)  # The lanes of a barrier or a collective that is being released.
+    waiting = Field(U32)  # Those of them that waited for it.
+    clock = Field(U64)  # Simulated time, counted in instructions.
+    idle_passes = Field(U64)
+    lanes = Inline(U32, len(State))
+    arrived = Inline(U32, BARRIER_COUNT)
+    blocked = Inline(U32, BARRIER_COUNT)
 
     @property
     def threads(self) -> "Items[Thread]":
@@ -243,9 +272,6 @@ class Thread(Record):
     stack_offset = Field(U64, is_constant=True)
     number = Field(U32, is_constant=True)
     index = Field(U32, is_constant=True)
-    x = Field(U32, is_constant=True)
-    y = Field(U32, is_constant=True)
-    z = Field(U32, is_constant=True)
 
     # Of the call that it is in.
     routine = Field(U32)

@@ -69,6 +69,7 @@ class RaceChecker(Plugin):
     state_bytes = Races.stride
     exports = (*operations.EXPORTS, happens_before.next_epoch)
     services = (OperationTracker, TensorHazards)
+    finds_races = True
     _warning: Race | None = None
 
     def start(self, machine: Machine) -> None:

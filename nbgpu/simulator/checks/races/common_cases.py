@@ -23,6 +23,7 @@ from nbgpu.simulator.checks.races.records import (
     Overflow,
     Races,
 )
+from nbgpu.simulator.vectorizer import hints
 
 UPDATE = AccessKind.STRONG | AccessKind.WRITES
 # A word of this kind is no access. It says that the overflow's two reads stand for all in its block and epoch.
@@ -56,9 +57,11 @@ class ShadowCell(NamedTuple):
         word = load(U64, self.address)
         # As in `x[i] += 1`: the same thread and epoch.
         is_own = ~(word ^ mine).has(~(self.pc_bits | AccessKind.WRITES))
-        with when(~is_own), when(word != 0):
+        with when(~is_own), when((word != 0) & ~self._precedes_barrier(word)):
+            self._end_vector_code(unless_warps_meet=True)
             self._require(~word.has(IS_GENERAL) & self._is_past(word, mine))
             with when(word.has(HAS_OVERFLOW)):
+                self._end_vector_code()
                 overflow = self.overflow()
                 for earlier in (overflow.first, overflow.second):
                     self._require(self._is_past(earlier, mine))
@@ -75,16 +78,14 @@ class ShadowCell(NamedTuple):
         races, word = self.races, load(U64, self.address)
         replace, end = new_label(), new_label()
         jump_if(word == (races.now | SETTLED if is_private else SETTLED), end)
-        if is_private:
-            with when(~word.has(CELL_FLAGS)):
-                jump_if(word - races.block_base < races.ordered_span, replace)
+        jump_if(self._precedes_barrier(word) if is_private else word == 0, replace)
         # The same thread and epoch.
         jump_if(~(word ^ mine).has(~(self.pc_bits | AccessKind.WRITES | HAS_OVERFLOW)), end)
+        self._end_vector_code(unless_warps_meet=True)
         self._require(~word.has(IS_GENERAL))
-        if is_private:  # Only the overflow of a settled cell is as old as its word.
-            jump_if(is_settled(word) & (word - races.block_base < races.ordered_span), replace)
         is_past = self._is_past(word, mine)
         jump_if(is_past & ~word.has(HAS_OVERFLOW | AccessKind.WRITES), replace)
+        self._end_vector_code()  # Which readers are kept depends on their order.
         self._require(is_past | ~word.has(AccessKind.WRITES))
         overflow, has_write = self.overflow(), word.has(AccessKind.WRITES)
         with when(word.has(HAS_OVERFLOW)):
@@ -145,6 +146,19 @@ class ShadowCell(NamedTuple):
         )
         overflow.first, overflow.second = select(has_write, first, second), select(has_write, second, 0)
         place(end)
+
+    def _precedes_barrier(self, word: U64) -> Bool:
+        """Says whether all that a cell holds is this block's, from before its last barrier.
+
+        Only the overflow of a settled cell is known to be as old as its word.
+        """
+        is_whole = ~word.has(CELL_FLAGS) | is_settled(word) & (word != SETTLED)
+        return is_whole & (word - self.races.block_base < self.races.ordered_span)
+
+    def _end_vector_code(self, *, unless_warps_meet: bool = False) -> None:
+        """Vector code takes long to compile, so it has only the commonest cases."""
+        if self.warp_span is None or not unless_warps_meet:
+            hints.scalar_only()
 
     def _stand_for_all(self, first: U64, second: U64, is_private: Bool) -> Bool:
         """Says whether these are two unused atomics so far apart that whatever races with a third races with one."""

@@ -14,10 +14,17 @@ from nbgpu.simulator.instructions.scalar.packing import pack, unpack
 
 FLOAT = r"\.(f64|(?:f32|f16|bf16)(?:x2)?)"
 MODE = r"(\.r[nzmp])?"
+
+
+def _square_root(value: Float) -> Float:
+    """Given a plain `sqrt`, LLVM would drop the choice of NaN that follows it."""
+    return select(value < 0, math.nan, with_sign_of(abs(value).intrinsic("sqrt"), value))
+
+
 PLAIN: dict[str, Callable[..., Any]] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 FUNCTIONS: dict[str, Callable[[Any], Any]] = {
     "rcp": lambda value: 1 / value,
-    "sqrt": lambda value: value.intrinsic("sqrt"),
+    "sqrt": _square_root,
     "rsqrt": lambda value: 1 / value.intrinsic("sqrt"),
     "sin": elementary.sin,
     "cos": elementary.cos,

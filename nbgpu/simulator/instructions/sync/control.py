@@ -73,7 +73,8 @@ def _call(emitter: Emitter, callee: Routine, arguments: list[range], results: li
             ends = emitter.frame + own.start, emitter.frame + (caller.frame_bytes + theirs.start)
             copy_local(thread, *(ends[::-1] if is_inward else ends), min(len(own), len(theirs)))
 
-    registers, frame = thread.registers + 8 * caller.slots.size, emitter.frame + caller.frame_bytes
+    registers = calls.call_registers(thread) if caller is kernel.entry else thread.registers + 8 * caller.slots.size
+    frame = emitter.frame + caller.frame_bytes
     fits = calls.push_frame(thread, registers, callee.slots.size, frame, callee.frame_bytes)
     if stack_bytes := kernel.recursion_bytes(callee):
         thread.recursion_bytes += stack_bytes

@@ -1,0 +1,81 @@
+"""Runs a routine for some lanes of a warp: 16 at once where there is vector code for that, and else in turn."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+
+from nbgpu.native import U32, U64, Bool, Function, Value, Variable, ret, set_bits, when
+from nbgpu.native.control import jump
+from nbgpu.native.module import IrModule, new_label, place
+from nbgpu.simulator.engine.scheduler import RESUME_LANES
+from nbgpu.simulator.state.records import BACKOFF_COUNT, Thread, Warp
+from nbgpu.simulator.vectorizer.parser import ParsedFunction
+from nbgpu.simulator.vectorizer.region import NotVectorizable, ResumeRegion
+from nbgpu.simulator.vectorizer.shapes import LANES
+from nbgpu.simulator.vectorizer.translator import FEWEST_LANES, write_region
+from nbgpu.simulator.vectorizer.undo import UndoEntry
+from nbgpu.sizes import WARP_SIZE
+
+# Takes the first of 16 lanes, and a bit for each of those that run. Says whether it has committed.
+RUN_REGION: Function[Bool] = Function("run_region", [Warp, U32, U32], Bool)
+MOST_STATEMENTS = 6000  # In all of a kernel's regions. LLVM takes about a second over so many.
+MOST_PENALTY, FREE_ABORTS = 4095, 2
+
+
+def in_turn(name: str, resume: Function[None], *, is_entry: bool) -> Function[None]:
+    """Returns a `RESUME_LANES` that runs the scalar code."""
+
+    def body(warp: Warp, lanes: U32) -> None:
+        shared = _shared_arguments(warp)
+        for lane in set_bits(lanes):
+            thread = warp.threads[lane]
+            resume(thread, warp.registers + lane * 8 if is_entry else thread.registers, lane, *shared)
+
+    return Function(name, RESUME_LANES.parameters, None, body, "noinline")
+
+
+def side_by_side(
+    name: str, module: IrModule, resume: str, labels: Mapping[int, str], scalar: Function[None]
+) -> Function[None]:
+    """Returns a `RESUME_LANES` that tries vector code first, for those of the resume points that can have any."""
+    parsed, vectors, room = ParsedFunction(module.definitions, resume), {}, MOST_STATEMENTS
+    for point, label in labels.items():
+        with contextlib.suppress(NotVectorizable):
+            region = ResumeRegion(parsed, label, room)
+            body = functools.partial(_run_region, region)
+            function = Function(f"{name}/{point}", RUN_REGION.parameters, Bool, body, "noinline")
+            function.define(module)
+            vectors[point], room = function, room - region.size
+    return Function(name, RESUME_LANES.parameters, None, functools.partial(_dispatch, vectors, scalar))
+
+
+def _shared_arguments(warp: Warp) -> list[Value]:
+    return [warp.block.launch, warp.block, warp, warp.threads[0].index]
+
+
+def _run_region(region: ResumeRegion, warp: Warp, first: U32, lanes: U32) -> Bool:
+    file, shared = warp.registers + first * 8, ((value, 0) for value in _shared_arguments(warp))
+    arguments = [(warp.threads[first], Thread.stride), (file, 8), (first, 1), *shared]
+    return write_region(region, arguments, file, lanes, UndoEntry(warp.block.launch.undo_log))
+
+
+def _dispatch(vectors: Mapping[int, Function[Bool]], scalar: Function[None], warp: Warp, lanes: U32) -> None:
+    point = warp.resume_points[lanes.trailing_zeros()]  # Only a return gives lanes at one position different points.
+    address, backoff = Variable(U64(0)), warp.block.launch.backoffs[point % BACKOFF_COUNT]
+    for number, function in vectors.items():
+        with when(point == number):
+            address.value = function.address()
+    with when((address.value == 0) | (backoff.skips_left != 0)):
+        backoff.skips_left -= U32(address.value != 0)
+        scalar(warp, lanes)
+        ret()
+    for first in range(0, WARP_SIZE, LANES):
+        own, end = lanes >> first & (1 << LANES) - 1, new_label()
+        with when(own.population() >= FEWEST_LANES):
+            with when(RUN_REGION.call_at(address.value, warp, first, own)):
+                backoff.penalty >>= 1
+                jump(end)
+            backoff.penalty = backoff.penalty * 2 + 1 & MOST_PENALTY
+            backoff.skips_left = backoff.penalty >> FREE_ABORTS
+        scalar(warp, own << first)
+        place(end)

@@ -1,0 +1,120 @@
+"""Loads and stores of many lanes.
+
+A stride that is no guess comes from the lane's number, and so leads along a row in which every lane has a place. Such
+rows are read and written whole, which lets the processor forward a store to the next load. Anywhere else, no inactive
+lane's address is touched.
+"""
+
+from nbgpu.native import when
+from nbgpu.native.control import jump, jump_if
+from nbgpu.native.module import compute, current_body, emit, new_label, place
+from nbgpu.simulator.vectorizer import shapes
+from nbgpu.simulator.vectorizer.hints import LanePattern
+from nbgpu.simulator.vectorizer.shapes import LANES, MASK, Shape, call_intrinsic, constant, wide
+
+WIDEST_STRIDE = 32  # In bytes. Up to this, one long vector covers all the lanes' elements.
+
+
+def size_of(kind: str) -> int:
+    return {"float": 4, "double": 8}.get(kind) or int(kind[1:]) // 8
+
+
+def is_dense(address: Shape, kind: str) -> bool:
+    """Says whether each lane has an element of its own in one long vector, if any guess is right."""
+    return 0 < address.stride <= WIDEST_STRIDE and address.stride % size_of(kind) == 0
+
+
+def pointer_to(kind: str, address: str) -> str:
+    return compute(f"inttoptr i64 {address} to {kind}*")
+
+
+def load(address: Shape, kind: str, mask: str) -> str:
+    if not is_dense(address, kind):
+        return _gather(address.vector, kind, mask)
+    if not (guess := address.guess) or guess.worst is LanePattern.STRIDED:
+        return load_dense(address, kind, mask)
+    result, dense, end = new_vector_variable(kind), new_label(), new_label()
+
+    def finish(vector: str) -> None:
+        emit(f"store {wide(kind)} {vector}, {wide(kind)}* {result}")
+        jump(end)
+
+    jump_if(guess.is_right, dense)
+    first, is_broadcast = shapes.is_broadcast(mask, address, guess)
+    if guess.worst is LanePattern.SCATTERED:
+        with when(~is_broadcast):
+            finish(_gather(address.vector, kind, mask, first))
+    finish(Shape(compute(f"load {kind}, {kind}* {pointer_to(kind, first.scalar)}, align 1")).widened(kind))
+    place(dense)
+    finish(load_dense(address, kind, mask))
+    place(end)
+    return compute(f"load {wide(kind)}, {wide(kind)}* {result}")
+
+
+def load_dense(address: Shape, kind: str, mask: str) -> str:
+    gap = address.stride // size_of(kind)
+    if _is_row(address, kind):
+        return compute(f"load {wide(kind)}, {wide(kind)}* {pointer_to(wide(kind), address.scalar)}, align 1")
+    name, long, pointer, long_mask = _masked("load", address, kind, mask)
+    loaded = call_intrinsic(long, name, pointer, ("i32", 1), long_mask, (long, "zeroinitializer"))
+    return _shuffle(long, loaded, list(range(0, LANES * gap, gap))) if gap > 1 else loaded
+
+
+def store_dense(address: Shape, kind: str, mask: str, vector: str) -> None:
+    if _is_row(address, kind):
+        row = f"{wide(kind)}* {pointer_to(wide(kind), address.scalar)}"
+        old = compute(f"load volatile {wide(kind)}, {row}, align 1")  # Or LLVM would make it a masked store again.
+        emit(f"store {wide(kind)} {shapes.blend(mask, kind, vector, old)}, {row}, align 1")
+        return
+    name, long, pointer, long_mask = _masked("store", address, kind, mask)
+    call_intrinsic(
+        "void", name, (long, _spread(kind, vector, address.stride // size_of(kind))), pointer, ("i32", 1), long_mask
+    )
+
+
+def new_vector_variable(kind: str) -> str:
+    body = current_body()
+    body.allocas.append(f"{(name := body.fresh('%a'))} = alloca {wide(kind)}")
+    return name
+
+
+def _is_row(address: Shape, kind: str) -> bool:
+    return not address.guess and address.stride == size_of(kind)
+
+
+def _masked(verb: str, address: Shape, kind: str, mask: str) -> tuple[str, str, tuple[str, str], tuple[str, str]]:
+    """Returns the intrinsic's name, the long vector's type, and the pointer and the mask with their types."""
+    gap = address.stride // size_of(kind)
+    long, suffix = wide(kind, LANES * gap), _suffix(kind, LANES * gap)
+    pointer = f"{long}*", pointer_to(long, address.scalar)
+    return (
+        f"@llvm.masked.{verb}.{suffix}.p0{suffix}",
+        long,
+        pointer,
+        (wide("i1", LANES * gap), _spread("i1", mask, gap)),
+    )
+
+
+def _gather(addresses: str, kind: str, mask: str, first: Shape | None = None) -> str:
+    """Inactive lanes repeat an active one's address, so that a processor with no gather needs no branches."""
+    first = first or Shape(shapes.first_active(mask, addresses)[1].text)
+    safe = shapes.blend(mask, "i64", addresses, first.widened("i64"))
+    pointers = wide(f"{kind}*"), compute(f"inttoptr {wide('i64')} {safe} to {wide(f'{kind}*')}")
+    name = f"@llvm.masked.gather.{_suffix(kind, LANES)}.v{LANES}p0{_suffix(kind)}"
+    every_lane = MASK, constant("i1", [1] * LANES)
+    return call_intrinsic(wide(kind), name, pointers, ("i32", 1), every_lane, (wide(kind), "undef"))
+
+
+def _spread(kind: str, vector: str, gap: int) -> str:
+    """Puts each item `gap` places from the last, with zeros between."""
+    places = [LANES if index % gap else index // gap for index in range(LANES * gap)]
+    return _shuffle(wide(kind), vector, places) if gap > 1 else vector
+
+
+def _shuffle(vectors: str, vector: str, places: list[int]) -> str:
+    chosen = f"{wide('i32', len(places))} {constant('i32', places)}"
+    return compute(f"shufflevector {vectors} {vector}, {vectors} zeroinitializer, {chosen}")
+
+
+def _suffix(kind: str, length: int = 0) -> str:
+    return f"v{length}" * bool(length) + {"float": "f32", "double": "f64"}.get(kind, kind)

@@ -1,0 +1,152 @@
+"""How a value differs from lane to lane, and the arithmetic on such values. A mask is the text of a vector of bits."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nbgpu.native import U32, U64, Bool
+from nbgpu.native.module import compute, current_body
+from nbgpu.simulator.vectorizer.hints import LanePattern
+from nbgpu.simulator.vectorizer.parser import TYPE, IrStatement
+
+LANES = 16  # Half a warp: a row of a 16 by 16 block is as consecutive in memory as a row of 32.
+MASK = f"<{LANES} x i1>"
+NO_LANES = "zeroinitializer"
+WIDENED_TYPE = re.compile(rf"(?<![.\w]){TYPE}\b(?! false)")
+INTRINSIC = re.compile(r"call (.*) (@llvm\.[\w.]+)(\(.*\))")
+
+
+class Guess(NamedTuple):
+    """Says at run time whether a stride holds."""
+
+    is_right: Bool
+    lane: U64  # One that is active. The stride gives its value even if the guess is wrong.
+    worst: LanePattern
+
+
+class Shape(NamedTuple):
+    """A value of all lanes. It is uniform if it has no `vector`; strided if it has a `scalar` too; or else varying."""
+
+    scalar: str = ""  # Lane 0's.
+    vector: str = ""
+    stride: int = 0
+    guess: Guess | None = None
+
+    def widened(self, kind: str) -> str:
+        if self.vector:
+            return self.vector
+        if self.scalar[0] != "%":
+            return constant(kind, [self.scalar] * LANES)
+        first = compute(f"insertelement {wide(kind)} undef, {kind} {self.scalar}, i32 0")
+        return compute(f"shufflevector {wide(kind)} {first}, {wide(kind)} undef, {wide('i32')} zeroinitializer")
+
+
+def wide(kind: str, length: int = LANES) -> str:
+    return f"<{length} x {kind}>"
+
+
+def constant(kind: str, items: Sequence[object]) -> str:
+    return f"<{', '.join(f'{kind} {item}' for item in items)}>"
+
+
+def strided(kind: str, first: str, stride: int) -> Shape:
+    steps = constant(kind, range(0, stride * LANES, stride))
+    return Shape(first, compute(f"add {wide(kind)} {Shape(first).widened(kind)}, {steps}"), stride)
+
+
+def call_intrinsic(result: str, name: str, *arguments: tuple[str, object]) -> str:
+    current_body().module.definitions[name] = f"declare {result} {name}({', '.join(kind for kind, _ in arguments)})"
+    call = f"call {result} {name}({', '.join(f'{kind} {value}' for kind, value in arguments)})"
+    if result != "void":
+        return compute(call)
+    current_body().lines.append(call)
+    return ""
+
+
+def blend(mask: str, kind: str, chosen: str, other: str) -> str:
+    return compute(f"select {MASK} {mask}, {wide(kind)} {chosen}, {wide(kind)} {other}")
+
+
+def where(mask: str, condition: str, holds: bool = True) -> str:
+    """Narrows a mask. The other lanes may hold LLVM's poison, which `and` would let through."""
+    own = condition if holds else compute(f"xor {MASK} {condition}, {constant('i1', [1] * LANES)}")
+    return blend(mask, "i1", own, NO_LANES)
+
+
+def bits_of(mask: str) -> U32:
+    return U32.named(compute(f"zext i{LANES} {compute(f'bitcast {MASK} {mask} to i{LANES}')} to i32"))
+
+
+def mask_of(bits: U32) -> str:
+    return compute(f"bitcast i{LANES} {compute(f'trunc {bits.typed} to i{LANES}')} to {MASK}")
+
+
+def all_equal(mask: str, first: str, second: str) -> Bool:
+    """Compares two vectors of 64 bits, in the active lanes."""
+    return bits_of(where(mask, compute(f"icmp ne {wide('i64')} {first}, {second}"))) == 0
+
+
+def first_active(mask: str, vector: str) -> tuple[U64, U64]:
+    """Returns the lowest active lane, and its value of 64 bits."""
+    lane = U64(bits_of(mask).trailing_zeros())
+    return lane, U64.named(compute(f"extractelement {wide('i64')} {vector}, {lane.typed}"))
+
+
+def with_likely_stride(mask: str, value: Shape, stride: int, worst: LanePattern) -> Shape:
+    lane, own = first_active(mask, vector := value.widened("i64"))
+    guessed = strided("i64", (own - lane * stride).text, stride)
+    return guessed._replace(vector=vector, guess=Guess(all_equal(mask, vector, guessed.vector), lane, worst))
+
+
+def is_broadcast(mask: str, value: Shape, guess: Guess) -> tuple[Shape, Bool]:
+    """Returns an active lane's value, and whether all have it."""
+    first = Shape((U64.named(value.scalar) + guess.lane * value.stride).text)
+    return first, all_equal(mask, value.vector, first.widened("i64"))
+
+
+def evaluate(statement: IrStatement, operands: Sequence[Shape], mask: str) -> Shape:
+    if not any(operand.vector for operand in operands):
+        return Shape(compute(statement.text.format(*(operand.scalar for operand in operands))))
+    vectors = [shape.widened(operand.kind) for shape, operand in zip(operands, statement.operands)]
+    if statement.opcode[1:] in ("div", "rem") and statement.opcode != "fdiv":
+        return Shape(vector=_divide(statement, mask, *vectors))
+    text = WIDENED_TYPE.sub(lambda found: wide(found[0]), statement.text)
+    if call := INTRINSIC.fullmatch(text):
+        stem, _, suffix = call[2].rpartition(".")
+        name, parameters = f"{stem}.v{LANES}{suffix}", re.sub(r" \{\}| false", "", call[3])
+        current_body().module.definitions[name] = f"declare {call[1]} {name}{parameters}"
+        text = f"call {call[1]} {name}{call[3]}"
+    return _with_stride(statement, operands, compute(text.format(*vectors)))
+
+
+def _with_stride(statement: IrStatement, operands: Sequence[Shape], vector: str) -> Shape:
+    """Follows a stride through the arithmetic that makes an address."""
+    opcode, differing = statement.opcode, [operand for operand in operands if operand.vector]
+    (source, *others), last = differing, operands[-1].scalar
+    number, stride = int(last) if last.isdigit() else None, 0
+    if others or not source.stride:
+        return Shape(vector=vector)
+    if opcode == "add" or (opcode == "zext" and statement.operands[0].text.startswith("%p")):  # No parameter wraps.
+        stride = source.stride
+    elif opcode in ("mul", "shl") and number is not None:
+        stride = source.stride * number if opcode == "mul" else source.stride << number
+    elif opcode == "lshr" and source.guess and number is not None and source.stride % (1 << number) == 0:
+        stride = source.stride >> number
+    if not 0 < stride < 1 << 16:
+        return Shape(vector=vector)
+    text = statement.text.replace("lshr", "ashr")  # If lane 0 is not active, its offset may be negative.
+    return Shape(compute(text.format(*(operand.scalar for operand in operands))), vector, stride, source.guess)
+
+
+def _divide(statement: IrStatement, mask: str, numerator: str, denominator: str) -> str:
+    opcode, kind = statement.opcode, statement.operands[0].kind
+    integers, doubles, sign = wide(kind), wide("double"), opcode[0]
+    if int(kind[1:]) > 32:
+        denominator = blend(mask, kind, denominator, constant(kind, [1] * LANES))
+        return compute(f"{opcode} {integers} {numerator}, {denominator}")
+    # No processor divides vectors of integers. A double has enough digits that the quotient truncates to the same.
+    above, below = (compute(f"{sign}itofp {integers} {item} to {doubles}") for item in (numerator, denominator))
+    quotient = compute(f"fpto{sign}i {doubles} {compute(f'fdiv {doubles} {above}, {below}')} to {integers}")
+    if opcode.endswith("div"):
+        return quotient
+    return compute(f"sub {integers} {numerator}, {compute(f'mul {integers} {quotient}, {denominator}')}")

@@ -1,0 +1,262 @@
+"""Writes the vector function of a region. Each block runs once for all the lanes that reach it, under their mask."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from nbgpu.native import S32, U32, U64, Bool, Value, Variable, ret, when
+from nbgpu.native.control import jump_if
+from nbgpu.native.module import INVARIANT, compute, current_body, emit, new_label, place
+from nbgpu.ptx.analysis.control_flow import BasicBlock
+from nbgpu.simulator.vectorizer import memory, shapes
+from nbgpu.simulator.vectorizer.hints import LanePattern
+from nbgpu.simulator.vectorizer.parser import IrStatement, IrVariable
+from nbgpu.simulator.vectorizer.region import DominatorNode, NotVectorizable, ResumeRegion
+from nbgpu.simulator.vectorizer.shapes import MASK, NO_LANES, Shape, bits_of, wide
+from nbgpu.simulator.vectorizer.undo import UNDO_LOG_BYTES, WIDEST_ELEMENT_BYTES, UndoEntry, roll_back
+
+FEWEST_LANES = 3  # With fewer, scalar code is as quick.
+MOST_IDLE_PASSES = 128  # A loop that goes on for this long with one lane aborts.
+
+
+def write_region(
+    region: ResumeRegion, arguments: Sequence[tuple[Value, int]], file: U64, lanes: U32, log: UndoEntry
+) -> Bool:
+    """Writes the body of a function that runs the `lanes`, and says whether it has committed.
+
+    `arguments` are lane 0's, each with its stride. `file` is the `Exclusive` one, whose words lie side by side.
+    """
+    values = {
+        f"%p{number}": shapes.strided(value.llvm, value.text, stride) if stride else Shape(value.text)
+        for number, (value, stride) in enumerate(arguments)
+    }
+    return _Translator(region, values, file, log).write(lanes)
+
+
+class _Edge(NamedTuple):
+    """Lanes that wait for a block to have its turn. With no target, they have returned."""
+
+    turn: int  # Of the block that they left.
+    target: BasicBlock | None
+    condition: Bool | None = None  # If it is uniform, they are all of that block's lanes or none.
+
+
+class _Translator:
+    """Owns the values, variables and masks of the function that is being written."""
+
+    def __init__(self, region: ResumeRegion, values: dict[str, Shape], file: U64, log: UndoEntry) -> None:
+        self._region, self._file, self._log = region, file, log
+        self._values: dict[str | IrVariable, Shape] = dict(values.items())  # A variable is here if it is set just once.
+        self._variables: dict[IrVariable, str] = {}
+        self._pending = collections.defaultdict[BasicBlock, str](lambda: memory.new_vector_variable("i1"))
+        self._edges: list[_Edge] = []
+        self._turns: dict[DominatorNode | None, tuple[int, str]] = {}  # When each ran, and under which mask.
+        self._mask, self._waiting = NO_LANES, 0  # The current block's lanes; the variables that other lanes need.
+        self._log_end, self._credit = Variable(log), Variable(S32(MOST_IDLE_PASSES * (FEWEST_LANES - 1)))
+        self._needless_lines: list[slice] = []  # They log the stores that no abort follows.
+        self._logged, self._aborted = 0, new_label()
+
+    def write(self, lanes: U32) -> Bool:
+        liveness, lines = self._region.liveness, current_body().lines
+        self._read_first = set(liveness.names_in(liveness.live_in[self._region.root.block]))
+        for slot in self._region.stores:
+            self._variables[slot] = memory.new_vector_variable(slot.kind)
+            if slot in self._read_first and isinstance(slot.name, int):
+                _put(self._variables[slot], slot.kind, self._read_word(slot))
+        start = len(lines)
+        self._write_tree(self._region.root, shapes.mask_of(lanes))
+        for needless in reversed(self._needless_lines):
+            del lines[needless]
+        lines[start:start] = (f"store {MASK} {NO_LANES}, {MASK}* {name}" for name in self._pending.values())
+        ret(Bool(True))
+        place(self._aborted)
+        roll_back(self._log, self._log_end.value)
+        return Bool(False)
+
+    def _write_tree(self, root: DominatorNode, mask: str) -> None:
+        """A block that no lane reaches is skipped, with all that it dominates."""
+        stack: list[DominatorNode | str] = [root]
+        while stack:
+            if isinstance(node := stack.pop(), str):
+                place(node)
+                continue
+            self._mask, has_lanes = (mask, None) if node is root else self._gather_lanes(node)
+            if has_lanes is not None:
+                stack.append(skipped := new_label())
+                jump_if(~has_lanes, skipped)
+            self._turns[node] = len(self._turns), self._mask
+            if node.body:
+                self._write_loop(node, node.body)
+            else:
+                self._write_block(node.block)
+            stack += reversed(node.children)
+
+    def _gather_lanes(self, node: DominatorNode) -> tuple[str, Bool | None]:
+        """Returns the mask of the lanes that wait for a node; and whether there are any, unless that is certain."""
+        assert node.parent
+        turn, parent_mask = self._turns[node.parent]
+        arriving = [edge for edge in self._edges if edge.target is node.block]
+        self._edges = [edge for edge in self._edges if edge.target is not node.block]
+        mask = self._take_pending(node.block)
+        if all(edge.turn < turn for edge in self._edges):
+            return parent_mask, None
+        if len(arriving) == 1 and arriving[0].turn == turn and arriving[0].condition is not None:
+            return parent_mask, arriving[0].condition
+        return mask, bits_of(mask) != 0
+
+    def _take_pending(self, block: BasicBlock) -> str:
+        mask = _get(self._pending[block], "i1")
+        _put(self._pending[block], "i1", NO_LANES)
+        return mask
+
+    def _write_loop(self, node: DominatorNode, body: DominatorNode) -> None:
+        # Lanes that have left in an earlier pass wait all through this one.
+        exits = {target for block in node.loop for target in block.successors}.difference(node.loop)
+        self._edges += [_Edge(self._turns[node][0], target) for target in exits]
+        known, logged, repeat = len(self._values), self._logged, new_label()
+        _put(self._pending[node.block], "i1", self._mask)
+        place(repeat)
+        self._write_tree(body, self._take_pending(node.block))
+        self._edges = [edge for edge in self._edges if edge.target is not node.block]
+        lanes, done = bits_of(_get(self._pending[node.block], "i1")), new_label()
+        jump_if(lanes == 0, done)
+        self._credit.value += lanes.population() - FEWEST_LANES
+        self._abort_if(self._credit.value < 0)
+        if self._logged > logged:  # What is left must hold every store of the region once.
+            self._abort_if(self._log_end.value > self._log + (UNDO_LOG_BYTES - self._region.size * UndoEntry.stride))
+        jump_if(Bool(True), repeat)
+        place(done)
+        while len(self._values) > known:  # Each lane's last pass may be another.
+            self._values.popitem()
+
+    def _write_block(self, block: BasicBlock) -> None:
+        live_in, turn = self._region.liveness.live_in, len(self._turns) - 1
+        self._waiting = 0
+        for target in filter(None, (edge.target for edge in self._edges)):
+            self._waiting |= live_in[target]
+        statements: list[Any] = block.instructions
+        for statement in statements:
+            if (result := self._write_statement(statement)) is not None:
+                self._values[statement.result] = result
+        if block not in self._region.conditions:
+            self._leave(_Edge(turn, block.successors[0] if block.successors else None, Bool(True)), self._mask)
+            return
+        condition = self._shape(self._region.conditions[block])
+        for target, holds in zip(block.successors, (True, False)):
+            uniform = None if condition.vector else Bool.named(condition.scalar) == holds
+            self._leave(_Edge(turn, target, uniform), shapes.where(self._mask, condition.widened("i1"), holds))
+
+    def _leave(self, edge: _Edge, mask: str) -> None:
+        self._edges.append(edge)
+        if edge.target:
+            pending = self._pending[edge.target]
+            _put(pending, "i1", compute(f"or {MASK} {_get(pending, 'i1')}, {mask}"))
+
+    def _shape(self, text: str) -> Shape:
+        if text[0] == "%" and text not in self._values:
+            raise NotVectorizable
+        return self._values.get(text) or Shape(text)
+
+    def _write_statement(self, statement: IrStatement) -> Shape | None:
+        operands, mask = [self._shape(operand.text) for operand in statement.operands], self._mask
+        match statement.opcode:
+            case "get":
+                return self._get(*statement.reads)
+            case "set":
+                self._set(statement.writes[0], operands[0])
+            case "keep":
+                for slot in (slot for slot in statement.reads if slot in self._variables):
+                    self._write_word(slot)
+            case "load" if not operands[0].vector:  # Nothing that is at a uniform address changes in a transaction.
+                kind = statement.text
+                pointer = memory.pointer_to(kind, operands[0].scalar)
+                return Shape(compute(f"load {kind}, {kind}* {pointer}, align 1, {INVARIANT}"))
+            case "load":
+                return Shape(vector=memory.load(operands[0], statement.text, mask))
+            case "store":
+                self._store(operands[0], statement.text, operands[1].widened(statement.text))
+            case "stride":
+                return self._with_stride(operands[0], *map(int, statement.text.split()))
+            case "uniform":
+                return self._uniform(*operands)
+            case "abort if" | "abort unless":
+                self._abort_if(_is_any(mask, operands[0], holds=statement.opcode == "abort if"))
+            case _:
+                return shapes.evaluate(statement, operands, mask)
+        return None
+
+    def _with_stride(self, value: Shape, stride: int, worst: int) -> Shape:
+        result = shapes.with_likely_stride(self._mask, value, stride, LanePattern(worst))
+        assert result.guess
+        if worst != LanePattern.SCATTERED:
+            with when(~result.guess.is_right):
+                is_broadcast = shapes.is_broadcast(self._mask, result, result.guess)[1]
+                self._abort_if(~is_broadcast if worst == LanePattern.BROADCAST else Bool(True))
+        return result
+
+    def _uniform(self, value: Shape) -> Shape:
+        if not value.vector:
+            return value
+        first = Shape(shapes.first_active(self._mask, value.vector)[1].text)
+        self._abort_if(~shapes.all_equal(self._mask, value.vector, first.widened("i64")))
+        return first
+
+    def _abort_if(self, condition: Bool) -> None:
+        jump_if(condition, self._aborted, unlikely=True)
+        self._needless_lines.clear()
+
+    def _get(self, slot: IrVariable) -> Shape:
+        if slot in self._variables:
+            return self._values.get(slot) or Shape(vector=_get(self._variables[slot], slot.kind))
+        return Shape(vector=self._read_word(slot) if isinstance(slot.name, int) else "undef")
+
+    def _set(self, slot: IrVariable, value: Shape) -> None:
+        variable, vector = self._variables[slot], value.widened(slot.kind)
+        if self._region.liveness.contains(self._waiting, slot):
+            vector = shapes.blend(self._mask, slot.kind, vector, _get(variable, slot.kind))
+        _put(variable, slot.kind, vector)
+        if self._region.stores[slot] == 1 and slot not in self._read_first:
+            self._values[slot] = value
+
+    def _read_word(self, slot: IrVariable) -> str:
+        """Every lane has such a word, so no mask is needed."""
+        row = wide("i64")
+        words = compute(f"load {row}, {row}* {memory.pointer_to(row, self._row(slot).scalar)}, align 8, {INVARIANT}")
+        return words if slot.kind == "i64" else compute(f"trunc {row} {words} to {wide(slot.kind)}")
+
+    def _write_word(self, slot: IrVariable) -> None:
+        vector = self._get(slot).widened(slot.kind)
+        words = vector if slot.kind == "i64" else compute(f"zext {wide(slot.kind)} {vector} to {wide('i64')}")
+        self._store(self._row(slot), "i64", words)
+
+    def _row(self, slot: IrVariable) -> Shape:
+        return Shape((self._file + 8 * int(slot.name)).text, stride=8)
+
+    def _store(self, address: Shape, kind: str, vector: str) -> None:
+        if not memory.is_dense(address, kind) or memory.size_of(kind) > WIDEST_ELEMENT_BYTES:
+            self._abort_if(Bool(True))
+            return
+        if address.guess and address.guess.worst is not LanePattern.STRIDED:
+            self._abort_if(~address.guess.is_right)
+        lines = current_body().lines
+        start, entry, old = len(lines), self._log_end.value, memory.load_dense(address, kind, self._mask)
+        emit(f"store {wide(kind)} {old}, {wide(kind)}* {memory.pointer_to(wide(kind), entry.text)}, align 1")
+        entry.address, entry.lanes = U64.named(address.scalar), bits_of(self._mask)
+        entry.stride_bytes, entry.size_bytes, self._log_end.value = address.stride, memory.size_of(kind), entry.after(1)
+        self._needless_lines.append(slice(start, len(lines)))
+        self._logged += 1
+        memory.store_dense(address, kind, self._mask, vector)
+
+
+def _get(variable: str, kind: str) -> str:
+    return compute(f"load {wide(kind)}, {wide(kind)}* {variable}")
+
+
+def _put(variable: str, kind: str, vector: str) -> None:
+    emit(f"store {wide(kind)} {vector}, {wide(kind)}* {variable}")
+
+
+def _is_any(mask: str, condition: Shape, *, holds: bool) -> Bool:
+    if condition.vector:
+        return bits_of(shapes.where(mask, condition.vector, holds)) != 0
+    return Bool.named(condition.scalar) == holds
