@@ -46,7 +46,7 @@ class Memory(Protocol):
         """Returns a part, with bounds of its own, that keeps the whole alive."""
 
 
-BoundCall = functools.partial[Any]  # With no keywords.
+BoundCall = functools.partial[int]  # On a GPU, its arguments are a C function's address and the words that it takes.
 NamesFor = Callable[[bytes], Names]  # Takes the packed arguments of a launch.
 
 
@@ -68,6 +68,7 @@ class RecordLayout:
         self.sizes_offset = self.number_offset + 8
         self.shape_offset = self.sizes_offset + 8 * len(self.bounded)
         self._tail = struct.Struct(f"<{len(self.bounded)}{SIZE_FORMAT}{SHAPE_FORMAT}")
+        self.end_offset = self.sizes_offset + self._tail.size
 
     def read(self, record: bytes | bytearray) -> tuple[LaunchShape, bytes, dict[int, int]]:
         """Returns the shape, the packed arguments and the sizes."""
@@ -83,8 +84,8 @@ class Plan(RecordLayout, abc.ABC):
         """`shape` gives the settings that the record lacks. The back end keeps `spare_bytes` for itself at its end."""
         super().__init__(kernel, bounded)
         self.settings = shape
-        self.record = bytearray(self.sizes_offset + self._tail.size + spare_bytes)
-        self.stream = memoryview(self.record)[self.sizes_offset + self._tail.size - 8 :][:8].cast("Q")  # Its one item.
+        self.record = bytearray(self.end_offset + spare_bytes)
+        self.stream = memoryview(self.record)[self.end_offset - 8 : self.end_offset].cast("Q")  # Its one item.
 
     def fill(self, shape: LaunchShape, arguments: bytes | bytearray, sizes: Mapping[int, int], stream: Stream) -> None:
         self.record[: self._arguments_bytes] = arguments
@@ -99,6 +100,10 @@ class Plan(RecordLayout, abc.ABC):
     def launch(self) -> None:
         """Launches what the record holds. It may raise this launch's `KernelFault`, or an earlier one's."""
 
+    def relauncher(self) -> Callable[[], object]:
+        """Returns what does the same as `launch`, in less of the host's time. Its result is false."""
+        return self.launch
+
     def bound_call(self) -> BoundCall | None:
         """Returns the bare driver call that repeats the last launch, if that needs no guards.
 
@@ -107,10 +112,6 @@ class Plan(RecordLayout, abc.ABC):
         `attention` is set, and if it returns a status other than zero: then nothing ran.
         """
         return None
-
-    def repeater(self, call: BoundCall) -> Callable[[], int]:
-        """Returns what does the same as a bound call, sooner, while the record keeps its present shape and stream."""
-        return call
 
     @property
     def key_arguments(self) -> Sequence[range]:

@@ -10,6 +10,7 @@ from cuda.bindings import driver as api
 
 from nbgpu.compiler.toolkit import bindings_major, install_command, toolkit
 from nbgpu.errors import DeviceError
+from nbgpu.native.builtins import c_function
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 DEVICE_FILES = ("/dev/nvidia0", "/dev/nvidiactl")
@@ -48,8 +49,8 @@ def bare(name: str) -> Any:
 
 
 def bound(name: str, *words: int) -> functools.partial[int]:
-    """Returns a call of the driver with its arguments converted once. The bindings would do that at every call."""
-    return functools.partial(bare(name), *map(ctypes.c_void_p.from_param, words))
+    """Returns a call of the driver that starts with these arguments. The bindings take longer than many a call does."""
+    return c_function(ctypes.cast(bare(name), ctypes.c_void_p).value or 0, *words)
 
 
 def failure(status: Any, action: str) -> DeviceError:

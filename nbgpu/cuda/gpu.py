@@ -15,7 +15,7 @@ import numpy as np
 from cuda.bindings import driver as api
 
 from nbgpu.backend import DEFAULT_STREAM, Stream
-from nbgpu.cuda.driver import bare, call, failure
+from nbgpu.cuda.driver import bound, call, failure
 from nbgpu.dtypes import Array
 from nbgpu.errors import DeviceError
 from nbgpu.info import Info
@@ -32,7 +32,7 @@ FATAL = {
 # The bindings read a stream of zero as the thread's own, if an environment variable says so.
 LEGACY_STREAM = 1
 NOT_READY, RELAXED = api.CUresult.CUDA_ERROR_NOT_READY, int(api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-BUSY = int(NOT_READY)
+BUSY, CAPTURE_IMPLICIT = int(NOT_READY), int(api.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
 Word = ctypes.c_uint64 * 1
 FORKS: list[None] = []  # Not empty in a child of a process that used a GPU.
 SPIN_SECONDS = 0.002
@@ -53,14 +53,9 @@ class BareCalls:
     """The driver's functions that every small copy needs. The bindings would take longer than the driver does."""
 
     def __init__(self) -> None:
-        def declared(name: str, *parameters: Any) -> Any:
-            return ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(ctypes.cast(bare(name), ctypes.c_void_p).value or 0)
-
-        word = ctypes.c_void_p
-        self.upload = declared("cuMemcpyHtoDAsync_v2", word, word, word, word)
-        self.download = declared("cuMemcpyDtoHAsync_v2", word, word, word, word)
-        self.query = declared("cuStreamQuery", word)
-        self.get_context, self.swap_capture_mode = bare("cuCtxGetCurrent"), bare("cuThreadExchangeStreamCaptureMode")
+        self.upload, self.download = bound("cuMemcpyHtoDAsync_v2"), bound("cuMemcpyDtoHAsync_v2")
+        self.query, self.is_capturing = bound("cuStreamQuery"), bound("cuStreamIsCapturing")
+        self.get_context, self.swap_capture_mode = bound("cuCtxGetCurrent"), bound("cuThreadExchangeStreamCaptureMode")
 
 
 class Current:
@@ -190,8 +185,8 @@ class Gpu:
 
     def is_capturing(self, stream: Stream) -> bool:
         """The default stream counts as captured while any stream that it is ordered with is."""
-        status, capture = api.cuStreamIsCapturing(stream or LEGACY_STREAM)
-        return status == api.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT or bool(not status and capture)
+        status = self.calls.is_capturing(stream or LEGACY_STREAM, capture := Word())
+        return status == CAPTURE_IMPLICIT if status else capture[0] != 0
 
     def may_be_capturing(self) -> bool:
         """Waiting for the whole GPU would ruin any graph, and the driver can be asked only about a given stream."""

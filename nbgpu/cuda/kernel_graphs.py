@@ -61,7 +61,9 @@ class KernelGraph:
             self.ask, self.expected = bound("cuStreamIsCapturing", stream, ctypes.addressof(word)), 0
 
 
-def repeater(gpu: Gpu, plan: Plan, new_node: Callable[[], Node], plain_launch: Callable[[], int]) -> Callable[[], int]:
+def repeater(
+    gpu: Gpu, plan: Plan, new_node: Callable[[], Node | None], plain_launch: Callable[[], int]
+) -> Callable[[], int]:
     """Returns what launches the plan's record, and gives the driver's status. The first launches are plain."""
     record, plain_left = plan.record, PLAIN_LAUNCHES
     graph: KernelGraph | None = None
@@ -71,9 +73,9 @@ def repeater(gpu: Gpu, plan: Plan, new_node: Callable[[], Node], plain_launch: C
         nonlocal graph, in_node, plain_left
         if graph is None:
             plain_left -= 1
-            if not plain_left:
+            if not plain_left and (node := new_node()):
                 with contextlib.suppress(DeviceError), gpu.current():  # If memory is short, all launches stay plain.
-                    graph = KernelGraph(gpu, new_node(), plan.stream[0])
+                    graph = KernelGraph(gpu, node, plan.stream[0])
             return plain_launch()
         if graph.ask() or graph.answer[0] != graph.expected:
             return plain_launch()

@@ -17,6 +17,7 @@ from nbgpu.cuda.monitor import Monitor
 from nbgpu.cuda.queues import GpuEvent
 from nbgpu.errors import CompileError, LaunchError
 from nbgpu.guarding.copies import GuardedCopy, assemble_like, survey_of
+from nbgpu.guarding.known import KnownLaunches
 from nbgpu.guarding.library import with_our_printf
 from nbgpu.guarding.policy import GuardedPlan, LaunchHistory, Loaded
 from nbgpu.guarding.reports import LaunchLog
@@ -113,6 +114,8 @@ class PlainPlan(Plan):
         self._gpu, self._monitor, self._function = image.gpu, image.monitor, plain
         self._prints = "vprintf" in image.binary.program.reachable(symbol)
         self._call = plain.bind(self, shape)
+        mask = bytes(self.shape_offset).ljust(self.end_offset, b"\xff")
+        self._known = KnownLaunches(self.record, mask, image.monitor.attention)
         image.gpu.note_unchecked(function_name(symbol))
 
     def launch(self) -> None:
@@ -137,8 +140,13 @@ class PlainPlan(Plan):
     def bound_call(self) -> BoundCall | None:
         return None if self._prints else self._call
 
-    def repeater(self, call: BoundCall) -> Callable[[], int]:
-        return self._function.repeater(self, call)
+    def relauncher(self) -> Callable[[], object]:
+        return self.launch if self._prints else self._known.launcher(self._launch_and_add)
+
+    def _launch_and_add(self) -> None:
+        self.launch()
+        if (key := self._known.key()) not in self._known:
+            self._known.add(key, self._function.repeater(self, self._call))
 
 
 class GpuPlan(GuardedPlan):
@@ -149,7 +157,7 @@ class GpuPlan(GuardedPlan):
         self._gpu, self._monitor, self._plain = image.gpu, image.monitor, plain
         self._question_count = -1  # The host's, when a launch last ran without asking any.
 
-    def repeater(self, call: BoundCall) -> Callable[[], int]:
+    def _repeater(self, call: BoundCall) -> Callable[[], int]:
         return self._plain.repeater(self, call)
 
     def _bind(self, function: GpuFunction | None) -> BoundCall:
@@ -158,7 +166,7 @@ class GpuPlan(GuardedPlan):
         return (function or self._plain).bind(self, self.settings)
 
     def _retry(self, function: GpuFunction | None) -> None:
-        (function or self._plain).retry(self._call_of(function), self.read(self.record)[0])
+        (function or self._plain).retry(self._calls[function], self.read(self.record)[0])
 
     def _run(self, copy: Loaded, stream: Stream) -> None:
         gpu, monitor = self._gpu, self._monitor

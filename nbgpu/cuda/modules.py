@@ -17,6 +17,7 @@ from nbgpu.cuda.driver import bound
 from nbgpu.cuda.gpu import FATAL, Gpu
 from nbgpu.cuda.memory import GpuMemory
 from nbgpu.errors import LaunchError
+from nbgpu.native.cpython import address_of
 from nbgpu.ptx import relocation
 from nbgpu.ptx.opcode import type_bytes
 from nbgpu.ptx.program import Program
@@ -98,23 +99,24 @@ class GpuFunction:
             configuration.attrs, configuration.numAttrs = attributes, len(attributes)
         whole = ctypes.string_at(configuration.getPtr(), len(plan.record) - plan.shape_offset)
         plan.record[-ATTRIBUTES_BYTES:] = whole[-ATTRIBUTES_BYTES:]
-        start, pointers = _address_of(plan.record), self._pointers(plan)
+        start, pointers = address_of(plan.record), self._pointers(plan)
         addresses = (start + plan.shape_offset, int(self._handle), ctypes.addressof(pointers))
         launch: Any = bound("cuLaunchKernelEx", *addresses, 0)
         launch.keep_alive = (configuration, plan.stream, pointers, self)  # That view keeps the record in its place.
         return launch
 
     def repeater(self, plan: Plan, call: BoundCall) -> Callable[[], int]:
-        """See `Plan.repeater`."""
+        """Returns what does the same as a bound call, sooner, while the record keeps its present shape and stream."""
 
-        def new_node() -> kernel_graphs.Node:
+        def new_node() -> kernel_graphs.Node | None:
+            grid_dim, block_dim, *_ = plan.read(plan.record)[0]
+            # A graph takes the GPU up to half a microsecond longer. Past one wave of threads, the GPU sets the pace.
+            if math.prod(grid_dim + block_dim) > self._gpu.info.sm_count * self._gpu.info.threads_per_sm:
+                return None
             shape = tuple(plan.record[plan.shape_offset :][:SHAPE_BYTES])
             return kernel_graphs.Node(int(self._handle), shape, self._pointers(plan))
 
-        grid_dim, block_dim, _, *attributes = plan.read(plan.record)[0]
-        # A graph takes the GPU up to half a microsecond longer. Past one wave of threads, the GPU sets the pace.
-        is_small = math.prod(grid_dim + block_dim) <= self._gpu.info.sm_count * self._gpu.info.threads_per_sm
-        if not is_small or any(attributes) or self._has_dependents or not kernel_graphs.are_used():
+        if any(plan.settings[3:]) or self._has_dependents or not kernel_graphs.are_used():
             return call
         return kernel_graphs.repeater(self._gpu, plan, new_node, call)
 
@@ -134,7 +136,7 @@ class GpuFunction:
 
     def _pointers(self, plan: Plan) -> ctypes.Array[ctypes.c_void_p]:
         """Returns the address of each parameter within the plan's record."""
-        start = _address_of(plan.record)
+        start = address_of(plan.record)
         return (ctypes.c_void_p * len(self._offsets))(*[start + offset for offset in self._offsets])
 
     def _allow(self, name: str, value: int) -> bool:
@@ -157,7 +159,3 @@ class GpuFunction:
         if shape.dependent and self._gpu.info.compute >= (9, 0):  # Earlier GPUs simply do not overlap the two.
             add("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
         return attributes
-
-
-def _address_of(record: bytearray) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(record))

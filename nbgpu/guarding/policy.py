@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from nbgpu.backend import (
     ALIGNMENT_BYTES,
     DEFAULT_STREAM,
-    SHAPE_BYTES,
     BoundCall,
     Event,
     LaunchShape,
@@ -25,13 +24,14 @@ from nbgpu.backend import (
 )
 from nbgpu.errors import users_depth
 from nbgpu.faults import Dim
+from nbgpu.guarding.known import MOST_KEYS, KnownLaunches
 from nbgpu.guarding.reports import LaunchLog, Reports
 from nbgpu.ptx.guards.survey import GuardSurvey
 
 WAITING_LAUNCHES = 32  # A kernel's first so many launches with new keys wait, and so raise at once.
-MOST_KEYS = 1 << 14
-# While every key is new, looking them up is a waste. Then only one launch in `SAMPLING` does so.
-MOST_NEW_IN_A_ROW, SAMPLING = 256, 17
+# While every key is new, looking them up is a waste. Then `SKIPPED` launches run every guard for each that looks.
+MOST_NEW_IN_A_ROW, SKIPPED = 64, 16
+STREAM_BYTES = 8
 
 # Of a launch that did not wait: a number drawn after it, its stream, and the count of failures before it.
 Unproven = tuple[int, Stream, int]
@@ -54,19 +54,19 @@ class LaunchHistory:
     def __init__(self, survey: GuardSurvey, load: Callable[[bool], Loaded]) -> None:
         """`load` gives the copy for a first launch, or with True for a repeat."""
         self.survey, self._load = survey, load
-        self.keys: dict[Dim | None, dict[int, Unproven]] = {}  # For each size of cluster, which no record holds.
+        self.keys: dict[Dim | None, dict[bytes, Unproven]] = {}  # For each size of cluster, which no record holds.
         self.waits_left, self.count = WAITING_LAUNCHES, 0
 
     @functools.cached_property
-    def mask(self) -> int:
-        """The bits of a record that make its key."""
+    def mask(self) -> bytes:
+        """The bits of a record that make its key, and then its stream."""
         layout = RecordLayout(self.survey.kernel, self.survey.bounded)
-        mask = bytearray(layout.shape_offset + SHAPE_BYTES)
+        mask = bytearray(layout.end_offset)
         for offset in layout.bounded:
             mask[offset] = (ALIGNMENT_BYTES - 1) * (offset % 8 == 0)
         for span in (*self.survey.repeats.key_arguments, range(layout.sizes_offset, len(mask))):
             mask[span.start : span.stop] = b"\xff" * len(span)
-        return int.from_bytes(mask, "little")
+        return bytes(mask)
 
     @functools.cached_property
     def first(self) -> Loaded:
@@ -88,19 +88,18 @@ class GuardedPlan(Plan):
         self,
         history: LaunchHistory,
         reports: Reports,
-        attention: Sequence[int],
+        attention: memoryview,
         shape: LaunchShape,
         check: str,
         spare_bytes: int = 0,
     ) -> None:
         super().__init__(history.survey.kernel, history.survey.bounded, shape, spare_bytes)
         self._history, self._reports, self._attention = history, reports, attention
-        self._is_auto, self._mask = check == "auto", history.mask
-        self._plain_record: bytearray | None = None  # The latest launch's, if that ran the plain kernel.
+        self._is_auto, self._known = check == "auto", KnownLaunches(self.record, history.mask, attention)
         self._keys = history.keys.setdefault(shape.cluster_dim, {})
         self._number = memoryview(self.record)[self.number_offset : self.sizes_offset].cast("Q")
         self._calls: dict[object, BoundCall] = {}  # By a copy's function, or None for the plain kernel.
-        self._new_in_a_row = 0
+        self._new_in_a_row = self._skips_left = 0
         self._users_code: CodeType | None = None
         self._users_depth = 0  # Where on the stack that code was.
         # An event after all the launches on one stream with lower numbers, until it is seen to have happened.
@@ -115,33 +114,64 @@ class GuardedPlan(Plan):
         return self._history.first.looks_up
 
     def bound_call(self) -> BoundCall | None:
-        return self._calls.get(None) if self._plain_record else None
+        return self._calls.get(None) if self._known.key() in self._known else None
+
+    def relauncher(self) -> Callable[[], object]:
+        return self._known.launcher(self.launch)
 
     def launch(self) -> None:
-        # Each step shows in the time of a launch, so the usual cases call little but the driver.
-        history, reports, record, stream = self._history, self._reports, self.record, self.stream[0]
+        history, reports, stream = self._history, self._reports, self.stream[0]
         if self._attention[0]:
             self._report(stream, has_waited=False)
-        if record == self._plain_record:  # Comparing is quicker than making the key.
-            if self._calls[None]():
-                self._retry(None)
-            return
-        key = state = self._plain_record = None
-        if self._new_in_a_row < MOST_NEW_IN_A_ROW or not history.count % SAMPLING:
-            state = self._keys.get(key := int.from_bytes(record, "little") & self._mask)
-            self._new_in_a_row = 0 if state else self._new_in_a_row + 1
-            if state and state is not CLEAN:
-                state = self._examine(key, state, stream)
+        elif self._skips_left:
+            self._skips_left -= 1
+            if not self._start_logged(history.first):
+                return
+        whole_key = self._known.key()
+        state = self._keys.get(key := whole_key[:-STREAM_BYTES])
+        self._new_in_a_row = 0 if state else self._new_in_a_row + 1
+        if state and state is not CLEAN:
+            state = self._examine(key, state, stream)
         copy = history.repeat if state is CLEAN and self._is_auto else history.first
         if copy is None:
-            if (self._calls.get(None) or self._call_of(None))():
-                self._retry(None)
-            self._plain_record = record.copy()
+            self._start(None)
+            if whole_key not in self._known:
+                self._known.add(whole_key, self._repeater(self._calls[None]))
             return
 
-        function, log, tag, prints, looks_up = copy
         is_captured = stream != DEFAULT_STREAM and self._is_capturing(stream)
-        self._number[0] = number = next(reports.numbers) + tag + is_captured
+        self._log(copy, is_captured)
+        failures, has_questions = reports.failures, copy.looks_up and self._prepare_lookups()
+        if is_captured:
+            self._start(copy.function)
+            self._note_captured(copy)
+        elif copy.prints or has_questions or not self._is_auto or (not state and history.waits_left > 0):
+            self._run(copy, stream)
+            if self._attention[0]:
+                self._report(stream, has_waited=True)
+            if failures == reports.failures and not self._attention[0]:
+                history.waits_left -= state is not CLEAN
+                self._remember(key, CLEAN)
+        else:
+            self._start(copy.function)
+            if not state:
+                self._remember(key, (next(reports.numbers), stream, failures))
+            if state is CLEAN and not copy.looks_up:
+                self._known.add(whole_key, functools.partial(self._start_logged, copy))
+            elif self._new_in_a_row >= MOST_NEW_IN_A_ROW and not copy.looks_up:
+                self._skips_left = SKIPPED
+
+    def _start_logged(self, copy: Loaded) -> int:
+        """Starts a copy that has run before and need not wait. A status other than zero means that nothing ran."""
+        if (stream := self.stream[0]) and self._is_capturing(stream):
+            return True
+        self._log(copy, False)
+        return self._calls[copy.function]()
+
+    def _log(self, copy: Loaded, is_captured: bool) -> None:
+        """Numbers the launch, and notes what a late fault must say of it. Each step shows in the time of a launch."""
+        _, log, tag, _, _ = copy
+        self._number[0] = number = next(self._reports.numbers) + tag + is_captured
         try:
             frame = sys._getframe(self._users_depth)
         except ValueError:  # The stack is shallower than it was.
@@ -150,33 +180,20 @@ class GuardedPlan(Plan):
             self._users_depth = users_depth()
             frame = sys._getframe(self._users_depth)
             code = self._users_code = frame.f_code
-        history.count = count = history.count + 1
-        launch = (number, count, record.copy(), get_ident(), code, frame.f_lasti)
+        self._history.count = count = self._history.count + 1
+        launch = (number, count, self.record.copy(), get_ident(), code, frame.f_lasti)
         (log.in_graphs if is_captured else log.recent).append(launch)
 
-        failures, has_questions = reports.failures, looks_up and self._prepare_lookups()
-        if is_captured:
-            self._start(function)
-            self._note_captured(copy)
-        elif prints or has_questions or not self._is_auto or (not state and history.waits_left > 0):
-            self._run(copy, stream)
-            if self._attention[0]:
-                self._report(stream, has_waited=True)
-            if key and failures == reports.failures and not self._attention[0]:
-                history.waits_left -= state is not CLEAN
-                self._remember(key, CLEAN)
-        else:
-            if (self._calls.get(function) or self._call_of(function))():
-                self._retry(function)
-            if key and not state:
-                self._remember(key, (next(reports.numbers), stream, failures))
+    def _repeater(self, call: BoundCall) -> Callable[[], int]:
+        """Returns what does the same as the plain kernel's call, while the record keeps its shape and stream."""
+        return call
 
-    def _remember(self, key: int, state: Unproven) -> None:
+    def _remember(self, key: bytes, state: Unproven) -> None:
         if len(self._keys) >= MOST_KEYS:
             self._keys.clear()
         self._keys[key] = state
 
-    def _examine(self, key: int, state: Unproven, stream: Stream) -> Unproven | None:
+    def _examine(self, key: bytes, state: Unproven, stream: Stream) -> Unproven | None:
         """Finds out whether a launch that did not wait has run clean. Returns None if this one must take its place."""
         number, its_stream, failures = state
         marked, marked_stream, event = self._marker
@@ -195,13 +212,10 @@ class GuardedPlan(Plan):
         return state
 
     def _start(self, function: object) -> None:
-        if self._call_of(function)():
-            self._retry(function)
-
-    def _call_of(self, function: object) -> BoundCall:
         if function not in self._calls:
             self._calls[function] = self._bind(function)
-        return self._calls[function]
+        if self._calls[function]():
+            self._retry(function)
 
     @abc.abstractmethod
     def _bind(self, function: Any) -> BoundCall:

@@ -14,25 +14,29 @@ IMPLIED = (
     *(name + suffix for name in ("fma", "rint", "trunc", "floor", "ceil") for suffix in ("", "f")),
 )
 
-_FUNCTIONS: list[str] = []
+_FUNCTIONS: dict[str, ctypes.CDLL] = {}
 
 
-def _declare(name: str, result: Any, *parameters: Any) -> Function[Any]:
-    _FUNCTIONS.append(name)
+def declare(name: str, result: Any, *parameters: Any, library: ctypes.CDLL = LIBRARY) -> Function[Any]:
+    _FUNCTIONS[name] = library
     return Function(f"c.{name}", parameters, result)
 
 
-calloc = _declare("calloc", U64, U64, U64)
-free = _declare("free", None, U64)
-memset = _declare("memset", U64, U64, U32, U64)
-memmove = _declare("memmove", U64, U64, U64, U64)
-madvise = _declare("madvise", S32, U64, U64, U32) if sys.platform == "linux" else None
+calloc = declare("calloc", U64, U64, U64)
+free = declare("free", None, U64)
+memset = declare("memset", U64, U64, U32, U64)
+memmove = declare("memmove", U64, U64, U64, U64)
+madvise = declare("madvise", S32, U64, U64, U32) if sys.platform == "linux" else None
 
 # The same two, for Python to share memory with native code.
 allocate_zeros = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint64)(("calloc", LIBRARY))
 release = ctypes.CFUNCTYPE(None, ctypes.c_uint64)(("free", LIBRARY))
 
 
+def function_address(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+
+
 def symbols() -> dict[str, int]:
-    names = {f"c.{name}": name for name in _FUNCTIONS} | {name: name for name in IMPLIED}
-    return {symbol: ctypes.cast(LIBRARY[name], ctypes.c_void_p).value or 0 for symbol, name in names.items()}
+    declared = {f"c.{name}": function_address(library, name) for name, library in _FUNCTIONS.items()}
+    return declared | {name: function_address(LIBRARY, name) for name in IMPLIED}

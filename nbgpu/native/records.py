@@ -140,15 +140,15 @@ class Field(RecordMember, Generic[Kind]):
 
     def __init__(self, kind: type[Kind], *, is_constant: bool = False) -> None:
         super().__init__(kind.ctype)
-        self._kind, self._is_constant = kind, is_constant
+        self.kind, self._is_constant = kind, is_constant
 
     def __get__(self, record: Record, owner: type) -> Kind:
         if self.name in record.known:
             return record.known[self.name]
-        return load(self._kind, self._address(record), is_constant=self._is_constant)
+        return load(self.kind, self._address(record), is_constant=self._is_constant)
 
     def __set__(self, record: Record, value: Value | float) -> None:
-        store(self._address(record), self._kind(value))
+        store(self._address(record), self.kind(value))
 
 
 class Inline(RecordMember, Generic[Kind]):

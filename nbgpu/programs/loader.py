@@ -68,7 +68,7 @@ class Loader:
         """Lets `call` make this thread's later launches that match its latest in the `mask` bits of their arguments."""
         content = (ctypes.c_char * len(record)).from_buffer(record)
         sized = (item for array in (parameters, mask, content) for item in (array, Word(len(array))))
-        self._library.nbgpu_allow_repeats(*sized, call.func, *call.args)
+        self._library.nbgpu_allow_repeats(*sized, *map(Word, call.args))
 
     def forget_repeats(self) -> None:
         self._library.nbgpu_forget_repeats()

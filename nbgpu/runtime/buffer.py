@@ -151,6 +151,7 @@ class DeviceBuffer(DeviceArray):
 
 
 extractors.add_own(DeviceBuffer)
+extractors.add_own(DeviceArray)
 
 
 def create(layout: ArrayLayout) -> DeviceBuffer:

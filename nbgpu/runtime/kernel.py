@@ -227,22 +227,13 @@ class Kernel(functools.partial[None]):
             for hook in FAULT_HOOKS:
                 hook(Kernel(module, name, given), *fault_and_call)
 
-        @functools.cache
-        def launcher(entry: Entry) -> LaunchFunction:
-            return FastPath(code.load(backend, entry, home), check, on_fault).launch
-
+        load = functools.cache(lambda entry: code.load(backend, entry, home))
         if entry := self._only_entry(backend):
-            launch = launcher(entry)
+            loaded = load(entry)
+            launch = FastPath(lambda *_: loaded, None, check, on_fault).launch
         else:
-            if declared := code.base(backend).templates.get(name):
-                count = len(declared[-1].parameter_names)
-            else:
-                count = max((len(item.function.parameters) for item in self.entries(backend)), default=0)
-
-            def pick(args: Sequence[Any], named: Mapping[str, Any]) -> LaunchFunction:
-                return launcher(overloads.choose(code, backend, name, given, args, named))
-
-            launch = overloads.dispatcher(pick, count)
+            choose = overloads.chooser(code, backend, name, given)
+            launch = FastPath(lambda *call: load(choose(*call)), overloads.conditions, check, on_fault).launch
         return functools.partial(launch, **self.launch_options) if self.launch_options else launch
 
     def fix(

@@ -13,78 +13,43 @@ from nbgpu.compiler.build import Entry
 from nbgpu.compiler.cpp_types import KNOWN, Pointer, Scalar, dtype_of
 from nbgpu.compiler.declarations import Declaration
 from nbgpu.compiler.templates import Argument
-from nbgpu.errors import STOPS, ArgumentError, CompileError, trim_traceback
-from nbgpu.runtime.arguments.packing import LAUNCH_KEYWORDS, Packing, in_order
+from nbgpu.errors import ArgumentError, CompileError
+from nbgpu.runtime.arguments.packing import Packing, in_order, split_keywords
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.code import Code
 from nbgpu.runtime.device_array import DeviceArray, StridedArray
 from nbgpu.runtime.interop import frameworks
+from nbgpu.runtime.launch.clauses import equal, integer
+from nbgpu.runtime.launch.matcher import Clause
 from nbgpu.runtime.pointer import ArrayPointer
 from nbgpu.runtime.scalars import Mismatch
 from nbgpu.runtime.tensor_map import TensorMap
 from nbgpu.wording import counted
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
-KEYWORDS = frozenset(LAUNCH_KEYWORDS)
-# Written out for the usual number of arguments, since a loop over them would add a fifth to the cost of a launch.
-DISPATCH = """
-def launch(*args, grid_dim=None, block_dim=None, **named):
-    try:
-        try:
-            [{names}] = args
-            function = by_position{lookups} if not named or KEYWORDS.issuperset(named) else None
-        except (KeyError, ValueError):
-            function = None
-        if function and not named:
-            function({names}grid_dim=grid_dim, block_dim=block_dim)
-        else:
-            (function or find(args, named))(*args, grid_dim=grid_dim, block_dim=block_dim, **named)
-    except STOPS as error:
-        trim_traceback(error)
-        raise
-"""
-LOOKUP = (
-    "[{0}.layout.kind if (kind := type({0})) is DeviceBuffer "
-    f"else kind if kind is float or kind is int and {INT_MIN} <= {{0}} <= {INT_MAX} else key_of({{0}})]"
-)
-Pick = Callable[[Sequence[Any], Mapping[str, Any]], Callable[..., None]]
 
 
-def dispatcher(pick: Pick, count: int) -> Callable[..., None]:
-    """Returns a launch function that asks `pick` for the right one, once for each combination of argument types.
+def chooser(code: Code, backend: Backend, name: str, given: tuple[str, ...]) -> Callable[..., Entry]:
+    """Returns `choose` for a call's arguments and keywords. It chooses once for each combination of types."""
+    chosen: dict[object, Entry] = {}
 
-    It is quickest with `count` arguments, by position.
-    """
-    picked: dict[object, Callable[..., None]] = {}
-    by_position: dict[object, Any] = {}
-
-    def find(args: Sequence[Any], named: Mapping[str, Any]) -> Callable[..., None]:
-        by_name = {name: value for name, value in named.items() if name not in KEYWORDS}
+    def find(args: Sequence[Any], named: Mapping[str, Any]) -> Entry:
+        by_name = split_keywords(named)[1]
         key = (*map(_key, args), *map(_key, by_name.values()), *by_name)
-        if key not in picked:
-            picked[key] = pick(args, by_name)
-            if len(args) == count and not by_name:
-                *path, last = (None, *key)
-                branch = by_position
-                for part in path:
-                    branch = branch.setdefault(part, {})
-                branch[last] = picked[key]
-        return picked[key]
+        if key not in chosen:
+            chosen[key] = choose(code, backend, name, given, args, by_name)
+        return chosen[key]
 
-    names = [f"argument_{index}" for index in range(count)]
-    lookups = "[None]" + "".join(map(LOOKUP.format, names))
-    scope: dict[str, Any] = {
-        "__name__": __name__,
-        "by_position": by_position,
-        "find": find,
-        "key_of": _key,
-        "KEYWORDS": KEYWORDS,
-        "DeviceBuffer": DeviceBuffer,
-        "STOPS": STOPS,
-        "trim_traceback": trim_traceback,
-    }
-    exec(DISPATCH.format(names="".join(f"{name}, " for name in names), lookups=lookups), scope)
-    return scope["launch"]
+    return find
+
+
+def conditions(value: Any) -> list[Clause]:
+    """Returns the clauses that another value of this type must pass, for the same kernel to be chosen."""
+    if type(value) in (float, DeviceBuffer):  # The clauses that pack these test enough.
+        return []
+    if type(value) is int and INT_MIN <= value <= INT_MAX:
+        return [integer(0, 0, range(INT_MIN, INT_MAX + 1), required=int)]
+    return [equal(_key(value), convert=_key)]
 
 
 def argument_type(value: Any) -> Argument:

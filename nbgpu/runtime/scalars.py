@@ -9,8 +9,6 @@ import numpy as np
 from nbgpu.compiler.cpp_types import Scalar
 from nbgpu.wording import describe, with_cure
 
-NUMPY_INTEGERS = frozenset(np.dtype(code).type for code in np.typecodes["AllInteger"])
-
 
 class Mismatch(Exception):
     """A value does not fit. The text completes a sentence that begins with the parameter, which the catcher knows."""
@@ -55,15 +53,6 @@ def scalar_bytes(kind: Scalar, value: object) -> bytes:
     except OverflowError:
         raise Mismatch(f"is too narrow for {describe(value)}") from None
     return converted.tobytes()
-
-
-def plain_number(kind: Scalar, value: Any) -> int | float:
-    """Returns the value as one of Python's own, for `struct` to pack. That refuses a number that does not fit."""
-    if kind.dtype.kind == "f":
-        return float(_number(value))
-    if type(value) in NUMPY_INTEGERS and kind.dtype.kind != "b":
-        return int(value)
-    return np.frombuffer(scalar_bytes(kind, value), kind.dtype).item()
 
 
 def _number(value: Any) -> Any:

@@ -33,7 +33,7 @@ class SimulatedGuards:
     def __init__(self, device, monkeypatch):
         self.device, self.launches, self.waits = device, [], 0
         self._kept = []
-        self.reports, self.attention = Reports(lambda address: Extent("nowhere")), [0]
+        self.reports, self.attention = Reports(lambda address: Extent("nowhere")), np.zeros(1, np.uint64).data
         sizes = {NOTES: 8 * NOTE_COUNT * NOTE_WORDS, HOST: 8 * len(Host), OUTPUT: 1 << 16}
         self.variables = {name: self._holding(bytes(size)) for name, size in sizes.items()}
         self._load, self._download = device.load, device.download

@@ -88,6 +88,30 @@ def test_a_repeat_runs_plain_whatever_its_other_arguments(guards, module):
     assert guards.waits == 2
 
 
+def test_a_known_launch_serves_only_its_own_key(guards, module):
+    whole = zeros(64)
+
+    def way(start=0, size=16, n=16, seed=0, grid_dim=1, block_dim=32, shared_mem_bytes=0):
+        shape = {"grid_dim": grid_dim, "block_dim": block_dim, "shared_mem_bytes": shared_mem_bytes}
+        module.fill(whole[start : start + size], n, seed, **shape)
+        assert whole.to_numpy()[start : start + n].tolist() == [seed] * n
+        return guards.launches[-1]
+
+    assert [way(), way(), way(seed=1), way(start=8, seed=2)] == ["first", "plain", "plain", "plain"]
+    for change in ({"n": 15}, {"size": 17}, {"start": 1}, {"grid_dim": 2}, {"block_dim": 16}, {"shared_mem_bytes": 4}):
+        assert (way(**change), way()) == ("first", "plain")
+
+
+def test_a_fault_is_found_while_every_size_is_new(guarded_device, module):
+    whole = zeros(200)
+    for size in range(1, 100):
+        module.fill(whole[:size], 1, 0, **WARP)
+    with pytest.raises(nbgpu.OutOfBounds, match=r"(?s)y has 3 elements.*launch 100 of fill.*# The bad one"):
+        module.fill(whole[:3], 4, 1, **WARP)  # The bad one.
+        guarded_device.synchronize()
+    assert whole[3] == 0
+
+
 def test_a_repeated_scatter_keeps_a_guard_and_does_not_wait(guards, module):
     for first in range(3):
         module.scatter(places(first), zeros(64), **WARP)

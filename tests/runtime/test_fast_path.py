@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import nbgpu
-from nbgpu.backend import ImmediatePlan
 from nbgpu.runtime.arguments.arena import ARENA_BYTES
 from nbgpu.runtime.launch.prepare import PreparedLaunch
 
@@ -179,31 +178,6 @@ def test_each_array_keeps_its_own_bounds(checking_device, module, place):
         else:
             assert size == 8
     assert place == "buffers" or y.tolist() == [1] * 8
-
-
-def test_a_bound_call_serves_only_the_launch_that_earned_it(simulator, module, monkeypatch):
-    """The simulator offers no bound calls, so this lends it some, for a kernel whose addresses depend on `n`."""
-    ways, launch = [], ImmediatePlan.launch
-    monkeypatch.setattr(ImmediatePlan, "launch", lambda plan: ways.append("plan") or launch(plan))
-    monkeypatch.setattr(ImmediatePlan, "key_arguments", [range(24, 28)])
-    monkeypatch.setattr(
-        ImmediatePlan, "bound_call", lambda plan: functools.partial(lambda: ways.append("bare") or launch(plan))
-    )
-    monkeypatch.setattr(simulator.backend, "attention", attention := [0])
-    saxpy, ones, total = module.saxpy.afresh(), *(simulator.to_device(np.ones(64, np.float32)) for _ in range(2))
-    expected = np.ones(64)
-
-    def way(a=1, start=0, size=16, n=16, grid_dim=2, block_dim=8, **options):
-        saxpy(a, ones, total[start : start + size], n, grid_dim=grid_dim, block_dim=block_dim, **options)
-        expected[start : start + min(n, grid_dim * block_dim)] += a
-        return ways[-1]
-
-    assert [way() for _ in range(6)][-1] == way(a=2.5) == way(start=8) == "bare"
-    for change in ({"n": 15}, {"size": 17}, {"start": 1}, {"grid_dim": 1}, {"block_dim": 4}, {"shared_mem_bytes": 4}):
-        assert (way(**change), way()) == ("plan", "bare")
-    attention[0] = 1
-    assert way() == "plan"
-    np.testing.assert_array_equal(total, expected)
 
 
 def test_a_number_that_changes_in_place_is_read_anew(device, module):

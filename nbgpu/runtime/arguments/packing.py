@@ -10,7 +10,7 @@ import numpy as np
 
 from nbgpu.backend import BEFORE, Backend
 from nbgpu.compiler.build import Entry
-from nbgpu.compiler.cpp_types import ArrayView, CppType, Pointer, Scalar, Struct
+from nbgpu.compiler.cpp_types import ArrayView, CppType, Pointer, Scalar
 from nbgpu.dtypes import Array, DType
 from nbgpu.errors import ArgumentError
 from nbgpu.ptx.tensor_maps import MAP_BYTES, use_of
@@ -116,9 +116,8 @@ class Packing(ValuePacker):
         self.own: list[object] = []  # Whatever has memory of ours.
         self.loans: list[Loan] = []
         self.written_loans: list[Loan] = []
-        # By offset: the bytes behind each pointer, the value given for it, and the loans that may be written.
+        # By offset: the bytes behind each pointer, and the loans that may be written.
         self.sizes: dict[int, int] = {}
-        self.given: dict[int, Any] = {}
         self.written_offsets: set[int] = set()
         if named:
             args = in_order(entry.name, [item.name for item in entry.parameters], args, named)
@@ -167,16 +166,10 @@ class Packing(ValuePacker):
                 return max(one.memory.position, other.memory.position) < min(ends)
         return False
 
-    def _put_struct(self, struct: Struct, offset: int, value: Any, path: str) -> None:
-        super()._put_struct(struct, offset, value, path)
-        if isinstance(struct, ArrayView):  # It is the view that was given a value, and not its pointer.
-            self.given[offset] = value
-
     def _put_reference(self, kind: CppType, offset: int, value: Any, path: str) -> None:
         if isinstance(value, Texture):
             self._put_texture(kind, offset, value)
             return
-        self.given[offset] = value
         if isinstance(kind, ArrayView):
             self._put_view(kind, Slot(offset, self._parameter, path, kind.pointer, view=kind), value)
         elif not isinstance(kind, Pointer):
@@ -233,7 +226,7 @@ class Packing(ValuePacker):
             return value
         if not isinstance(value, HOST_MEMORY):
             return None
-        self.own.append(host := unmasked(value) if isinstance(value, np.ndarray) else np.asarray(memoryview(value)))
+        self.own.append(host := _plain_array(value))
         return host
 
     def _place(self, slot: Slot, array: DeviceArray | Array, dtype: DType, start: int | None) -> int:
@@ -290,6 +283,23 @@ class Packing(ValuePacker):
         else:
             self.sizes |= {offset + fact: number for fact, number in maps[0].tiling.facts.items()}
         self._maps.append(parameter)
+
+
+def host_array_of(is_written: bool, may_be_strided: bool, value: Any) -> Array:
+    """Returns NumPy's view of memory that a launch is about to use. Raises `LookupError` if that is not the host's."""
+    if loan := frameworks.borrow(value, strided_on_host=may_be_strided):
+        if is_written and loan.is_read_only:
+            raise LookupError
+        if is_written and loan.note_write:
+            loan.note_write()
+        value = loan.array
+    if not isinstance(value, HOST_MEMORY):
+        raise LookupError
+    return _plain_array(value)
+
+
+def _plain_array(value: Any) -> Array:
+    return unmasked(value) if isinstance(value, np.ndarray) else np.asarray(memoryview(value))
 
 
 def _not_an_array(wanted: str, value: Any) -> Mismatch:

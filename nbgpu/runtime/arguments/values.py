@@ -1,7 +1,7 @@
 """Writes Python values as their C++ types lie in memory."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ class ValuePacker:
             match kind:
                 case _ if isinstance(kind, Pointer) or isinstance(value, TensorMap | Texture):
                     self._put_reference(kind, offset, value, path)
-                case ArrayView() if not _is_by_fields(value):
+                case ArrayView() if not is_by_fields(value):
                     self._put_reference(kind, offset, value, path)
                 case Scalar():
                     self._write(offset, scalar_bytes(kind, value))
@@ -97,30 +97,24 @@ def plain_bytes(kind: CppType, value: Any) -> bytes:
     return bytes(packer.bytes)
 
 
-def field_values(struct: Struct) -> Callable[[Any], Sequence[Any]]:
+def field_values(struct: Struct) -> Callable[[Any], tuple[Any, ...]]:
     """Returns what lists a value's fields in order, for a struct with no unions."""
     names = tuple(item.name for item in struct.fields)
     from_dict = operator.itemgetter(*names)
 
-    def values(value: Any) -> Sequence[Any]:
+    def values(value: Any) -> tuple[Any, ...]:
         if type(value) is dict and len(value) == len(names) > 1:
             return from_dict(value)
         if isinstance(value, tuple | list) and len(value) == len(names) and getattr(value, "_fields", names) == names:
-            return value
-        return [given for _, given in _match_fields(struct, _record_as_dict(value))]
+            return tuple(value)
+        return tuple(given for _, given in _match_fields(struct, _record_as_dict(value)))
 
     return values
 
 
-def _is_by_fields(value: Any) -> bool:
+def is_by_fields(value: Any) -> bool:
     """A view is a struct too, and so takes a dict or a tuple in place of an array."""
     return isinstance(value, Mapping) or type(value) is tuple
-
-
-def sequence_values(value: Any) -> Sequence[Any]:
-    if not _is_sequence(value):
-        raise Mismatch("needs a sequence")
-    return value
 
 
 def _record_as_dict(value: Any) -> Any:

@@ -16,7 +16,7 @@ from nbgpu.backend import DEFAULT_STREAM, Backend, Stream
 from nbgpu.dtypes import DLPACK_CUDA
 
 # Returns an array's kind, its address and its size in bytes. Arrays of one kind suit the same parameters, and go
-# on the same stream. Where a pointer has no bounds, the size is b"", which packs to nothing.
+# on the same stream.
 Extractor = Callable[[Any], tuple[object, Any, Any]]
 # For a parameter that takes strides: the kind, the address, the size of an element, the shape, and strides in elements.
 StridedExtractor = Callable[[Any], tuple[object, int, int, tuple[int, ...], tuple[int, ...] | None]]
@@ -27,7 +27,8 @@ WIDEST_ACCESS_BYTES = 16
 
 TO_READ: dict[type, Extractor] = {
     types.NoneType: lambda _: (None, 0, 0),
-    int: lambda address: (int, address, b""),
+    int: lambda address: (int, address, 0),
+    np.uint64: lambda address: (int, int(address), 0),
     np.ndarray: lambda array: ((array.dtype, array.flags.num & CONTIGUOUS_AND_WRITABLE), 0, array.nbytes),
 }
 TO_WRITE = dict(TO_READ)
@@ -70,30 +71,25 @@ def torch_stream_getter(torch: Any) -> Callable[[int], Stream]:
     return getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream)
 
 
-class TorchStreams:
-    """PyTorch's current stream on one device. It is the default one until PyTorch has used a GPU."""
+def torch_stream_probe(backend: Backend) -> Callable[[], object] | None:
+    """Returns the quickest function that gives a false result only if PyTorch's current stream is the default one.
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        # PyTorch must be in `sys.modules`. It is an attribute so that PyTorch's own function can take its place.
-        self.current: Callable[[], Stream] = (
-            self._current_once_initialized if backend.dlpack_device[0] == DLPACK_CUDA else int
-        )
-
-    def captured(self) -> Stream:
-        """Returns the current stream if it is being captured, and else the default one."""
-        stream = self.current() if "torch" in sys.modules else DEFAULT_STREAM
-        return stream if stream and self._backend.is_capturing(stream) else DEFAULT_STREAM
-
-    def _current_once_initialized(self) -> Stream:
-        torch = sys.modules["torch"]
-        if not getattr(getattr(torch, "cuda", None), "is_initialized", bool)():  # Another thread may be importing it.
-            return DEFAULT_STREAM
-        self.current = functools.partial(torch_stream_getter(torch), self._backend.dlpack_device[1])
-        return self.current()
+    Once PyTorch has used a GPU, that result is the stream itself. None means that the device has no such streams.
+    """
+    if backend.dlpack_device[0] != DLPACK_CUDA:
+        return None
+    torch = sys.modules.get("torch")
+    is_initialized = getattr(getattr(torch, "cuda", None), "is_initialized", None)  # It may be half imported.
+    if is_initialized and is_initialized():
+        return functools.partial(torch_stream_getter(torch), backend.dlpack_device[1])
+    return is_initialized or functools.partial(sys.modules.__contains__, "torch")
 
 
-torch_streams = functools.cache(TorchStreams)
+def captured_by_torch(backend: Backend) -> Stream:
+    """Returns PyTorch's current stream if it is being captured, and else the default one."""
+    probe = torch_stream_probe(backend)
+    stream = probe and probe()
+    return stream if type(stream) is int and backend.is_capturing(stream) else DEFAULT_STREAM
 
 
 def _version_incrementer(torch: Any) -> Callable[[tuple[Any]], None]:

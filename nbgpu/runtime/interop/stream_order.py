@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nbgpu.backend import DEFAULT_STREAM, Backend, Step, Stream
 from nbgpu.errors import ArgumentError, LaunchError
 from nbgpu.runtime.device_array import StridedArray
-from nbgpu.runtime.interop.extractors import torch_streams
+from nbgpu.runtime.interop.extractors import captured_by_torch, torch_stream_probe
 from nbgpu.wording import describe
 
 LEGACY_STREAM = 1  # How the exchange protocols spell the default stream.
@@ -111,9 +111,9 @@ class Route:
         owners = {loan.stream(): loan for loan in uses.loans if loan.stream and loan.array.backend is backend}
         leaders = [stream for stream, loan in owners.items() if not loan.is_unordered]
         # Work that nothing ties to a stream joins PyTorch's capture. Otherwise the graph would silently lack it.
-        self._torch = torch_streams(backend) if wanted is None and not leaders else None
-        if self._torch:
-            self.stream = self._torch.captured()
+        self._follows_torch = wanted is None and not leaders
+        if self._follows_torch:
+            self.stream = captured_by_torch(backend)
         else:
             self.stream = leaders[0] if wanted is None else handle_of(wanted, backend)
         self._is_ours = self.stream == DEFAULT_STREAM or isinstance(wanted, OwnStream)
@@ -123,7 +123,7 @@ class Route:
         self.is_captured = self._recording is not None or backend.is_capturing(self.stream)
         # Whether the same work may go straight to the driver another time.
         self.is_direct = self._is_ours and not self._others
-        self.can_repeat = not (self.is_captured or any(loan.is_unordered for loan in uses.loans))
+        self.unordered_count = sum(loan.is_unordered for loan in uses.loans)
 
     def run(self, step: Step, code: object = None) -> None:
         """`code` is what must live as long as a graph that holds the step."""
@@ -142,21 +142,40 @@ class Route:
             _in_order(backend, self.stream, self._others, lambda: step(self.stream))
             merge_mappings(backend)
         unordered = [loan for loan in uses.loans if loan.is_unordered]
-        for owner in [*unordered, *([code, *uses.own] if self.is_captured else [])]:
-            backend.keep(owner, self.stream)
-        if any(loan.is_unordered for loan in uses.written) and not self.is_captured:
-            backend.synchronize(self.stream)
+        if self.is_captured:
+            for owner in [*unordered, code, *uses.own]:
+                backend.keep(owner, self.stream)
+        else:
+            self.releaser()(unordered)
 
-    def repeater(self, work: Callable[..., Any]) -> Callable[..., Any]:
-        """Returns what does `work` on this route again, and holds none of its arrays. A true result means that nothing
-        was done, as when the stream is being captured."""
-        if self._torch:
-            captured = self._torch.captured
-            return lambda *args: captured() or work(*args)
-        if self.is_direct:
-            return work
+    def releaser(self) -> Callable[[Sequence[Loan]], None]:
+        """Returns what must follow work on this route, and takes the loans whose owners know nothing of that work."""
+        backend, stream, waits = self._backend, self.stream, any(loan.is_unordered for loan in self._uses.written)
+
+        def release(unordered: Sequence[Loan]) -> None:
+            if waits:
+                backend.synchronize(stream)
+            elif unordered:
+                backend.keep(unordered, stream)
+
+        return release
+
+    def repeater(self, work: Callable[..., object]) -> tuple[Callable[[], object] | None, Callable[..., object]]:
+        """Returns a test, and what does `work` on this route again while that test gives a false result.
+
+        Neither holds any array. A true result from the second means that nothing was done, as during a capture.
+        """
         backend, stream, others = self._backend, self.stream, self._others
-        return lambda *args: backend.is_capturing(stream) or _in_order(backend, stream, others, work, *args)
+        run: Callable[..., object] = work
+        if not self.is_direct:
+
+            def run(*args: Any) -> object:
+                return backend.is_capturing(stream) or _in_order(backend, stream, others, work, *args)
+
+        probe = torch_stream_probe(backend) if self._follows_torch else None
+        if probe and probe():
+            return None, lambda *args: captured_by_torch(backend) or run(*args)
+        return probe, run
 
 
 def _in_order(backend: Backend, stream: Stream, others: set[Stream], work: Callable[..., Any], *args: Any) -> Any:

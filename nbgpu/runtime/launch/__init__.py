@@ -3,10 +3,13 @@
 `PreparedLaunch` checks the arguments and the shape, stages NumPy arrays and picks the stream. A call, `simulate`,
 `bench`, `profile` and `autotune` all make one. The rest only remembers what it found:
 
-- `fast_path.py` keeps a `Repeat` for each block size, set of options and kinds of array. After one `saxpy` on float32
-  tensors with `block_dim=256`, a call with 5,000 elements and 20 blocks only reads two addresses and sizes, packs
-  them, and launches. Whatever has no `Repeat`, or does not pack, goes to `PreparedLaunch`, which reports any error.
-- `fixed.py` serves `nbgpu.kernels`, whose calls differ only in their addresses.
+- `matcher.py` is the native function that a call reaches. It packs the arguments by a `Repeat` that matches them.
+- `fast_path.py` gives it the general path, for a call that matches none. `repeats.py` then makes a `Repeat` of that
+  call, from `clauses.py` and `host_repeat.py`.
+- `fixed.py` does the same for `nbgpu.kernels`, whose calls differ only in their addresses.
+
+After `saxpy(2.0, x, y, 1000, grid_dim=4, block_dim=256)` on float32 tensors, the repeat takes any float, two contiguous
+float32 tensors on that stream, an int that fits, 1 to 2^31 - 1 blocks, and 1 to 1,024 threads.
 
 On a GPU, `first_launch.py` has the simulator run a few blocks of a kernel's first call, in another process.
 """

@@ -24,22 +24,22 @@ ADDRESS = struct.Struct("<Q")
 KEPT_BYTES = 64 << 10
 
 
-def host_repeater(launch: PreparedLaunch, offsets: Sequence[int], run: Callable[[], Any]) -> Callable[..., bool] | None:
-    """Returns a function of the values for the pointers at `offsets`. It stages the arrays among them around a call of
-    `run`, or declines with True if they may overlap. Returns None if this launch's arrays need converting."""
+def host_repeater(launch: PreparedLaunch, given: Sequence[Any], run: Callable[[], object]) -> Callable[..., bool]:
+    """Returns a function of the host's arrays, which for this launch were those `given`. It stages them around a call
+    of `run`, or declines with True if they may overlap. Raises `LookupError` if the arrays need converting."""
     backend, packing, record, upload = launch.backend, launch.packing, launch.plan().record, launch.upload
-    if any(
+    if not launch.route.is_direct or any(
         slot.map or array.dtype != dtype or (slot.type.is_const and packing.may_write(slot))
         for slot, array, dtype in packing.host_arguments
     ):
-        return None
+        raise LookupError
     slots = [slot for slot, *_ in packing.host_arguments]
-    places, targets = [offsets.index(slot.offset) for slot in slots], [slot.offset for slot in slots]
+    targets = [slot.offset for slot in slots]
     outputs = [index for index, slot in enumerate(slots) if not slot.type.is_const]
     forms = {
         index: form
         for index, (slot, _, dtype) in enumerate(packing.host_arguments)
-        if (form := _host_form_function(slot.view, packing.given[slot.offset], dtype))
+        if (form := _host_form_function(slot.view, given[index], dtype))
     }
     strided_outputs = [i for i in outputs if i in forms or not packing.host_arguments[i].array.flags.c_contiguous]
     at_starts = [0] * len(slots)
@@ -51,7 +51,7 @@ def host_repeater(launch: PreparedLaunch, offsets: Sequence[int], run: Callable[
     kept: dict[object, StagingArena] = {}
 
     def repeat(*values: Any) -> bool:
-        arrays = contents = [values[place] for place in places]
+        arrays = contents = list(values)
         shifts = at_starts.copy() if forms else at_starts
         for index, form in forms.items():
             arrays[index], start, *_ = form(arrays[index])

@@ -1,13 +1,12 @@
 """Checks one launch, and makes it ready to run."""
 
 import functools
-import struct
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nbgpu.backend import SHAPE_FORMAT, Backend, Image, LaunchShape, Plan, Step, Stream
+from nbgpu.backend import Backend, Image, LaunchShape, Plan, Step, Stream
 from nbgpu.compiler.build import Entry
 from nbgpu.compiler.undefined import restricted_shared_pointer
 from nbgpu.errors import ArgumentError, KernelFault, KernelWarning, LaunchError, warn
@@ -29,11 +28,6 @@ def check_mode(mode: object, api: str) -> str:
     if mode == "strict" and api != "sim":
         raise ArgumentError('check="strict" needs the simulator\n  Give it to `kernel.simulate`.')
     return mode
-
-
-def record_end(plan: Plan) -> int:
-    """Returns where the part of a plan's record that describes a launch ends."""
-    return plan.shape_offset + struct.calcsize(f"<{SHAPE_FORMAT}")
 
 
 class LoadedKernel:

@@ -1,8 +1,9 @@
 """Checks a launch's shape against the device and the kernel."""
 
+import bisect
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,32 +52,43 @@ def launch_shape(entry: Entry, info: Info, options: Mapping[str, Any]) -> Launch
     return _checked(shape, entry, info)
 
 
-class ShapeLimits(NamedTuple):
-    """For launches that differ from a checked one only in their grid and their shared memory."""
+class FreeRanges(NamedTuple):
+    """Within these, a checked launch's shape may change with no further check. An empty one allows no change."""
 
-    most_blocks: int  # So many along x need no check, with so much shared memory.
-    most_shared_bytes: int
-    check: Callable[[Any, Any], tuple[int, int, int, int]]  # Takes both as users give them, and returns their numbers.
+    grid: Sequence[range] = ()  # For each axis.
+    threads: range = range(0)  # Of a block that has one dimension.
+    shared_bytes: range = range(0)
 
 
-def shape_limits(entry: Entry, info: Info, shape: LaunchShape) -> ShapeLimits:
-    is_free = not (shape.cluster_dim or shape.cooperative)
-    most_x, most_y, most_z = info.max_grid_dim
-    most_shared_bytes = info.max_shared_bytes_per_block - entry.resources.shared_bytes
+def free_ranges(entry: Entry, info: Info, shape: LaunchShape) -> FreeRanges:
+    if shape.cooperative:
+        return FreeRanges()
+    grid = [] if shape.cluster_dim else [range(1, most + 1) for most in info.max_grid_dim]
+    shared_bytes = range(info.max_shared_bytes_per_block - entry.resources.shared_bytes + 1)
+    return FreeRanges(grid, range(1, _most_threads(entry, info) + 1), shared_bytes)
 
-    @functools.lru_cache(maxsize=256)
-    def check_fully(grid_dim: Dim, shared_bytes: int) -> None:
-        _checked(shape._replace(grid_dim=grid_dim, shared_mem_bytes=shared_bytes), entry, info)
 
-    def check(grid: Any, shared: Any) -> tuple[int, int, int, int]:
-        x, y, z = grid_dim = dimensions(entry.name, "grid_dim", grid)
-        shared_bytes = shared if type(shared) is int else _shared_bytes(entry, shared)
-        fits = 0 < x <= most_x and 0 < y <= most_y and 0 < z <= most_z and 0 <= shared_bytes <= most_shared_bytes
-        if not (fits and is_free):
-            check_fully(grid_dim, shared_bytes)
-        return x, y, z, shared_bytes
+def checked_grid(entry: Entry, info: Info, shape: LaunchShape) -> Callable[[Any], Dim]:
+    """Returns what checks a `grid_dim` for a launch that otherwise has this shape, and gives its three numbers."""
 
-    return ShapeLimits(most_x * is_free, most_shared_bytes, check)
+    @functools.lru_cache(maxsize=1024)
+    def check(grid_dim: Dim) -> Dim:
+        return _checked(shape._replace(grid_dim=grid_dim), entry, info).grid_dim
+
+    return lambda value: check(dimensions(entry.name, "grid_dim", value))
+
+
+@functools.lru_cache(maxsize=256)
+def _most_threads(entry: Entry, info: Info) -> int:
+    """Returns zero for a kernel that takes only one size of block."""
+
+    def is_refused(threads: int) -> bool:
+        shape = LaunchShape((1, 1, 1), (threads, 1, 1))
+        return bool(_beyond_device(shape, info) or _beyond_kernel(shape, entry, info))
+
+    if "reqntid" in entry.function.directives:
+        return 0
+    return bisect.bisect(range(1, info.max_thread_block_size + 1), False, key=is_refused)
 
 
 def _shared_bytes(entry: Entry, value: Any) -> int:

@@ -1,0 +1,71 @@
+"""Makes the launches whose copy has been chosen for good, with no Python between the call and the driver."""
+
+from collections.abc import Callable
+
+from nbgpu.native import U64, Field, Items, Record, count, cpython, function, load, ret, when
+from nbgpu.native.builtins import builtin
+from nbgpu.native.cpython import Object
+
+MOST_KEYS = 1 << 14
+
+
+class KnownLaunches:
+    """For each key of one plan's launches, a function that makes the launch and returns the driver's status."""
+
+    def __init__(self, record: bytearray, mask: bytes, attention: memoryview) -> None:
+        """A key is the bits of the record that are set in `mask`, which is of whole words."""
+        self._record, self._mask, self._attention = record, bytearray(mask), attention
+        self._bits = int.from_bytes(mask, "little")
+        self._starts: dict[bytes, Callable[[], int]] = {}
+
+    def key(self) -> bytes:
+        """Returns that of the launch which the record holds."""
+        return (int.from_bytes(self._record, "little") & self._bits).to_bytes(len(self._mask), "little")
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._starts
+
+    def add(self, key: bytes, start: Callable[[], int]) -> None:
+        if len(self._starts) >= MOST_KEYS:
+            self._starts.clear()
+        self._starts[key] = start
+
+    def launcher(self, launch: Callable[[], None]) -> Callable[[], object]:
+        """`launch` serves a key that is not known, a start that fails, and any launch while attention is set."""
+        buffers = {"record": self._record, "mask": self._mask, "attention": self._attention}
+        addresses = {name: cpython.address_of(buffer) for name, buffer in buffers.items()}
+        table = cpython.own(_Table, **addresses, key_bytes=len(self._mask), starts=self._starts, launch=launch)
+        return builtin(_launch, table._replace(kept=(table.kept, self)))
+
+
+class _Table(Record):
+    record = Field(U64)
+    mask = Field(U64)
+    key_bytes = Field(U64)
+    attention = Field(U64)
+    starts = Field(Object)
+    launch = Field(Object)
+
+
+@function
+def _launch(owned: Object, arguments: U64, argument_count: U64, keywords: Object) -> Object:
+    table = cpython.record_of(_Table, owned)
+    with when(load(U64, table.attention) == 0):
+        key = cpython.new_bytes(0, table.key_bytes)
+        with when(~key.exists):
+            ret(key)
+        words = Items(U64, cpython.bytes_address(key))
+        for index in count(table.key_bytes // 8):
+            words[index] = Items(U64, table.record)[index] & Items(U64, table.mask)[index]
+        start = cpython.dict_item(table.starts, key)
+        cpython.release(key)
+        with when(start.exists):
+            cpython.hold(start)
+            status = cpython.call_bare(start)
+            cpython.release(start)
+            with when(~status.exists):
+                ret(status)
+            with when(cpython.truth(status) == 0):
+                ret(status)
+            cpython.release(status)
+    return cpython.call_bare(table.launch)
