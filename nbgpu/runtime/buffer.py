@@ -32,7 +32,7 @@ class DeviceBuffer(DeviceArray):
     @entry_point
     def to_numpy(self) -> Array:
         """Waits for queued work, and returns a copy of the contents."""
-        backend, shape, dtype, size_bytes, _, _ = self.layout
+        backend, shape, dtype, size_bytes, _ = self.layout
         refuse_in_capture(backend, "reading a buffer")
         array = np.empty(shape, dtype)
         backend.download(np.ndarray(size_bytes, np.uint8, array), self.memory)
@@ -138,7 +138,7 @@ class DeviceBuffer(DeviceArray):
         raise TypeError("a DeviceBuffer cannot be pickled or copied this way; use `to_numpy()` or `to_device(buffer)`")
 
     def _view(self, index: Any) -> "DeviceBuffer":
-        backend, shape, dtype, _, _, _ = self.layout
+        backend, shape, dtype, _, _ = self.layout
         try:
             first, part = _select(shape, index)
         except (TypeError, ValueError):
@@ -158,7 +158,7 @@ def create(layout: ArrayLayout) -> DeviceBuffer:
     """Allocates a buffer. New memory is aligned, so this skips what the constructor would work out."""
     buffer = object.__new__(DeviceBuffer)
     buffer.memory = memory = layout.backend.allocate(layout.nbytes)
-    buffer.layout, buffer.pointer, buffer.cache_key = layout, memory.address, layout.cache_key
+    buffer.layout, buffer.pointer, buffer.misalignment = layout, memory.address, 0
     return buffer
 
 
@@ -170,6 +170,9 @@ def _dummy_array(shape: tuple[int, ...]) -> Array:
 
 def _select(shape: tuple[int, ...], index: Any) -> tuple[int, tuple[int, ...]]:
     """Returns a view's first element and its shape."""
+    if type(index) is slice and index.step is None and len(shape) == 1:
+        start, stop, _ = index.indices(shape[0])
+        return start, (stop - start if stop > start else 0,)
     parts = index if isinstance(index, tuple) else (index,)
     if 0 < len(parts) <= len(shape) and (rows := _select_rows(shape, parts)):
         return rows

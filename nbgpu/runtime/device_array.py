@@ -14,26 +14,23 @@ from nbgpu.errors import ArgumentError
 
 
 class ArrayLayout(NamedTuple):
-    """All of a C-contiguous array but its address. The keys are strings because a string remembers its hash."""
+    """All of a C-contiguous array but its address."""
 
     backend: Backend
     shape: tuple[int, ...]
     dtype: DType
     nbytes: int
-    kind: str  # Arrays that agree in this suit the same parameters.
-    cache_key: str  # The same with the shape, for an aligned address.
+    kind: str  # Arrays that agree in this suit the same parameters. A string remembers its hash.
 
 
 class DeviceArray:
     """A C-contiguous array. It keeps its memory alive."""
 
-    __slots__ = ("__weakref__", "cache_key", "layout", "memory", "pointer")
+    __slots__ = ("__weakref__", "layout", "memory", "misalignment", "pointer")
 
     def __init__(self, backend: Backend, memory: Memory, shape: tuple[int, ...], dtype: DType) -> None:
-        self.layout = layout = layout_of(backend, shape, dtype)
-        self.memory, self.pointer = memory, memory.address
-        misalignment = self.pointer % ALIGNMENT_BYTES
-        self.cache_key = f"{layout.cache_key}+{misalignment}" if misalignment else layout.cache_key
+        self.layout, self.memory, self.pointer = layout_of(backend, shape, dtype), memory, memory.address
+        self.misalignment = self.pointer % ALIGNMENT_BYTES
 
     @property
     def backend(self) -> Backend:
@@ -78,30 +75,39 @@ class StridedArray(NamedTuple):
         return self.span.dtype
 
 
-@functools.lru_cache(maxsize=1024)
 def layout_of(backend: Backend, shape: tuple[int, ...], dtype: DType) -> ArrayLayout:
-    kind, size_bytes = _kind(backend, dtype, len(shape)), math.prod(shape) * dtype.itemsize
-    return ArrayLayout(backend, shape, dtype, size_bytes, kind, f"{kind} {shape}")
+    fields = backend, shape, dtype, math.prod(shape) * dtype.itemsize, _kind(backend, dtype, len(shape))
+    return tuple.__new__(ArrayLayout, fields)  # The class's own constructor would take as long as all the rest.
 
 
 def checked_layout(backend: Backend, shape: Any, dtype: Any) -> ArrayLayout:
     """Takes a shape and a type as users write them."""
     try:
-        element = np.dtype(dtypes.from_torch(dtype))
-    except (TypeError, ValueError):
-        raise ArgumentError(f"{dtype!r} is not a NumPy type\n  Use one such as np.float32.") from None
+        element, element_shape = _element_type(dtype)
+    except TypeError:  # A list of fields cannot be a key.
+        element, element_shape = _element_type.__wrapped__(dtype)
     try:
-        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape])) + element.shape
+        sizes = (shape,) if type(shape) is int else tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
     except TypeError:
         raise ArgumentError(f"a shape is a whole number or a tuple of them, but got {shape!r}") from None
-    if min(sizes, default=0) < 0:
+    if sizes and min(sizes) < 0:
         raise ArgumentError(f"a shape cannot be negative, but got {shape!r}")
-    if dtype is None or element.hasobject or not element.itemsize or element.base.kind == "U":
-        raise ArgumentError(f"a device cannot hold {dtype} elements\n  Use a type such as np.float32.")
-    return layout_of(backend, sizes, dtypes.native(element.base))
+    return layout_of(backend, sizes + element_shape, element)
 
 
 known_layout = functools.lru_cache(maxsize=1024, typed=True)(checked_layout)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _element_type(dtype: Any) -> tuple[DType, tuple[int, ...]]:
+    """Also returns the axes that the type adds to a shape, as `(np.float32, 3)` does."""
+    try:
+        element = np.dtype(dtypes.from_torch(dtype))
+    except (TypeError, ValueError):
+        raise ArgumentError(f"{dtype!r} is not a NumPy type\n  Use one such as np.float32.") from None
+    if dtype is None or element.hasobject or not element.itemsize or element.base.kind == "U":
+        raise ArgumentError(f"a device cannot hold {dtype} elements\n  Use a type such as np.float32.")
+    return dtypes.native(element.base), element.shape
 
 
 @functools.lru_cache(maxsize=256)

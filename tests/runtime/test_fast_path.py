@@ -1,8 +1,11 @@
 """Every spelling of a call skips the general path after its first use, and still gets that path's answers."""
 
+import array
 import collections
 import functools
 import gc
+import itertools
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -178,6 +181,92 @@ def test_each_array_keeps_its_own_bounds(checking_device, module, place):
         else:
             assert size == 8
     assert place == "buffers" or y.tolist() == [1] * 8
+
+
+@pytest.mark.parametrize("spell", [tuple, list, np.array])
+def test_new_grids_and_blocks_need_none_but_keep_their_limits(device, general_launches, spell):
+    kernel = nbgpu.compile("__global__ void __launch_bounds__(96) k(int* count) { atomicAdd(count, 1); }").k
+    count, expected = device.to_device(np.int32([0])), 0
+    for grid, block in [((2, 1), (4, 3, 1)), ((4, 3), (1, 2, 48)), ((2, 2), (96, 1, 1))]:
+        kernel(count, grid_dim=spell(grid), block_dim=spell(block), cluster_dim=2)
+        expected += np.prod(grid + block)
+    assert (count[0], len(general_launches)) == (expected, 1)
+    for grid, block, words in [
+        ((2, 1), (10, 10, 1), "allow 96"),
+        ((2, 1), (1, 1, 65), "z must be"),
+        ((3, 1), (1, 1, 1), "multiple of"),
+        ((2, 0), (1, 1, 1), "y must be"),
+        ((2, 1), (2**32 + 1, 1, 1), "at most"),
+    ]:
+        with pytest.raises(nbgpu.LaunchError, match=words):
+            kernel(count, grid_dim=spell(grid), block_dim=spell(block), cluster_dim=2)
+
+
+def test_a_cooperative_grid_stays_within_what_is_resident(device, module):
+    for grid_dim in (1, (1, 2)):
+        module.quads(None, grid_dim=grid_dim, block_dim=1024, cooperative=True)
+    for grid_dim in (10_000, (100, 100)):
+        with pytest.raises(nbgpu.LaunchError, match="cooperative"):
+            module.quads(None, grid_dim=grid_dim, block_dim=1024, cooperative=True)
+
+
+def test_the_ends_of_each_numbers_range_are_packed_as_at_first(device, general_launches):
+    kernel = nbgpu.compile("""
+    __global__ void k(signed char a, unsigned b, long long c, size_t d, float e, double* out) {
+      out[0] = a, out[1] = b, out[2] = c >> 32, out[3] = d >> 32, out[4] = e; }""").k
+    lowest, highest = (-128, 0, -(2**63), 0, -np.inf), (127, 2**32 - 1, 2**63 - 1, 2**64 - 1, 3.4028235e38)
+    out = np.zeros(5)
+    for a, b, c, d, e in (lowest, highest, (-1, 1, -1, 2**63, -1.0), (0, 0, 0, 0, np.nan)):
+        kernel(a, b, c, d, e, out, grid_dim=1, block_dim=1)
+        np.testing.assert_array_equal(out, [a, b, c >> 32, d >> 32, np.float32(e)])
+    assert len(general_launches) == 1
+    for index, (ends, beyond) in itertools.product(range(4), [(lowest, -1), (highest, 1)]):
+        with pytest.raises(nbgpu.ArgumentError, match="holds"):
+            kernel(*ends[:index], ends[index] + beyond, *ends[index + 1 :], out, grid_dim=1, block_dim=1)
+
+
+def test_any_memory_of_the_hosts_needs_no_second_preparation(device, module, general_launches):
+    for n in (3, 8, 5):
+        x, y = array.array("f", range(n)), np.ma.masked_array(np.ones(n, np.float32))
+        module.saxpy(2, x, y, n, grid_dim=1, block_dim=8)
+        assert y.tolist() == [1 + 2 * value for value in x]
+    assert len(general_launches) <= 1
+    y[0] = np.ma.masked
+    with pytest.raises(nbgpu.ArgumentError, match="masked"):
+        module.saxpy(2, x, y, n, grid_dim=1, block_dim=8)
+
+
+def test_a_repeat_keeps_none_of_its_arguments(device, module):
+    x, y, a, n = np.ones(8, np.float32), device.to_device(np.ones(8, np.float32)), float("2"), int("1000")
+    job = ((0, a), (x, n), (y, 8))
+
+    def counts_after(launches):
+        for _ in range(launches):
+            module.nested(job, grid_dim=1, block_dim=8)
+            with pytest.raises(nbgpu.ArgumentError):
+                module.nested((*job[:2], (y, 2**40)), grid_dim=1, block_dim=8)
+        gc.collect()
+        return [*map(sys.getrefcount, (x, y, a, n, job))]
+
+    assert counts_after(0) == counts_after(5)
+
+
+def test_an_interrupt_while_packing_is_not_lost(device, module):
+    class Count:
+        calls = 0
+
+        def __index__(self):
+            self.calls += 1
+            if self.calls == self.last:
+                raise KeyboardInterrupt
+            return 0
+
+    count = Count()
+    count.last = None
+    module.saxpy(1, None, None, count, grid_dim=1, block_dim=8)
+    count.last = count.calls + 1
+    with pytest.raises(KeyboardInterrupt):
+        module.saxpy(1, None, None, count, grid_dim=1, block_dim=8)
 
 
 def test_a_number_that_changes_in_place_is_read_anew(device, module):

@@ -56,10 +56,10 @@ def add_own(kind: type) -> None:
     """`kind` is a class of `DeviceArray`."""
     TO_READ[kind] = TO_WRITE[kind] = operator.attrgetter("layout.kind", "pointer", "layout.nbytes")
     ADDRESS_TO_READ[kind] = ADDRESS_TO_WRITE[kind] = operator.attrgetter("pointer")
-    LAYOUT_KEYS[kind] = operator.attrgetter("cache_key")
+    LAYOUT_KEYS[kind] = operator.attrgetter("layout.kind", "layout.shape", "misalignment")
 
     def extract_strided(buffer: Any) -> tuple[object, int, int, tuple[int, ...], None]:
-        _, shape, dtype, _, own_kind, _ = buffer.layout
+        _, shape, dtype, _, own_kind = buffer.layout
         return own_kind, buffer.pointer, dtype.itemsize, shape, None
 
     STRIDED_TO_READ[kind] = STRIDED_TO_WRITE[kind] = extract_strided

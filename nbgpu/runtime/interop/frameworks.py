@@ -91,7 +91,7 @@ def current_streams(backend: Backend) -> list[Stream]:
 
 
 def _export(value: Any) -> Export | None:
-    if isinstance(value, DeviceArray | np.ndarray | np.generic):
+    if isinstance(value, (DeviceArray, np.ndarray, np.generic)):
         return None
     try:
         if _is_from(value, "torch", "Tensor"):
@@ -126,14 +126,12 @@ def _from_torch(torch: Any, tensor: Any) -> Export:
             "is a lazily conjugated or negated view, whose memory holds other values",
             "Pass `.resolve_conj().resolve_neg()`.",
         )
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.device.type not in ("cpu", "cuda"):
+    if tensor.layout != torch.strided or tensor.is_nested or not (tensor.is_cuda or tensor.is_cpu):
         raise Mismatch(f"needs a dense tensor on the CPU or a GPU, but got a {tensor.layout} one on {tensor.device}")
     _require_storage(torch, tensor)
-    kind = dtypes.from_torch(tensor.dtype)
-    strides = tuple(step * tensor.element_size() for step in tensor.stride())
-    array = ExchangedArray(
-        tensor.data_ptr(), tuple(tensor.shape), None if kind is tensor.dtype else np.dtype(kind), strides
-    )
+    element_bytes = tensor.element_size()
+    strides = tuple([step * element_bytes for step in tensor.stride()])
+    array = ExchangedArray(tensor.data_ptr(), tuple(tensor.shape), _numpy_type(tensor.dtype), strides)
     cure = "Pass `.contiguous()`. A gradient often needs it."
     # Autograd must learn of a write, or it would use a saved tensor's new values without a word.
     note_write = functools.partial(torch.autograd.graph.increment_version, tensor)
@@ -142,6 +140,12 @@ def _from_torch(torch: Any, tensor: Any) -> Export:
     index, current_stream = tensor.get_device(), extractors.torch_stream_getter(torch)
     extractors.add_torch(torch, type(tensor))
     return Export(array, tensor, _gpu(index), cure, functools.partial(current_stream, index), note_write)
+
+
+@functools.cache
+def _numpy_type(torch_type: Any) -> DType | None:
+    kind = dtypes.from_torch(torch_type)
+    return None if kind is torch_type else np.dtype(kind)
 
 
 def _require_storage(torch: Any, tensor: Any) -> None:

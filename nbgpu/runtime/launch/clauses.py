@@ -13,14 +13,14 @@ from nbgpu.native.cpython import address_of
 from nbgpu.runtime.interop.stream_order import OwnStream, handle_of
 from nbgpu.runtime.launch.matcher import Clause, Handling
 from nbgpu.runtime.launch.prepare import PreparedLaunch
-from nbgpu.runtime.launch.shape import checked_grid, dimensions, free_ranges
+from nbgpu.runtime.launch.shape import ANY_SIZE, DimLimits, dimensions, has_axes, shape_limits
 from nbgpu.runtime.scalars import integer_range, scalar_bytes, to_integer
 
 ADDRESSES = integer_range(64, is_signed=False)
 NUMPY_INTEGERS = frozenset(np.dtype(code).type for code in np.typecodes["AllInteger"])
-REALS = frozenset({int, float, np.float16, np.float32, np.float64, *NUMPY_INTEGERS})
+REALS = frozenset({bool, int, float, np.float16, np.float32, np.float64, *NUMPY_INTEGERS})
 CONSTANT_TYPES = (str, int, float, types.NoneType, np.generic)
-GRID, BLOCK, SHARED = 0, 12, 24  # Their offsets within the back end's `SHAPE_FORMAT`.
+SHAPE_OFFSETS = {"grid_dim": 0, "block_dim": 12, "shared_mem_bytes": 24}  # Within the back end's `SHAPE_FORMAT`.
 
 
 def equal(expected: object, **fields: Any) -> Clause:
@@ -48,33 +48,39 @@ def number_clause(kind: Scalar, target: int, given: type) -> Clause:
 
 
 def option_clause(launch: PreparedLaunch, name: str, value: Any) -> Clause:
-    """The grid, the shared memory and a block of one dimension may differ from this launch's. The rest may not."""
-    return _option_clause(launch, name, value)._replace(required=type(value))
-
-
-def _option_clause(launch: PreparedLaunch, name: str, value: Any) -> Clause:
-    entry, info, shape, plan = launch.entry, launch.backend.info, launch.shape, launch.plan()
-    start, free = address_of(plan.record) + plan.shape_offset, free_ranges(entry, info, shape)
-    if name == "grid_dim" and free.grid and type(value) is int:
-        return integer(start + GRID, 4, free.grid[0])
-    if name == "grid_dim":
-        is_plain = free.grid and type(value) is tuple and all(type(size) is int for size in value)
-        limits = free.grid[: len(value)] if is_plain else [ADDRESSES] * 3
-        axes = [integer(start + GRID + 4 * axis, 4, sizes, place=axis) for axis, sizes in enumerate(limits)]
-        convert = None if is_plain else checked_grid(entry, info, shape)
-        return Clause(Handling.COUNT, size=len(axes), convert=convert, children=axes)
-    if name == "block_dim" and free.threads and type(value) is int:
-        return integer(start + BLOCK, 4, free.threads)
-    if name == "shared_mem_bytes" and free.shared_bytes and value is not None:
-        whole = None if type(value) is int else functools.partial(to_integer, allowed=free.shared_bytes)
-        return integer(start + SHARED, 4, free.shared_bytes, convert=whole)
+    """The grid, the block and the shared memory may differ from this launch's. The rest may not."""
+    plan = launch.plan()
+    if name in SHAPE_OFFSETS and value is not None:
+        target = address_of(plan.record) + plan.shape_offset + SHAPE_OFFSETS[name]
+        limits = getattr(shape_limits(launch.entry, launch.backend.info, launch.shape), name)
+        return _size_clause(target, limits, value) if type(limits) is range else _dim_clause(target, limits, value)
     if _is_constant(value) or isinstance(value, OwnStream):
-        return equal(value)
+        return equal(value, required=type(value))
     if name == "stream":
-        return equal(launch.route.stream, convert=functools.partial(handle_of, backend=launch.backend))
-    if name in ("block_dim", "cluster_dim"):
-        return equal(getattr(shape, name), convert=functools.partial(dimensions, entry.name, name))
+        handle = functools.partial(handle_of, backend=launch.backend)
+        return equal(launch.route.stream, required=type(value), convert=handle)
+    if name == "cluster_dim":
+        return equal(launch.shape.cluster_dim, convert=functools.partial(dimensions, launch.entry.name, name))
     raise LookupError
+
+
+def _size_clause(target: int, allowed: range, value: Any) -> Clause:
+    given = type(value)
+    whole = operator.index if given in NUMPY_INTEGERS else functools.partial(to_integer, allowed=ANY_SIZE)
+    return integer(target, 4, allowed, required=given, convert=None if given is int else whole)
+
+
+def _dim_clause(target: int, limits: DimLimits, value: Any) -> Clause:
+    if not has_axes(value):
+        first = limits.axes[0]
+        return _size_clause(target, range(first.start, min(first.stop, limits.most + 1), first.step), value)
+    axes = [
+        _size_clause(target + 4 * axis, allowed, size)._replace(place=axis)
+        for axis, (allowed, size) in enumerate(zip(limits.axes, value))
+    ]
+    children = [*axes, Clause(Handling.LIMIT_PRODUCT, target, limits.most)]
+    convert = None if isinstance(value, tuple) else tuple
+    return Clause(Handling.COUNT, size=len(axes), required=type(value), convert=convert, children=children)
 
 
 def _is_constant(value: object) -> bool:

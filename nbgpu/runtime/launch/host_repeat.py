@@ -11,6 +11,7 @@ import numpy as np
 
 from nbgpu.compiler.cpp_types import ArrayView
 from nbgpu.dtypes import DType
+from nbgpu.recent import keep_latest
 from nbgpu.runtime.arguments.aliasing import restrictions
 from nbgpu.runtime.arguments.arena import StagingArena, uninterrupted
 from nbgpu.runtime.arguments.views import host_form
@@ -21,7 +22,7 @@ from nbgpu.runtime.pointer import ArrayPointer
 
 SHAPE_OF = operator.attrgetter("shape")
 ADDRESS = struct.Struct("<Q")
-KEPT_BYTES = 64 << 10
+KEPT_BYTES, MOST_KEPT = 64 << 10, 16
 
 
 def host_repeater(launch: PreparedLaunch, given: Sequence[Any], run: Callable[[], object]) -> Callable[..., bool]:
@@ -72,8 +73,7 @@ def host_repeater(launch: PreparedLaunch, given: Sequence[Any], run: Callable[[]
         if (arena := kept.get(key)) is None:
             arena = StagingArena(backend, contents, written, upload)
             if arena.is_shared and arena.size_bytes <= kept_bytes:
-                kept.clear()
-                kept[key] = arena
+                keep_latest(kept, key, arena, MOST_KEPT)
         arena.send([device_form(x, x.dtype) for x in contents] if has_bools else contents)
         for target, source, shift in zip(targets, sources, shifts):
             ADDRESS.pack_into(record, target, arena.memories[source].address + shift)

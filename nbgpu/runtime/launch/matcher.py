@@ -51,6 +51,7 @@ class Handling(enum.IntEnum):
     WRITE_FLOAT = enum.auto()  # It must not overflow.
     WRITE_BYTES = enum.auto()
     KEEP = enum.auto()  # It becomes argument number `target` of the repeat's `run`.
+    LIMIT_PRODUCT = enum.auto()  # At `target` lie three 32-bit numbers. Their product must not pass `size`.
     SEPARATE = enum.auto()  # At `target` and at `size` lie a start and a size. The two spans must not overlap.
 
 
@@ -234,6 +235,9 @@ def _act(clause: _Clause, value: Object, kept: Object) -> Bool:
     with when(clause.handling == Handling.KEEP):
         cpython.hold(value)
         cpython.set_tuple_item(kept, clause.target, value)
+    with when(clause.handling == Handling.LIMIT_PRODUCT):
+        x, y, z = (U64(Items(U32, clause.target)[axis]) for axis in range(3))
+        ret(x * y * z <= clause.size)
     with when(clause.handling == Handling.SEPARATE):
         one, other = Items(U64, clause.target), Items(U64, clause.size)
         ret((one[0] >= other[0] + other[1]) | (other[0] >= one[0] + one[1]) | (one[1] == 0) | (other[1] == 0))

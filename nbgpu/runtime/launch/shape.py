@@ -3,7 +3,7 @@
 import bisect
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,18 +24,15 @@ def dimensions(kernel: str, keyword: str, value: Any) -> Dim:
             f"{kernel}: the launch needs {keyword}\n  Call it as {kernel}(..., grid_dim=blocks, "
             "block_dim=threads_per_block)."
         )
-    if type(value) is int:
-        return value, 1, 1
-    if type(value) is tuple and 0 < len(value) <= 3:  # A fast path, since every launch comes here.
-        x, y, z = (*value, 1, 1)[:3]
-        if type(x) is type(y) is type(z) is int:
-            return x, y, z
-    is_several = isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim)
-    sizes = value if is_several else [value]
+    sizes = value if has_axes(value) else [value]
     if not 1 <= len(sizes) <= 3:
         raise ArgumentError(f"{kernel}: {keyword} takes one to three numbers, but got {len(sizes)}")
     x, y, z = ([size if type(size) is int else _whole(kernel, keyword, size) for size in sizes] + [1, 1])[:3]
     return x, y, z
+
+
+def has_axes(value: Any) -> bool:
+    return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def launch_shape(entry: Entry, info: Info, options: Mapping[str, Any]) -> LaunchShape:
@@ -52,42 +49,40 @@ def launch_shape(entry: Entry, info: Info, options: Mapping[str, Any]) -> Launch
     return _checked(shape, entry, info)
 
 
-class FreeRanges(NamedTuple):
-    """Within these, a checked launch's shape may change with no further check. An empty one allows no change."""
+class DimLimits(NamedTuple):
+    """What a grid or a block may be."""
 
-    grid: Sequence[range] = ()  # For each axis.
-    threads: range = range(0)  # Of a block that has one dimension.
-    shared_bytes: range = range(0)
+    axes: Sequence[range]
+    most: int  # Of their product.
 
 
-def free_ranges(entry: Entry, info: Info, shape: LaunchShape) -> FreeRanges:
+class ShapeLimits(NamedTuple):
+    """Within these, a checked launch's shape may change with no further check."""
+
+    grid_dim: DimLimits
+    block_dim: DimLimits
+    shared_mem_bytes: range
+
+
+def shape_limits(entry: Entry, info: Info, shape: LaunchShape) -> ShapeLimits:
+    grid = [range(each, most + 1, each) for each, most in zip(shape.cluster_dim or (1, 1, 1), info.max_grid_dim)]
+    same_block = DimLimits([range(size, size + 1) for size in shape.block_dim], math.prod(shape.block_dim))
     if shape.cooperative:
-        return FreeRanges()
-    grid = [] if shape.cluster_dim else [range(1, most + 1) for most in info.max_grid_dim]
-    shared_bytes = range(info.max_shared_bytes_per_block - entry.resources.shared_bytes + 1)
-    return FreeRanges(grid, range(1, _most_threads(entry, info) + 1), shared_bytes)
-
-
-def checked_grid(entry: Entry, info: Info, shape: LaunchShape) -> Callable[[Any], Dim]:
-    """Returns what checks a `grid_dim` for a launch that otherwise has this shape, and gives its three numbers."""
-
-    @functools.lru_cache(maxsize=1024)
-    def check(grid_dim: Dim) -> Dim:
-        return _checked(shape._replace(grid_dim=grid_dim), entry, info).grid_dim
-
-    return lambda value: check(dimensions(entry.name, "grid_dim", value))
+        same_bytes = range(shape.shared_mem_bytes, shape.shared_mem_bytes + 1)
+        return ShapeLimits(DimLimits(grid, resident_blocks(shape, entry.resources, info)), same_block, same_bytes)
+    any_block = DimLimits([range(1, most + 1) for most in info.max_block_dim], _most_threads(entry, info))
+    return ShapeLimits(
+        DimLimits(grid, math.prod(info.max_grid_dim)),
+        same_block if "reqntid" in entry.function.directives else any_block,
+        range(info.max_shared_bytes_per_block - entry.resources.shared_bytes + 1),
+    )
 
 
 @functools.lru_cache(maxsize=256)
 def _most_threads(entry: Entry, info: Info) -> int:
-    """Returns zero for a kernel that takes only one size of block."""
-
     def is_refused(threads: int) -> bool:
-        shape = LaunchShape((1, 1, 1), (threads, 1, 1))
-        return bool(_beyond_device(shape, info) or _beyond_kernel(shape, entry, info))
+        return bool(_beyond_kernel(LaunchShape((1, 1, 1), (threads, 1, 1)), entry, info))
 
-    if "reqntid" in entry.function.directives:
-        return 0
     return bisect.bisect(range(1, info.max_thread_block_size + 1), False, key=is_refused)
 
 
