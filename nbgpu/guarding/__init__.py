@@ -1,7 +1,7 @@
 """The host's side of guarded launches. It needs no driver, so the simulator can run all of it in tests.
 
 - `copies` builds a kernel's guarded copies, with the device functions of `library`.
-- `policy` chooses the copy for each launch, and whether to wait for it.
+- `policy` chooses the copy for each launch, and whether to wait for it. `known` holds the choices that are final.
 - `reports` remembers recent launches, and turns the `notes` that their faulted threads left into errors.
 - `output` formats what kernels printed.
 

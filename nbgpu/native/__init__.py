@@ -11,7 +11,8 @@ A `Value` stands for a number that native code will compute, and Python's operat
         return result.value
 
 The body runs once, when an `IrModule` first needs it, and leaves a loop in the module's text. `jit.build` compiles the
-module, or finds it in the cache on disk. Called on [1, 2, 3], the machine code returns 6.
+module, or finds it in the cache on disk. Called on [1, 2, 3], the machine code returns 6. With `builtins` and
+`cpython`, a function takes Python's own objects, and is called as quickly as one of Python's.
 """
 
 from nbgpu.native.control import Variable, count, loop, otherwise, ret, set_bits, when

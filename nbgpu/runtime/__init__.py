@@ -9,7 +9,7 @@ it. A `DeviceContext` wraps a `Backend`, and a `DeviceBuffer` is a `DeviceArray`
 2. `arguments/` checks the four values against `(float, const float*, float*, int)` and packs them into 28 bytes. It
    notes that each pointer has 4,000 bytes behind it, and stages NumPy arrays. `interop/` reads other libraries' arrays.
 3. `launch/prepare.py` checks the shape, picks the stream, and hands all that to the back end's `Plan`.
-4. `launch/fast_path.py` remembers the outcome, so that the next call with float32 arrays of any size skips the checks
+4. `launch/repeats.py` remembers the outcome, so that the next call with float32 arrays of any size skips the checks
    whose answers cannot have changed.
 
 Imports run down this list: module, kernel, overloads, code, variables, context, launch/, arguments/, tensor_map,

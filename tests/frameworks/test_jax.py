@@ -25,6 +25,16 @@ def test_arrays_go_in_and_buffers_come_out(kernels, device, place, dtype):
     assert jax.numpy.from_dlpack(out).tolist() == [0, 2, 4, 6]
 
 
+def test_each_launch_takes_its_own_array_and_bounds(kernels, device, place):
+    for out in (np.zeros(8, np.float32), device.to_device(np.zeros(8, np.float32))):
+        for size in (3, 8, 5):
+            kernels.twice(jax.device_put(jax.numpy.full(size, size, np.float32), place), out, size, **ONE)
+        assert np.asarray(out).tolist() == [10] * 5 + [16] * 3
+        with pytest.raises(nbgpu.OutOfBounds, match="has 2 elements"):
+            kernels.twice(jax.device_put(jax.numpy.ones(2), place), out, 3, **ONE)
+            device.synchronize()
+
+
 def test_an_array_is_never_written(kernels, place):
     x = jax.device_put(jax.numpy.ones(4), place)
     with pytest.raises(nbgpu.ArgumentError, match=r"`float\* to` may be written, but the array is read-only"):

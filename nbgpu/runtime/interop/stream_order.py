@@ -121,8 +121,6 @@ class Route:
         self._others = others - {self.stream, *([DEFAULT_STREAM] if self._is_ours else [])}
         self._recording = THREAD.recordings.get(backend)
         self.is_captured = self._recording is not None or backend.is_capturing(self.stream)
-        # Whether the same work may go straight to the driver another time.
-        self.is_direct = self._is_ours and not self._others
         self.unordered_count = sum(loan.is_unordered for loan in uses.loans)
 
     def run(self, step: Step, code: object = None) -> None:
@@ -160,28 +158,28 @@ class Route:
 
         return release
 
-    def repeater(self, work: Callable[..., object]) -> tuple[Callable[[], object] | None, Callable[..., object]]:
+    def repeater(self, work: Callable[[], object]) -> tuple[Callable[[], object] | None, Callable[[], object]]:
         """Returns a test, and what does `work` on this route again while that test gives a false result.
 
         Neither holds any array. A true result from the second means that nothing was done, as during a capture.
         """
         backend, stream, others = self._backend, self.stream, self._others
-        run: Callable[..., object] = work
-        if not self.is_direct:
+        run: Callable[[], object] = work
+        if others or not self._is_ours:
 
-            def run(*args: Any) -> object:
-                return backend.is_capturing(stream) or _in_order(backend, stream, others, work, *args)
+            def run() -> object:
+                return backend.is_capturing(stream) or _in_order(backend, stream, others, work)
 
         probe = torch_stream_probe(backend) if self._follows_torch else None
         if probe and probe():
-            return None, lambda *args: captured_by_torch(backend) or run(*args)
+            return None, lambda: captured_by_torch(backend) or run()
         return probe, run
 
 
-def _in_order(backend: Backend, stream: Stream, others: set[Stream], work: Callable[..., Any], *args: Any) -> Any:
+def _in_order(backend: Backend, stream: Stream, others: set[Stream], work: Callable[[], object]) -> object:
     for other in others:
         backend.order(stream, other)
-    result = work(*args)
+    result = work()
     # This also stops the owner's allocator from reusing the memory too early.
     for other in others:
         backend.order(other, stream)

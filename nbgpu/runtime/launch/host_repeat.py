@@ -29,7 +29,7 @@ def host_repeater(launch: PreparedLaunch, given: Sequence[Any], run: Callable[[]
     """Returns a function of the host's arrays, which for this launch were those `given`. It stages them around a call
     of `run`, or declines with True if they may overlap. Raises `LookupError` if the arrays need converting."""
     backend, packing, record, upload = launch.backend, launch.packing, launch.plan().record, launch.upload
-    if not launch.route.is_direct or any(
+    if any(
         slot.map or array.dtype != dtype or (slot.type.is_const and packing.may_write(slot))
         for slot, array, dtype in packing.host_arguments
     ):
@@ -77,7 +77,8 @@ def host_repeater(launch: PreparedLaunch, given: Sequence[Any], run: Callable[[]
         arena.send([device_form(x, x.dtype) for x in contents] if has_bools else contents)
         for target, source, shift in zip(targets, sources, shifts):
             ADDRESS.pack_into(record, target, arena.memories[source].address + shift)
-        run()
+        if run():
+            return True
         arena.wait()
         uninterrupted(lambda: [arena.read(index, arrays[index]) for index in written])
         return False

@@ -114,9 +114,10 @@ class _Arguments:
                     copy.fill(stream, ())
                 return relaunch()
 
-        if launch.staging:
-            work = host_repeater(launch, [self._staged[offset] for offset in self._on_host], work)
+        run: Callable[..., object]
         unless, run = route.repeater(work)
+        if launch.staging:
+            run = host_repeater(launch, [self._staged[offset] for offset in self._on_host], run)
         if self.kept_count == host_count:
             return unless, run
         release = route.releaser()
