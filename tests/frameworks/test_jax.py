@@ -25,7 +25,8 @@ def test_arrays_go_in_and_buffers_come_out(kernels, device, place, dtype):
     assert jax.numpy.from_dlpack(out).tolist() == [0, 2, 4, 6]
 
 
-def test_each_launch_takes_its_own_array_and_bounds(kernels, device, place):
+def test_each_launch_takes_its_own_array_and_bounds(kernels, checking_device):
+    device, place = checking_device, jax.devices("gpu" if checking_device.api == "cuda" else "cpu")[0]
     for out in (np.zeros(8, np.float32), device.to_device(np.zeros(8, np.float32))):
         for size in (3, 8, 5):
             kernels.twice(jax.device_put(jax.numpy.full(size, size, np.float32), place), out, size, **ONE)
