@@ -5,6 +5,7 @@ fetched a piece at a time as threads touch it. Whatever else goes wrong here may
 an address that only the GPU knows, so it ends the sample with nothing to report.
 """
 
+import ctypes
 import warnings
 from collections.abc import Callable, Mapping
 
@@ -18,6 +19,7 @@ from nbgpu.faults import Names
 from nbgpu.info import Info
 from nbgpu.ptx.program import parse
 from nbgpu.simulator.checks.races.checker import RaceChecker
+from nbgpu.simulator.checks.races.report import Race
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.libc.output import Silence
@@ -25,11 +27,11 @@ from nbgpu.simulator.memory.heap import Allocation, Buffer, sparse_zeros
 from nbgpu.simulator.memory.translation import PagerCallback
 from nbgpu.simulator.module import CHECKERS, DeviceState, SimulatedImage
 from nbgpu.simulator.settings import launch_settings
-from nbgpu.simulator.state.access import PAGE_SHIFT, WIDEST_BYTES, Space, TranslationStatus
+from nbgpu.simulator.state.access import DEFINED, PAGE_SHIFT, WIDEST_BYTES, Space, TranslationStatus
 
 PIECE_BYTES = 16 << PAGE_SHIFT
 MOST_WARP_STEPS = 200_000
-WARP_STEPS_AFTER_FAULT = 4_000  # The cure depends on which other threads race too.
+WARP_STEPS_AFTER_FAULT = 4_000  # For as long as the cure may depend on which other threads race too.
 # Some of each family of instruction, to load what the first kernel would.
 WARM_UP = """.version 7.0
 .target sm_75
@@ -71,6 +73,7 @@ class SampledLaunch(Plugin):
         buffer = Buffer(Space[space.upper()], size_bytes, sparse_zeros(size_bytes + WIDEST_BYTES))
         pages = np.zeros((size_bytes >> PAGE_SHIFT) + 1, bool)
         buffer.record.pages = pages.ctypes.data
+        buffer.track_validity(is_defined=False)  # Or the first store of poison would mark all the rest as defined.
         self._sources[buffer] = read, pages
         return self._device.heap.view(self._device.heap.adopt(buffer, 0), 0, size_bytes, symbol)
 
@@ -105,7 +108,8 @@ class SampledLaunch(Plugin):
             raise _Abandoned
         if machine.held_fault and not self._has_fault:
             self._last_step, self._has_fault = machine.launch.warp_steps + WARP_STEPS_AFTER_FAULT, True
-        if machine.launch.warp_steps > self._last_step:
+        is_settled = isinstance(machine.held_fault, Race) and machine.held_fault.has_final_cure
+        if is_settled or machine.launch.warp_steps > self._last_step:
             next(item for item in machine.plugins if isinstance(item, RaceChecker)).finish(machine)  # It may warn.
             raise machine.held_fault or _Abandoned
 
@@ -118,6 +122,7 @@ class SampledLaunch(Plugin):
         if (content := read(start, min(PIECE_BYTES, buffer.size_bytes - start))) is None:
             return TranslationStatus.FAULT
         buffer.data[start : start + len(content)] = np.frombuffer(content, np.uint8)
+        ctypes.memset(buffer.record.validity + start, DEFINED, len(content))
         pages[start >> PAGE_SHIFT : start + PIECE_BYTES >> PAGE_SHIFT] = True
         return TranslationStatus.DONE
 

@@ -20,7 +20,7 @@ from nbgpu.runtime.launch.prepare import PreparedLaunch
 from nbgpu.runtime.sampler.messages import SampleJob
 from nbgpu.runtime.sampler.process import SAMPLER
 
-SECONDS = 0.08  # For the snapshot and the wait together, so that the launch is delayed by less than 0.1 s.
+SECONDS = 0.085  # For the snapshot and the wait together, so that the launch is delayed by less than 0.1 s.
 MOST_UNDER_WAY = 16
 SNAPSHOTS_SHARE = 64  # The snapshots together take at most this fraction of the GPU's memory.
 EXPLANATION = "The simulator found this in a sample of the kernel's first launch. The result is the GPU's own."

@@ -84,6 +84,11 @@ class Race(Conflict):
     def rival(self) -> tuple[Thread, Site]:
         return self.earlier.thread, self.earlier.site
 
+    @property
+    def has_final_cure(self) -> bool:
+        """Whether no race between other threads can call for a wider barrier, or rule one out."""
+        return self.relation not in IN_A_BLOCK or not (self.is_only_in_warps or self.has_other_blocks)
+
     def underlies(self, other: "Race") -> bool:
         """Says whether its cure serves for both, where that of `other` would not."""
         later, earlier = self.later.site.trace, self.earlier.site.trace
