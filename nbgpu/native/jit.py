@@ -4,7 +4,9 @@ import concurrent.futures
 import ctypes
 import functools
 import hashlib
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -24,8 +26,12 @@ SOURCE_FOLDERS = (
 )
 SOURCE_FILES = ("sizes.py",)
 _LOCK = threading.RLock()
+_BUILDS = weakref.WeakSet[concurrent.futures.Future[Any]]()
 Arguments = ParamSpec("Arguments")
 Made = TypeVar("Made")
+
+if hasattr(os, "register_at_fork"):  # A child has no thread to finish a build, or to release LLVM's locks.
+    os.register_at_fork(before=lambda: concurrent.futures.wait(_BUILDS))
 
 
 class LoadedCode:
@@ -92,11 +98,15 @@ def build(key: object, write: Callable[[], IrModule], *, is_optimized: bool) -> 
         return code
     if not is_optimized:
         return LoadedCode(_compile(key, write().text, is_optimized))
-    # LLVM cannot be interrupted, but a wait for it can.
+    return start_optimizing(key, write()).result()  # LLVM cannot be interrupted, but a wait for it can.
+
+
+def start_optimizing(key: object, module: IrModule) -> concurrent.futures.Future[LoadedCode]:
+    """Builds optimized code on a thread of its own."""
     thread = concurrent.futures.ThreadPoolExecutor(1)
-    compiling = thread.submit(_compile, key, write().text, is_optimized)
+    _BUILDS.add(building := thread.submit(lambda: LoadedCode(_compile(key, module.text, is_optimized=True))))
     thread.shutdown(wait=False)
-    return LoadedCode(compiling.result())
+    return building
 
 
 def _compile(key: object, text: str, is_optimized: bool) -> bytes:

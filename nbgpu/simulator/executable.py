@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import hashlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +39,7 @@ EXPORTS: tuple[Function[Any], ...] = (
     *(reporting.log_fault, reporting.log_poison_use, fast_paths.multiply, fast_paths.load_pieces),
 )
 WITH_FAST_PATHS = ("mma", "wmma.mma", "wmma.load", "ldmatrix")
-# Optimizing takes as long as running so many instructions unoptimized: some to start, and more for each of its own.
+# A kernel is optimized once it has so many instructions behind it or to come: some to start, and more for each of its own.
 STEPS_TO_START_OPTIMIZING, STEPS_TO_OPTIMIZE_EACH = 3_000_000, 80_000
 LARGE_KERNEL = 500  # In instructions. From there on, the time grows faster than the size.
 PluginKinds = tuple[type[Any], ...]
@@ -96,6 +97,7 @@ class Executable:
         digest = hashlib.sha256(program.text.encode(errors="replace")).hexdigest()
         self._key = ("kernel", digest, symbol, _names_of(kinds))
         self._codes: dict[bool, tuple[jit.LoadedCode, list[int]]] = {}
+        self._optimizing: Future[jit.LoadedCode] | None = None
         self._helpers: dict[int, Helper] = {}
         self._waived_loads: Array | None = None
         size = len(self.kernel.instructions)
@@ -111,10 +113,18 @@ class Executable:
         return True in self._codes
 
     def entry_points(self, *, is_optimized: bool) -> Sequence[int]:
-        if is_optimized not in self._codes:
+        if is_optimized and self._optimizing and True not in self._codes:
+            self._adopt(self._optimizing.result(), True)
+        elif is_optimized not in self._codes:
             write: Callable[[], IrModule] = lambda: self._write(is_optimized)[0]  # noqa: E731
             self._adopt(jit.build((*self._key, is_optimized), write, is_optimized=is_optimized), is_optimized)
         return self._codes[is_optimized][1]
+
+    def optimize_in_background(self) -> bool:
+        """Starts the build, unless it has started. Says whether it has ended."""
+        self._optimizing = self._optimizing or jit.start_optimizing((*self._key, True), self._write(True)[0])
+        self._steps_to_optimize = 0
+        return self._optimizing.done()
 
     def count_steps(self, steps: int) -> None:
         """Many short launches make a kernel as well worth optimizing as one long launch does."""

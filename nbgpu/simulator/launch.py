@@ -153,7 +153,10 @@ class LaunchRunner:
             self._deadline = math.inf
         elif not executable.is_optimized and not self._detector:
             left = self._effort * (launch.block_count - launch.next_block) // launch.next_block
-            if executable.is_worth_optimizing(0 if launch.has_helper_state else left):
+            if (
+                executable.is_worth_optimizing(0 if launch.has_helper_state else left)
+                and executable.optimize_in_background()
+            ):
                 machine.workspace.code[:] = executable.entry_points(is_optimized=True)
         if (limit := SETTINGS.get().step_limit) is None:
             self._progress.show(launch.blocks_done, launch.warp_steps)

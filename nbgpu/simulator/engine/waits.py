@@ -23,6 +23,8 @@ from nbgpu.native import (
     set_bits,
     when,
 )
+from nbgpu.native.control import jump_if
+from nbgpu.native.module import new_label, place
 from nbgpu.simulator.memory.bulk import switch_to, thread_in_its_block
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.instrumentation import instrumentation
@@ -49,11 +51,14 @@ def alike_lanes(row: Items[U32], lanes: U32) -> Iterator[tuple[U32, U32]]:
     left = Variable(lanes)
     with loop() as values:
         values.leave_if(left.value == 0)
-        alike = left.value & row.matching(value := row[left.value.trailing_zeros()])
-        # The processor predicts this branch, so what follows need not wait for the comparison.
-        with when(alike == left.value):
-            yield value, left.value
-            values.leave()
+        value, is_last, goes_on = row[left.value.trailing_zeros()], new_label(), new_label()
+        # The processor predicts these branches, so what follows need not wait for the row to be read and compared.
+        jump_if(left.value.population() == 1, is_last)
+        jump_if((alike := left.value & row.matching(value)) != left.value, goes_on)
+        place(is_last)
+        yield value, left.value
+        values.leave()
+        place(goes_on)
         yield value, alike
         left.value &= ~alike
 
