@@ -20,6 +20,7 @@ THREADS = 256
 SUM_THREADS, SUM_LOADS = 1024, 4
 LONE_SUM_BYTES, CLUSTER_SUM_BYTES, SMALL_SUM_BYTES = 256 << 10, 512 << 10, 16 << 20
 SCAN_BYTES_PER_THREAD, SCAN_BLOCKS_PER_SM, SCAN_SHARE_OF_L2 = 256, 3, 4
+WORD = np.dtype(np.uint64)  # As in prefix_sum.cu.
 TRANSPOSE_SIDES = {1: 128, 2: 64, 4: 64, 8: 32, 16: 32}  # By the size of an element.
 NARROW_BYTES_PER_THREAD, NARROW_LOADS, NARROW_SHARE = 32, 16, 2
 RANDOM_STEPS = 4
@@ -96,13 +97,18 @@ def _plan_prefix_sum(target: Target, x: Operand) -> Plan:
     x, most = contiguous(x), SCAN_BYTES_PER_THREAD // max(result.itemsize, 4)
     blocks = 1 if size <= THREADS * most // 4 else SCAN_BLOCKS_PER_SM * target.info.sm_count
     items = min(max(power_of_two(ceil_div(size, blocks * THREADS)), most // 8), most)
-    kernel = instance("prefix_sum.cu", "prefix_sum", x.dtype, total, result, THREADS, items)
-    if (tiles := ceil_div(size, THREADS * items)) == 1:
+    tiles = ceil_div(size, THREADS * items)
+    kernel = instance("prefix_sum.cu", "prefix_sum", x.dtype, total, result, THREADS, items, tiles <= blocks)
+    if tiles == 1:
         return after_copies(target, [x], one_launch(new, target.launcher(kernel, 1, THREADS, None, size, 0)))
-    new_scratch = zeros(target, (1 + (tiles + tiles // (WARP_SIZE - 1)) * total.itemsize // 4,), np.dtype(np.uint64))
-    ahead = target.info.l2_bytes // SCAN_SHARE_OF_L2 // (THREADS * SCAN_BYTES_PER_THREAD)
-    ahead *= items == most and ahead > target.info.sm_count  # Any nearer, and the tile would be on its way already.
-    scan = target.launcher(kernel, tiles, THREADS, size, ahead)
+    if tiles <= blocks:
+        new_scratch = target.allocator((tiles,), WORD)
+        scan = target.launcher(kernel, tiles, THREADS, size, 0, cooperative=True)
+    else:
+        new_scratch = zeros(target, (1 + (tiles + tiles // (WARP_SIZE - 1)) * total.itemsize // 4,), WORD)
+        ahead = target.info.l2_bytes // SCAN_SHARE_OF_L2 // (THREADS * SCAN_BYTES_PER_THREAD)
+        ahead *= ahead > target.info.sm_count  # Any nearer, and the tile would be on its way already.
+        scan = target.launcher(kernel, tiles, THREADS, size, ahead)
 
     def run(values: Any) -> DeviceBuffer:
         scan(values, out := new(), new_scratch())

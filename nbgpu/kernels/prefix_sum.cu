@@ -1,8 +1,10 @@
 // One pass: each block sums a tile, tells later blocks the total, and learns the total of all earlier tiles.
 //
-// Totals form a tree with 32 children to a node. What precedes a tile is its earlier siblings, its parent's earlier
-// siblings, and so on: one warp fetches each level. No block waits on a long chain, and the order of the additions
-// is fixed, so the bits are the same on every run.
+// Where all the blocks run at once, they simply meet as a grid. Otherwise totals form a tree with 32 children to a node.
+// What precedes a tile is its earlier siblings, its parent's earlier siblings, and so on: one warp fetches each level.
+// No block waits on a long chain, and the order of the additions is fixed, so the bits are the same on every run.
+#include <cooperative_groups.h>
+
 #include "common.cuh"
 
 // Each word holds a flag beside 32 bits of a total, so that no fence is needed.
@@ -48,15 +50,17 @@ __device__ Total look_back(Word* tree, unsigned tile) {
   return is_earlier ? sibling : 0;
 }
 
-// `scratch` is cleared: a ticket counter, and then the tree. A lone block needs none.
-template <typename T, typename Total, typename Out, int Threads, int Items>
+// A grid that `IsResident` is one block, or is cooperative and has `scratch` for each block's total.
+// For any other, `scratch` is cleared: a ticket counter, and then the tree.
+template <typename T, typename Total, typename Out, int Threads, int Items, bool IsResident>
 __global__ void __launch_bounds__(Threads, 3)
     prefix_sum(const T* x, Out* out, Word* scratch, long long count, int tiles_ahead) {
   constexpr auto once = gpu::CacheOperation::streaming;
   constexpr int width = widest<Out>, rows = Items / width, row_size = gpu::warp_size * width;
   wait_for_previous_kernel();
   // With tickets, every tile that a block waits for is already running.
-  unsigned tile = scratch ? gpu::block::broadcast(threadIdx.x == 0 ? unsigned(atomicAdd(scratch, 1)) : 0) : 0;
+  unsigned tile = blockIdx.x;
+  if (!IsResident) tile = gpu::block::broadcast(threadIdx.x == 0 ? unsigned(atomicAdd(scratch, 1)) : 0);
   long long start = 1LL * tile * Threads * Items;
   long long warp_start = start + gpu::warp_id() * rows * row_size, first = warp_start + gpu::lane_id() * width;
   bool is_whole = warp_start + rows * row_size <= count;
@@ -65,14 +69,23 @@ __global__ void __launch_bounds__(Threads, 3)
   load_tile<once>(held, x, count, first, row_size, is_whole);
   Total warp_total = gpu::warp::sum(total_of<Total>(held));
   Total before = gpu::block::exclusive_prefix_sum(gpu::lane_id() == 31 ? warp_total : 0);
-  if (scratch && threadIdx.x == Threads - 1)
-    publish(scratch + 1 + 1LL * tile * (sizeof(Total) / 4), before + warp_total);
-  // While this block waits for earlier ones, memory can be fetching a later one's tile.
-  if (long long later = start + 1LL * tiles_ahead * Threads * Items; tiles_ahead && later + Threads * Items <= count) {
-    constexpr int line = 128 / sizeof(T);
-    for (int i = threadIdx.x * line; i < Threads * Items; i += Threads * line) gpu::prefetch(x + later + i);
+  Total earlier = 0;  // This thread's share of the earlier tiles.
+  if constexpr (!IsResident) {
+    if (threadIdx.x == Threads - 1) publish(scratch + 1 + 1LL * tile * (sizeof(Total) / 4), before + warp_total);
+    // While this block waits for earlier ones, memory can be fetching a later one's tile.
+    long long later = start + 1LL * tiles_ahead * Threads * Items;
+    if (tiles_ahead && later + Threads * Items <= count) {
+      constexpr int line = 128 / sizeof(T);
+      for (int i = threadIdx.x * line; i < Threads * Items; i += Threads * line) gpu::prefetch(x + later + i);
+    }
+    earlier = look_back<Total>(scratch + 1, tile);
+  } else if (gridDim.x > 1) {
+    auto* totals = reinterpret_cast<Total*>(scratch);
+    if (threadIdx.x == Threads - 1) totals[tile] = before + warp_total;
+    cooperative_groups::this_grid().sync();
+    for (int other = threadIdx.x; other < tile; other += Threads) earlier += totals[other];
   }
-  before += gpu::block::sum(scratch ? look_back<Total>(scratch + 1, tile) : 0);
+  before += gpu::block::sum(earlier);
 
   auto results = gpu::make_buffer_resource(out, count);
 #pragma unroll

@@ -130,6 +130,12 @@ def test_other_generations_match_numpy(simulate, two_sms, model):
         assert_close(kernels.layer_norm(x[:3]), layer_norm, x[:3])
 
 
+def test_a_prefix_sum_of_more_tiles_than_run_at_once(device, two_sms):
+    """Past 32 tiles, their totals form a tree."""
+    x = np.round(normal(16384 * 33 + 7))
+    np.testing.assert_array_equal(kernels.prefix_sum(x), x.cumsum())
+
+
 @pytest.mark.parametrize("model", ["H100", "A100"])
 def test_chunks_of_a_long_row_may_differ_wildly(simulate, model):
     """Without clusters, the A100 takes three launches."""
