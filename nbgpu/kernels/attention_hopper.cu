@@ -30,8 +30,9 @@ struct Shared {
   gpu::Pipeline<Stages> keys, values;
 };
 
-template <typename T, int Width, bool IsCausal, bool IsSliced, int Groups, int Keys, int Stages>
-__global__ void __launch_bounds__((Groups + 1) * gpu::warpgroup_size, 1)
+// A lone warpgroup has none to take turns with, so an SM may hold several such `Blocks`, each with one producer warp.
+template <typename T, int Width, bool IsCausal, bool IsSliced, int Groups, int Keys, int Stages, int Blocks>
+__global__ void __launch_bounds__(Groups > 1 ? (Groups + 1) * 128 : 128 + 32, Blocks)
     attention_hopper(const __grid_constant__ MapOf<T, 64 * Groups, Width> q,
                      const __grid_constant__ MapOf<T, Keys, Width> k, const __grid_constant__ MapOf<T, Keys, Width> v,
                      const __grid_constant__ Conditional<IsSliced, float*, MapOf<T, 16, 64>> out, float scale,

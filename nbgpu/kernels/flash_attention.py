@@ -32,9 +32,12 @@ MERGE_WARPS, MERGE_LOADS = 4, 8
 MOST_SLICES = 32 * MERGE_LOADS
 FEW_STEPS = 6
 SHARE_OF_L2 = 4
-# Microseconds on a Hopper: for 128 keys, by the width and a tile's groups of queries; to start and end a tile, and a
-# slice; to launch the merge of slices; and to read a million bytes.
-STEP_US = {64: {1: 0.78, 2: 1.17, 3: 1.56}, 128: {1: 1.0, 2: 1.42}}
+# Microseconds on a Hopper. First for 128 keys, by the width, a tile's groups of queries, and the blocks on an SM.
+STEP_US = {
+    64: {(1, 1): 0.78, (2, 1): 1.17, (3, 1): 1.56, (1, 3): 1.75},
+    128: {(1, 1): 1.0, (2, 1): 1.42},
+}
+# To start and end a tile, and a slice; to launch the merge of slices; and to read a million bytes.
 TILE_US, SLICE_US, MERGE_US, MEMORY_US = 0.5, 2.0, 1.5, 0.24
 
 
@@ -42,6 +45,7 @@ class Tiles(NamedTuple):
     groups: int  # Of 64 queries.
     keys: int
     slices: int
+    blocks_per_sm: int = 1
 
 
 class Problem(NamedTuple):
@@ -119,32 +123,38 @@ def _choose(target: Target, causal: bool, q: Operand, k: Operand) -> Tiles:
     is_hopper, keys = target.info.compute[0] == 9, min(keys, queries) if causal else keys
     steps = ceil_div(keys, 128)
 
-    def tile_keys(groups: int) -> int:
-        """Smaller steps pay where they save half of one of a few, and give a lone group's wide loads more stages."""
+    def tile_keys(groups: int, blocks_per_sm: int) -> int:
+        """Smaller steps pay where they save half of one of a few, or leave room for more stages or blocks."""
         saves_work = steps <= FEW_STEPS and ceil_div(keys, 64) < 2 * steps
-        return 64 if not is_hopper or saves_work or (groups, width, causal) == (1, 128, False) else 128
+        needs_room = blocks_per_sm > 1 or (groups, width, causal) == (1, 128, False)
+        return 64 if not is_hopper or saves_work or needs_room else 128
 
     def estimate_us(tiles: Tiles) -> float:
-        across, step_us = ceil_div(queries, tiles.groups * GROUP_ROWS), STEP_US[width][tiles.groups]
-        count = batches * heads * across * tiles.slices
+        across, step_us = (
+            ceil_div(queries, tiles.groups * GROUP_ROWS),
+            STEP_US[width][tiles.groups, tiles.blocks_per_sm],
+        )
+        count, wave = batches * heads * across * tiles.slices, tiles.blocks_per_sm * sm_count
         if causal:  # Tiles are half as long on average, and the mask wastes more of a taller one.
             average_us = (steps / 2 + tiles.groups / 2) * step_us + TILE_US
-            return float(max(count / sm_count * average_us, steps * step_us))
+            return float(max(count / wave * average_us, steps * step_us))
         memory_us = MEMORY_US * 2 * 128 * width * ELEMENT_BYTES / 1e6 / across
 
         def wave_us(blocks: int) -> float:
-            ends_us = SLICE_US if tiles.slices > 1 else TILE_US
-            return ceil_div(steps, tiles.slices) * math.hypot(step_us, blocks * memory_us) + ends_us if blocks else 0
+            """An SM that is short of blocks is quicker with each, though not in proportion."""
+            fullness = ceil_div(blocks, sm_count) / tiles.blocks_per_sm
+            steps_us = ceil_div(steps, tiles.slices) * math.hypot(step_us * math.sqrt(fullness), blocks * memory_us)
+            return steps_us + (SLICE_US if tiles.slices > 1 else TILE_US) if blocks else 0
 
         parts_us = MERGE_US + MEMORY_US * tiles.slices * q.size * 8 / 1e6 if tiles.slices > 1 else 0
-        return count // sm_count * wave_us(sm_count) + wave_us(count % sm_count) + parts_us
+        return count // wave * wave_us(wave) + wave_us(count % wave) + parts_us
 
     def candidates() -> Iterator[Tiles]:
-        for groups in STEP_US[width] if is_hopper and not causal else (1, 2):
+        for groups, blocks_per_sm in STEP_US[width] if is_hopper and not causal else [(1, 1), (2, 1)]:
             count = batches * heads * ceil_div(queries, groups * GROUP_ROWS)
             for waves in range(1 if causal else 5):
-                slices = min(waves * sm_count // count, steps // 2, MOST_SLICES)
-                yield Tiles(groups, tile_keys(groups), max(slices, 1))
+                slices = min(waves * blocks_per_sm * sm_count // count, steps // 2, MOST_SLICES)
+                yield Tiles(groups, tile_keys(groups, blocks_per_sm), max(slices, 1), blocks_per_sm)
 
     return min(candidates(), key=estimate_us)
 
@@ -183,18 +193,18 @@ def _bind(
 def _on_hopper(
     target: Target, causal: bool, q: Operand, k: Operand, v: Operand, problem: Problem, tiles: Tiles
 ) -> Launch:
-    width, rows, sm_count = q.shape[3], tiles.groups * GROUP_ROWS, target.info.sm_count
-    stages = 2 if tiles.keys * width > 128 * 64 else 4
-    arguments = q.dtype, width, causal, tiles.slices > 1, tiles.groups, tiles.keys, stages
+    width, rows, most_blocks = q.shape[3], tiles.groups * GROUP_ROWS, tiles.blocks_per_sm * target.info.sm_count
+    stages = 3 if tiles.blocks_per_sm > 1 else 2 if tiles.keys * width > 128 * 64 else 4
+    arguments = q.dtype, width, causal, tiles.slices > 1, tiles.groups, tiles.keys, stages, tiles.blocks_per_sm
     maps = {0: tensor_map(q, rows, PANEL), 1: tensor_map(k, tiles.keys, PANEL), 2: tensor_map(v, tiles.keys, PANEL)}
     maps |= {3: tensor_map(Operand.dense(q.shape, q.dtype), WARP_ROWS, PANEL)} if tiles.slices == 1 else {}
     shared_bytes = (2 * (rows + stages * tiles.keys) * width + rows * PANEL) * ELEMENT_BYTES + BARRIER_BYTES
     # Under a causal mask tiles differ in cost, so blocks take them from a counter.
-    is_uneven = causal and problem.tiles(rows) > sm_count and problem.queries > rows
+    is_uneven = causal and problem.tiles(rows) > most_blocks and problem.queries > rows
     launch = target.launcher(
         instance("attention_hopper.cu", "attention_hopper", *arguments),
-        min(problem.tiles(rows), sm_count),
-        (tiles.groups + 1) * WARPGROUP_SIZE,
+        min(problem.tiles(rows), most_blocks),
+        tiles.groups * WARPGROUP_SIZE + (WARPGROUP_SIZE if tiles.groups > 1 else WARP_SIZE),
         *([problem] if is_uneven else [None, problem]),
         maps=maps,
         shared_bytes=shared_bytes,

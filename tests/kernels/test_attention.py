@@ -63,6 +63,11 @@ def test_the_largest_tiles_with_several_for_each_block(device, two_sms, monkeypa
     check(*operands(*sizes), causal=causal)
 
 
+def test_decoding_many_heads_puts_several_blocks_on_an_sm(device, two_sms, monkeypatch):
+    monkeypatch.setattr(flash_attention, "_choose", lambda *_: Tiles(1, 64, 1, blocks_per_sm=3))
+    check(*operands(2, 7, 7, 1, 270, 64))
+
+
 @pytest.mark.parametrize(
     ("model", "sizes", "causal"),
     [
