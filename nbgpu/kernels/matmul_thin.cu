@@ -32,12 +32,16 @@ class Strip {
 
   // Loads the steps from `first` on, with zeros after `to_go` elements.
   __device__ void load(int first, int to_go) {
+    int own = gpu::lane_id() % 4 * widest<T>;
 #pragma unroll
-    for (int i = 0; i < Extent / 8 * Steps * loads; i++) {
-      int row = i / loads / Steps, step = i / loads % Steps;
-      int k = (4 * step + gpu::lane_id() % 4) * widest<T> + i % loads * Width;
-      auto& held = held_[row][step][i % loads] = {};
-      if (k < to_go) held.load(rows_[row] + (first + k) * stride_);
+    for (int row = 0; row < Extent / 8; row++) {
+      const T* start = rows_[row] + (first + own) * stride_;
+#pragma unroll
+      for (int i = 0; i < Steps * loads; i++) {
+        int k = i / loads * 4 * widest<T> + i % loads * Width;
+        auto& held = held_[row][i / loads][i % loads] = {};
+        if (k < to_go - own) held.load(start + k * stride_);
+      }
     }
   }
 
@@ -58,10 +62,11 @@ class Strip {
 };
 
 // A block makes `Rows` by `Columns` of C. Its warps take turns along K, `Steps` at a time, and add up at the end.
-// Launch it with shared memory for a tile of floats for each warp, and for their padding.
+// Launch it with shared memory for a tile of floats for each warp, and for their padding. The 1 in its bounds is
+// as in matmul_vectors.cu.
 template <typename A, typename B, Major OrderA, Major OrderB, typename Out, bool IsTransposed, int WidthA, int WidthB,
           int Rows, int Columns, int Steps>
-__global__ void __launch_bounds__(Rows * Columns > 512 ? 256 : 512)
+__global__ void __launch_bounds__(Rows * Columns > 512 ? 256 : 512, 1)
     matmul_thin(const A* a, const B* b, Out* c, const float* a_scales, const float* b_scales, float scale,
                 const __grid_constant__ Problem p) {
   using Factor = Conditional<sizeof(A) == 4, double, Conditional<sizeof(A) == 2, A, __half>>;
@@ -117,10 +122,11 @@ __global__ void __launch_bounds__(Rows * Columns > 512 ? 256 : 512)
   gpu::barrier();
   Result<Out, IsTransposed> result(c, work, p);
   auto [top, left] = in_memory<order>(work.top, work.left);
-#pragma unroll 2
+#pragma unroll 1
   for (int i = 4 * threadIdx.x; i < Rows * Columns; i += 4 * blockDim.x) {
     int y = i / breadth, x = i % breadth;
     auto total = gpu::load<4>(&parts[0][y][x]);
+#pragma unroll 4
     for (int other = 1; other < warps; other++) {
       auto part = gpu::load<4>(&parts[other][y][x]);
 #pragma unroll
