@@ -75,10 +75,13 @@ def emit_load(emitter: Emitter, operand: Address, address: U64, kind: AccessType
 
     pointer = _pointer(emitter, operand)
     if emitter.instruction.decoded.space not in OWN_SPACES and not (pointer and pointer.is_written):
-        entry, checked = emitter.launch.tlb[_tlb_index(pointer, address)], new_label()
+        entry, checked = emitter.launch.tlb[index := _tlb_index(pointer, address)], new_label()
         offset = address - entry.start
         jump_if(_is_outside(offset, kind, entry.quiet_limits), checked, unlikely=pointer is not None)
-        finish(entry.data + hints.likely_stride(offset, kind.width, hints.LanePattern.SCATTERED))
+        offset = hints.likely_stride(offset, kind.width, hints.LanePattern.SCATTERED)
+        for plugin in instrumentation() if Mode.UNOBSERVED not in kind.mode else ():
+            plugin.on_quiet_read(InlineAccess(emitter.step, kind, Space.GLOBAL, offset, index, Bool(False), slow_path))
+        finish(entry.data + offset)
         place(checked)
     for found in _places(emitter, operand, address, kind, slow_path):
         _require_defined(found, kind, slow_path)

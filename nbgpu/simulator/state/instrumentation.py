@@ -85,6 +85,9 @@ class Instrumentation:
     def on_inline_access(self, access: InlineAccess) -> None:
         pass
 
+    def on_quiet_read(self, access: InlineAccess) -> None:
+        """In place of `on_inline_access`, for a read within its TLB entry's `quiet_limits`."""
+
     # For the runtime library.
 
     def on_block_start(self, block: Block) -> None:

@@ -1,7 +1,7 @@
 """The native record of which bytes a launch has touched.
 
 Each array has a plane for each kind of access, made at the first. A plane has a cell for every few bytes, which holds
-the number of the site that last touched them. Flags say which pages of cells are in use.
+the highest number of the sites that touched them, in whatever order. Flags say which pages of cells are in use.
 """
 
 from nbgpu.native import (
@@ -13,12 +13,15 @@ from nbgpu.native import (
     Field,
     Indirect,
     Inline,
+    Items,
     Record,
     Variable,
     count,
     function,
     load,
+    maximum,
     minimum,
+    otherwise,
     ret,
     when,
 )
@@ -27,7 +30,8 @@ from nbgpu.simulator.state.access import BoundedArray
 from nbgpu.simulator.state.records import TLB_ENTRIES
 
 EARLY, KINDS = 4, 8  # A kind is a `ByteUse`, and whether the access comes before a dependent launch's wait.
-PAGE_SHIFT = 7
+PAGE_SHIFT = 13
+CELLS_IN_A_WORD = 4
 
 
 class Plane(Record):
@@ -35,10 +39,6 @@ class Plane(Record):
 
     cells = Indirect(U16)
     pages = Indirect(U8)
-
-    def mark(self, cell: U64, site: U16) -> None:
-        with when(self.cells[cell] != site):
-            self.cells[cell], self.pages[cell >> PAGE_SHIFT] = site, 1
 
 
 class ArrayPlanes(Record):
@@ -103,11 +103,12 @@ def mark_bytes(arena: Arena, planes: Planes, array: ArrayPlanes, kind: U64, star
     with when((plane.cells.address == 0) & (arena.is_exhausted == 0), unlikely=True):
         plane.pages = allocate(arena, (array.cell_count >> PAGE_SHIFT) + 1)
         with when(plane.pages.address != 0):
-            plane.cells = allocate(arena, array.cell_count * 2)
+            plane.cells = allocate(arena, (array.cell_count + CELLS_IN_A_WORD) * 2)
     with when(arena.is_exhausted == 0):
         first, stop = start - array.start + (U64(1) << shift) - 1 >> shift, end - array.start >> shift
         for cell in count(stop, start=minimum(first, stop)):
-            plane.mark(cell, planes.site_at(pc))
+            plane.pages[cell >> PAGE_SHIFT] = 1
+            plane.cells[cell] = maximum(plane.cells[cell], planes.site_at(pc))
 
 
 @function
@@ -126,13 +127,24 @@ def list_runs(arena: Arena, planes: Planes) -> None:
 
 def _list_plane(arena: Arena, planes: Planes, array: ArrayPlanes, kind: U64, address: U64) -> None:
     plane, shift, origin = array.planes[kind], planes.cell_shift, array.start - address
-    cells = plane.cells
-    run, site, next_cell = Variable(Run(U64(0))), Variable(U16(0)), Variable(U64(0))  # Of the run that is open.
+    cells, run, site = plane.cells, Variable(Run(U64(0))), Variable(U16(0))  # Of the run that is open, if any is.
+
+    def change_to(new: U16, cell: U64) -> None:
+        with when(new != site.value):
+            with when(site.value != 0):
+                run.value.end = origin + (cell << shift)
+            with when(new != 0):
+                run.value = Run(push(arena, planes.runs, Run.stride))
+                run.value.start, run.value.pc = origin + (cell << shift), planes.pcs[new]
+            site.value = new
+
+    words, page_words = array.cell_count // CELLS_IN_A_WORD + 1, (1 << PAGE_SHIFT) // CELLS_IN_A_WORD
     for page in count((array.cell_count >> PAGE_SHIFT) + 1):
-        with when(plane.pages[page] != 0):
-            for cell in count(minimum(page + 1 << PAGE_SHIFT, array.cell_count), start=page << PAGE_SHIFT):
-                with when(cells[cell] != 0):
-                    with when((cells[cell] != site.value) | (cell != next_cell.value), unlikely=True):
-                        site.value, run.value = cells[cell], Run(push(arena, planes.runs, Run.stride))
-                        run.value.start, run.value.pc = origin + (cell << shift), planes.pcs[site.value]
-                    next_cell.value, run.value.end = cell + 1, origin + (cell + 1 << shift)
+        with when(plane.pages[page] == 0):
+            change_to(U16(0), page << PAGE_SHIFT)
+        with otherwise():
+            for word in count(minimum((page + 1) * page_words, words), start=page * page_words):
+                with when(Items(U64, cells.address)[word] != U64(site.value) * 0x0001_0001_0001_0001, unlikely=True):
+                    for cell in count((word + 1) * CELLS_IN_A_WORD, start=word * CELLS_IN_A_WORD):
+                        change_to(cells[cell], cell)
+    change_to(U16(0), array.cell_count)

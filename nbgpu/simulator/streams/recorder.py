@@ -27,11 +27,22 @@ from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.memory.translation import tlb_index
 from nbgpu.simulator.state.access import WIDTHS, BoundedArray, Mode, Space
 from nbgpu.simulator.state.instrumentation import InlineAccess, Step
-from nbgpu.simulator.state.records import Block, Launch, Thread, Warp
+from nbgpu.simulator.state.records import HASHED_TLB_ENTRIES, Block, Launch, Thread, Warp
 from nbgpu.simulator.streams.access_set import AccessSet, ByteUse, in_allocation
 from nbgpu.simulator.streams.facts import WAIT, LaunchFacts, Sites
-from nbgpu.simulator.streams.planes import EARLY, ArrayPlanes, PlaneRuns, Planes, Run, array_for, list_runs, mark_bytes
+from nbgpu.simulator.streams.planes import (
+    EARLY,
+    PAGE_SHIFT,
+    ArrayPlanes,
+    PlaneRuns,
+    Planes,
+    Run,
+    array_for,
+    list_runs,
+    mark_bytes,
+)
 from nbgpu.simulator.streams.written import WriteShadow
+from nbgpu.simulator.vectorizer import hints
 
 
 class Waited(enum.IntEnum):
@@ -94,7 +105,8 @@ class ShadowKeeper(Plugin):
         state = _state(launch)
         with when(state.is_on != 0, unlikely=True):
             state.planes.tlb[tlb_index] = array_for(launch.arena, state.planes, region)
-            memset(launch.tlb[tlb_index].quiet_limits.address, 0, 8 * len(WIDTHS))
+            with when(tlb_index < HASHED_TLB_ENTRIES):  # The library reads through these, with no `on_quiet_read`.
+                memset(launch.tlb[tlb_index].quiet_limits.address, 0, 8 * len(WIDTHS))
 
     def on_access(self, thread: Thread) -> None:
         with when(_state(thread.launch).is_on != 0, unlikely=True):
@@ -147,14 +159,20 @@ class Recorder(ShadowKeeper):
         if access.tlb_index is None or not kind.used:
             return
         state, shift = _state(step.thread.launch), step.kernel.derived(Sites).cell_shift
-        is_early = _is_early(state, step.thread)
-        with when(is_early | (state.wants_all != 0)):
-            use = _use(access.writes, Bool(Mode.STRONG in kind.mode), Bool(Mode.BLOCK_SCOPE in kind.mode), is_early)
+        jump_if(_is_early(state, step.thread), access.slow_path, unlikely=True)
+        with when(state.wants_all != 0):
+            is_strong, has_block_scope = (Bool(mode in kind.mode) for mode in (Mode.STRONG, Mode.BLOCK_SCOPE))
+            writes = access.writes if Mode.COMPARES in kind.mode else Bool(Mode.WRITES in kind.mode)
+            use = _use(writes, is_strong, has_block_scope, Bool(False))
             plane = ArrayPlanes(state.planes.tlb[access.tlb_index]).planes[use]
             jump_if(plane.cells.address == 0, access.slow_path, unlikely=True)
-            site = state.planes.site_at(step.pc)
-            for byte in kind.span[:: 1 << shift]:
-                plane.mark(access.offset + byte >> shift, site)
+            first, site = access.offset >> shift, state.planes.site_at(step.pc)
+            for cell in (first + (byte >> shift) for byte in kind.span[:: 1 << shift]):
+                with when(plane.cells[cell] < site):
+                    jump_if(plane.pages[hints.uniform(cell >> PAGE_SHIFT)] == 0, access.slow_path, unlikely=True)
+                    plane.cells[cell] = site
+
+    on_quiet_read = on_inline_access
 
 
 def _state(launch: Launch) -> RecorderState:
