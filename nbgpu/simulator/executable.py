@@ -39,7 +39,7 @@ EXPORTS: tuple[Function[Any], ...] = (
     *(reporting.log_fault, reporting.log_poison_use, fast_paths.multiply, fast_paths.load_pieces),
 )
 WITH_FAST_PATHS = ("mma", "wmma.mma", "wmma.load", "ldmatrix")
-# A kernel is optimized once it has so many instructions behind it or to come: some to start, and more for each of its own.
+# A kernel is optimized once so many steps are behind it or to come: some to start, and more for each instruction.
 STEPS_TO_START_OPTIMIZING, STEPS_TO_OPTIMIZE_EACH = 3_000_000, 80_000
 LARGE_KERNEL = 500  # In instructions. From there on, the time grows faster than the size.
 PluginKinds = tuple[type[Any], ...]

@@ -20,6 +20,7 @@ from nbgpu.simulator.state.access import WIDTHS, AccessType, Mode, Space
 from nbgpu.simulator.state.instrumentation import InlineAccess, instrumentation
 from nbgpu.simulator.state.records import State
 from nbgpu.simulator.vectorizer import hints
+from nbgpu.simulator.vectorizer.hints import LanePattern
 
 # Takes an atomic's old elements, and whether they are in global memory. Returns the new, and whether they are written.
 Update = Callable[[list[Any], Bool], tuple[list[Value], Bool]]
@@ -78,7 +79,7 @@ def emit_load(emitter: Emitter, operand: Address, address: U64, kind: AccessType
         entry, checked = emitter.launch.tlb[index := _tlb_index(pointer, address)], new_label()
         offset = address - entry.start
         jump_if(_is_outside(offset, kind, entry.quiet_limits), checked, unlikely=pointer is not None)
-        offset = hints.likely_stride(offset, kind.width, hints.LanePattern.SCATTERED)
+        offset = hints.likely_stride(offset, kind.width, LanePattern.SCATTERED)
         for plugin in instrumentation() if Mode.UNOBSERVED not in kind.mode else ():
             plugin.on_quiet_read(InlineAccess(emitter.step, kind, Space.GLOBAL, offset, index, Bool(False), slow_path))
         finish(entry.data + offset)
@@ -240,18 +241,19 @@ def _locate(emitter: Emitter, operand: Address, space: str, address: U64, kind: 
         offset, block = address - start, emitter.thread.block
         limit = select(start.has(kind.width - 1), 0, size_bytes // kind.width)
         jump_if(_is_outside(offset, kind, limit), slow_path, unlikely=True)
-        return _Place(Space.SHARED, _hinted(offset, kind) + first_byte, block.shared_data, block.shared_validity)
+        offset = _hinted(offset, kind, any(plugin.has_cells_for(emitter.step) for plugin in instrumentation()))
+        return _Place(Space.SHARED, offset + first_byte, block.shared_data, block.shared_validity)
     index = _tlb_index(_pointer(emitter, operand), address)
     entry = launch.tlb[index]
     offset, limits = address - entry.start, entry.write_limits if Mode.WRITES in kind.mode else entry.read_limits
     jump_if(_is_outside(offset, kind, limits), slow_path, unlikely=True)
-    return _Place(Space.GLOBAL, _hinted(offset, kind), entry.data, entry.validity, index)
+    return _Place(Space.GLOBAL, _hinted(offset, kind, has_cells=True), entry.data, entry.validity, index)
 
 
-def _hinted(offset: U64, kind: AccessType) -> U64:
-    """Vector code checks no scattered access: its gathers and scatters would be slower than scalar code."""
-    worst = hints.LanePattern.STRIDED if Mode.WRITES in kind.mode else hints.LanePattern.BROADCAST
-    return hints.likely_stride(offset, kind.width, worst)
+def _hinted(offset: U64, kind: AccessType, has_cells: bool) -> U64:
+    """Vector code checks no scattered cells: its gathers and scatters would be slower than scalar code."""
+    worst = LanePattern.BROADCAST if has_cells else LanePattern.SCATTERED
+    return hints.likely_stride(offset, kind.width, LanePattern.STRIDED if Mode.WRITES in kind.mode else worst)
 
 
 def _shared_array(emitter: Emitter, operand: Address, address: U64) -> tuple[U64, U64, U64]:

@@ -211,7 +211,7 @@ def release_barrier(block: Block, number: U32) -> Bool:
     block.pending_barriers &= ~(U32(left.value == 0) << number)
     with when((block.has_mismatched_barriers != 0) & (block.has_lost_threads != 0), unlikely=True):
         log_event(block.threads[0], EventKind.OUT_OF_STEP, 0, 0, 0)
-    is_whole = Variable(Bool(True))
+    is_whole, block.passed_key = Variable(Bool(True)), block.common_key
     with when(block.common_key == 0):
         is_whole.value = _settle_mixed_arrivals(block, expected)
     for plugin in instrumentation():

@@ -82,6 +82,10 @@ class Instrumentation:
     def after_helper(self, step: Step) -> None:
         pass
 
+    def has_cells_for(self, step: Step) -> bool:
+        """Says whether its inline check of this access to shared memory looks at a shadow."""
+        return False
+
     def on_inline_access(self, access: InlineAccess) -> None:
         pass
 

@@ -199,6 +199,7 @@ class Block(Record):
     rounds = Field(U32)
     pending_barriers = Field(U32)
     common_key = Field(U32)  # Zero, unless only whole warps are at a barrier, all at one plain `__syncthreads()`.
+    passed_key = Field(U32)  # The same, of the last barrier that opened.
     expected = Inline(U32, BARRIER_COUNT)  # The threads that each barrier counts. Zero for all.
 
     @property

@@ -10,6 +10,7 @@ flags and mbarriers is kept in vector clocks.
     facts                    what the PTX tells before a launch, such as the width of a cell
     loads, volatile, locks   mark the instructions that mean something other than their PTX says
     arrays                   follows pointers into calls, for `volatile`
+    intervals                the reads of shared memory that no write can race with
     common_cases, inline     the fast path of the check, and its copy in optimized code
     shadow                   the general check
     granules                 one cell for 16 bytes, where tiles move that many at a time

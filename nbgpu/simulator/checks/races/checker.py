@@ -27,6 +27,7 @@ from nbgpu.simulator.checks.races import granules, happens_before, loads, locks,
 from nbgpu.simulator.checks.races.facts import KernelFacts, Targets
 from nbgpu.simulator.checks.races.findings import race_of
 from nbgpu.simulator.checks.races.inline import check_inline
+from nbgpu.simulator.checks.races.intervals import unraced_reads
 from nbgpu.simulator.checks.races.operations import OperationTracker
 from nbgpu.simulator.checks.races.records import (
     LANE_BITS,
@@ -155,6 +156,9 @@ class RaceChecker(Plugin):
         if step.instruction.decoded.name == "st" and volatile.is_data(step.instruction):
             with when(step.thread.is_leader):  # The lanes that run this store together share a new epoch.
                 happens_before.next_epoch(races_of(step.thread.launch), step.thread.block)
+
+    def has_cells_for(self, step: Step) -> bool:
+        return step.instruction not in step.kernel.derived(unraced_reads)
 
     def on_inline_access(self, access: InlineAccess) -> None:
         if access.space is not Space.LOCAL:

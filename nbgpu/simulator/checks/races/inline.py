@@ -5,6 +5,7 @@ from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import new_label, place
 from nbgpu.simulator.checks.races.common_cases import ShadowCell
 from nbgpu.simulator.checks.races.facts import KernelFacts
+from nbgpu.simulator.checks.races.intervals import unraced_reads
 from nbgpu.simulator.checks.races.records import PAGE_SHIFT, AccessKind, Overflow, Races, Shadow, pc_bits
 from nbgpu.simulator.checks.races.shadow import keep_if_write, stamp
 from nbgpu.simulator.exemptions import Exemption
@@ -20,6 +21,9 @@ def check_inline(races: Races, access: InlineAccess) -> None:
     if Mode.STRONG in kind.mode and not facts.is_hierarchical:  # With a fence, it may release or acquire.
         may_release = Bool(writes) & (races.blocks[step.thread.block.slot].has_clocks != 0)
         jump_if(may_release | Bool(Mode.IS_USED in kind.mode) & (races.flags.length != 0), slow_path)
+    if step.instruction in step.kernel.derived(unraced_reads):  # Unless its warps have come from different barriers.
+        jump_if(step.thread.block.passed_key == 0, slow_path, unlikely=True)
+        return
     shift: int | None
     if access.tlb_index is None:
         shadow, offset, shift = races.own_shared, access.offset, facts.shared_cell_shift
