@@ -1,6 +1,7 @@
 """Memory: loads, stores, arrays and structs. An address is a `U64`."""
 
 import ctypes
+import functools
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, Self
@@ -12,13 +13,13 @@ from nbgpu.native.module import INVARIANT, compute, current_body, emit
 from nbgpu.native.values import U8, U32, U64, Integer, Kind, Value, splat
 
 ROW_LENGTH = 32
-ROW = f"<{ROW_LENGTH} x i32>"
+BITS = f"<{ROW_LENGTH} x i1>"
 
 
-class _Row(Value):
-    """A `U32` for each lane of a warp."""
-
-    llvm, bits = ROW, 32 * ROW_LENGTH
+@functools.cache
+def _row_of(item: str) -> type[Value]:
+    """Returns the type that has an item for each lane of a warp."""
+    return type("Row", (Value,), {"llvm": f"<{ROW_LENGTH} x {item}>"})
 
 
 def load(kind: type[Kind], address: U64, *, is_constant: bool = False) -> Kind:
@@ -116,20 +117,28 @@ class Items(Generic[Kind]):
     def __setitem__(self, index: Integer | int, value: Value | float) -> None:
         store(self._place(index), self._kind(value))
 
-    def matching(self, value: U32) -> U32:
+    def matching(self, value: Value | int) -> U32:
         """Returns a bit for each of the first 32 items that equals `value`."""
-        copies, items = splat(value, ROW_LENGTH), load(_Row, self.address).text
-        return U32.named(compute(f"bitcast <32 x i1> {compute(f'icmp eq {ROW} {items}, {copies}')} to i32"))
+        copies, items = splat(self._kind(value), ROW_LENGTH), load(self._row, self.address)
+        return U32.named(compute(f"bitcast {BITS} {compute(f'icmp eq {items.typed}, {copies}')} to i32"))
 
-    def fill(self, value: U32) -> None:
-        """Sets the first 32 items."""
-        store(self.address, _Row.named(splat(value, ROW_LENGTH)))
+    def fill(self, value: Value | int, where: U32 | None = None) -> None:
+        """Sets the first 32 items, or those of them that have a bit."""
+        row = self._row.named(splat(self._kind(value), ROW_LENGTH))
+        if where is not None:
+            chosen, old = compute(f"bitcast {where.typed} to {BITS}"), load(self._row, self.address)
+            row = self._row.named(compute(f"select {BITS} {chosen}, {row.typed}, {old.typed}"))
+        store(self.address, row)
 
     def raise_to(self, others: "Items[U32]") -> None:
         """Makes each of the first 32 items at least its counterpart."""
-        own, other = load(_Row, self.address), load(_Row, others.address)
+        own, other = load(self._row, self.address), load(self._row, others.address)
         is_greater = compute(f"icmp ugt {own.typed}, {other.text}")
-        store(self.address, _Row.named(compute(f"select <{ROW_LENGTH} x i1> {is_greater}, {own.typed}, {other.typed}")))
+        store(self.address, self._row.named(compute(f"select {BITS} {is_greater}, {own.typed}, {other.typed}")))
+
+    @property
+    def _row(self) -> type[Value]:
+        return _row_of(self._kind.llvm)
 
     def _place(self, index: Integer | int) -> U64:
         return self.address + U64(index) * (self._kind.bits // 8)

@@ -297,3 +297,26 @@ def test_collectives_of_a_tile_of_several_warps_may_follow_each_other(simulator)
     expected = x.sum(axis=1, keepdims=True) + np.arange(1, 129)
     nbgpu.compile(WIDE_TILE).k(x, grid_dim=1, block_dim=256)
     np.testing.assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize("is_optimized", [False, True])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if (t < 32) { BARRIER; x[t] = s[t + 32]; } else { x[t] = 1; BARRIER; s[t] = 5; }",
+        "BARRIER; x[t] = s[63 - t]; if (x[64]) BARRIER; s[t] = 5;",
+        "BARRIER; x[t] = s[63 - t]; store(s + t);",
+        '_Pragma("unroll 1") for (int k = 0; k < 2 + x[64]; k++) { s[t] += k; BARRIER; x[t] += s[63 - t]; }',
+    ],
+    ids=["other barrier", "skipped barrier", "call", "next round"],
+)
+def test_a_read_of_a_tile_races_with_any_write_before_the_next_barrier(simulator, optimize, is_optimized, body):
+    """Warps may meet at different barriers, but get the blame if a race follows."""
+    optimize(is_optimized)
+    source = f"""#define BARRIER asm volatile("bar.sync 0;" ::: "memory")
+    __noinline__ void store(int* place) {{ *place = 5; }}
+    __global__ void k(int* x) {{
+      __shared__ int s[64]; int t = threadIdx.x; s[t] = t; BARRIER; {body} BARRIER; x[t] += s[0];
+    }}"""
+    with pytest.raises((nbgpu.DataRace, nbgpu.BadSync), match=r"race on s\[|at different barriers"):
+        nbgpu.compile(source).k(np.zeros(65, np.int32), grid_dim=1, block_dim=64)

@@ -24,6 +24,7 @@ from nbgpu.simulator import limits
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.checks.races import granules, happens_before, loads, locks, operations, shadow, volatile
+from nbgpu.simulator.checks.races.common_cases import is_logged
 from nbgpu.simulator.checks.races.facts import KernelFacts, Targets
 from nbgpu.simulator.checks.races.findings import race_of
 from nbgpu.simulator.checks.races.inline import check_inline
@@ -68,7 +69,7 @@ class RaceChecker(Plugin):
     """Owns the shadow memory and the vector clocks of one launch."""
 
     state_bytes = Races.stride
-    exports = (*operations.EXPORTS, happens_before.next_epoch)
+    exports = (*operations.EXPORTS, happens_before.next_epoch, is_logged)
     services = (OperationTracker, TensorHazards)
     finds_races = True
     _warning: Race | None = None

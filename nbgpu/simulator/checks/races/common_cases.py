@@ -8,10 +8,11 @@ library tries these first too, so that a report reads the same whether or not th
 from collections.abc import Callable
 from typing import NamedTuple
 
-from nbgpu.native import U64, Bool, Variable, load, otherwise, select, store, when
+from nbgpu.native import U32, U64, Bool, Variable, function, load, minimum, otherwise, select, store, when
+from nbgpu.native.containers import look_up
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import new_label, place
-from nbgpu.simulator.checks.races.happens_before import is_ordered_by_barriers
+from nbgpu.simulator.checks.races.happens_before import epoch_in, is_in_same_warp, is_ordered_by_barriers
 from nbgpu.simulator.checks.races.records import (
     CELL_FLAGS,
     HAS_HISTORY,
@@ -22,6 +23,8 @@ from nbgpu.simulator.checks.races.records import (
     AccessKind,
     Overflow,
     Races,
+    Relation,
+    pc_bits,
 )
 from nbgpu.simulator.vectorizer import hints
 
@@ -43,6 +46,19 @@ def is_settled(word: U64) -> Bool:
     return word & (KIND_BITS | CELL_FLAGS) == SETTLED
 
 
+def race_key(races: Races, earlier: U64, mine: U64, relation: U32) -> tuple[U64, U64]:
+    """A race is logged once for each pair of instructions and each kind of case."""
+    pcs, is_other_block = pc_bits(races.epoch_shift), (earlier ^ mine).has(races.block_bits)
+    gap = U64(minimum(epoch_in(races, mine) - epoch_in(races, earlier), 2))  # For `counts_on_lockstep`.
+    case = select(is_in_same_warp(races, earlier, mine), gap + 2, U64(is_other_block)) << 3 | relation
+    return mine & pcs | case, earlier & pcs
+
+
+@function
+def is_logged(races: Races, earlier: U64, mine: U64) -> Bool:
+    return look_up(races.found_pairs, *race_key(races, earlier, mine, U32(Relation.UNORDERED))) != 0
+
+
 class ShadowCell(NamedTuple):
     """Emits the fast path for one cell. `mine` is the new access's shadow word. Other cases jump to `slow_path`."""
 
@@ -50,6 +66,7 @@ class ShadowCell(NamedTuple):
     address: U64
     overflow: Callable[[], Overflow]
     warp_span: U64 | None  # None if the kernel has no barrier of a warp's own.
+    repeats_races: bool  # A race that has been logged, and tolerated, is worth a fast path.
     pc_bits: U64
     slow_path: str
 
@@ -59,12 +76,14 @@ class ShadowCell(NamedTuple):
         is_own = ~(word ^ mine).has(~(self.pc_bits | AccessKind.WRITES))
         with when(~is_own), when((word != 0) & ~self._precedes_barrier(word)):
             self._end_vector_code(unless_warps_meet=True)
-            self._require(~word.has(IS_GENERAL) & self._is_past(word, mine))
+            self._require(~word.has(IS_GENERAL))
+            with when(~is_settled(word)):
+                self._require_no_new_race(word, mine)
             with when(word.has(HAS_OVERFLOW)):
                 self._end_vector_code()
                 overflow = self.overflow()
                 for earlier in (overflow.first, overflow.second):
-                    self._require(self._is_past(earlier, mine))
+                    self._require_no_new_race(earlier, mine)
         store(self.address, mine | AccessKind.WRITES | flags)
 
     def end_copy(self, mine: U64) -> None:
@@ -86,7 +105,8 @@ class ShadowCell(NamedTuple):
         is_past = self._is_past(word, mine)
         jump_if(is_past & ~word.has(HAS_OVERFLOW | AccessKind.WRITES), replace)
         self._end_vector_code()  # Which readers are kept depends on their order.
-        self._require(is_past | ~word.has(AccessKind.WRITES))
+        with when(~is_past & word.has(AccessKind.WRITES), unlikely=not self.repeats_races):
+            self._require_logged(word, mine)
         overflow, has_write = self.overflow(), word.has(AccessKind.WRITES)
         with when(word.has(HAS_OVERFLOW)):
             overflow.first, overflow.second = self._keep_two(overflow.first, overflow.second, mine)
@@ -183,6 +203,13 @@ class ShadowCell(NamedTuple):
 
     def _is_past(self, earlier: U64, mine: U64) -> Bool:
         return is_ordered_by_barriers(self.races, earlier, mine, self.warp_span)
+
+    def _require_no_new_race(self, earlier: U64, mine: U64) -> None:
+        with when(~self._is_past(earlier, mine), unlikely=not self.repeats_races):
+            self._require_logged(earlier, mine)
+
+    def _require_logged(self, earlier: U64, mine: U64) -> None:
+        self._require(is_logged(self.races, earlier, mine) if self.repeats_races else Bool(False))
 
     def _require(self, condition: Bool) -> None:
         """Takes the slow path unless the condition holds."""

@@ -62,7 +62,9 @@ def _check_cell(races: Races, access: InlineAccess, shadow: Shadow, index: U64) 
 
     warp_span = races.warps[thread.warp.number].ordered_span if facts.has_warp_barriers else None
     address = shadow.cells.address + index * 8
-    cell = ShadowCell(races, address, overflow, warp_span, pc_bits(U64(facts.epoch_shift)), access.slow_path)
+    cell = ShadowCell(
+        races, address, overflow, warp_span, facts.has_volatile_data, pc_bits(U64(facts.epoch_shift)), access.slow_path
+    )
     is_private = is_shared and facts.has_private_shared_memory
     if Mode.STRONG in mode:
         subsumes = Mode.IS_USED in mode and Exemption.COUNTER_RESET.applies

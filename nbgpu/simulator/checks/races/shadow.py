@@ -28,7 +28,7 @@ from nbgpu.native.c_library import memmove
 from nbgpu.native.containers import allocate, entry_for, push
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import new_label, place
-from nbgpu.simulator.checks.races.common_cases import ShadowCell, further, is_settled
+from nbgpu.simulator.checks.races.common_cases import ShadowCell, further, is_settled, race_key
 from nbgpu.simulator.checks.races.happens_before import covers, epoch_in, is_in_same_warp, is_ordered
 from nbgpu.simulator.checks.races.records import (
     CELL_FLAGS,
@@ -125,7 +125,9 @@ def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> Non
 def _try_common_cases(races: Races, thread: Thread, shadow: Shadow, index: U64, mine: U64, general: str) -> None:
     access, span = thread.launch.access, races.warps[thread.warp.number].ordered_span
     overflow = functools.partial(_overflow, thread, shadow, index)
-    cell = ShadowCell(races, shadow.cells.address + index * 8, overflow, span, pc_bits(races.epoch_shift), general)
+    cell = ShadowCell(
+        races, shadow.cells.address + index * 8, overflow, span, True, pc_bits(races.epoch_shift), general
+    )
     is_special = mine.has(AccessKind.ASYNC | AccessKind.BLOCK_SCOPED) | access.has(Mode.MBARRIER)
     jump_if(is_special | mine.has(AccessKind.STRONG) & ~access.has(Mode.ATOMIC), general)
     is_private = (access.space == Space.SHARED) & (races.has_private_shared_memory != 0)
@@ -387,13 +389,9 @@ def _store_history(thread: Thread, shadow: Shadow, cell: U64, history: History) 
 
 @rare
 def _report(races: Races, thread: Thread, mine: U64, earlier: U64, offset: U64, relation: U32) -> None:
-    """Each pair of instructions is reported once for each kind of case. Nothing is reported after a fault."""
-    launch = thread.launch
-    access, pc_mask = launch.access, pc_bits(races.epoch_shift)
-    gap = U64(minimum(epoch_in(races, mine) - epoch_in(races, earlier), 2))  # For `counts_on_lockstep`.
-    is_other_block = (earlier ^ mine).has(races.block_bits)
-    case = select(is_in_same_warp(races, earlier, mine), gap + 2, U64(is_other_block)) << 3 | relation
-    pair = entry_for(launch.arena, races.found_pairs, mine & pc_mask | case, earlier & pc_mask)
+    """Nothing is reported after a fault."""
+    launch, access = thread.launch, thread.launch.access
+    pair = entry_for(launch.arena, races.found_pairs, *race_key(races, earlier, mine, relation))
     with when((pair.value == 0) & (launch.fault_count == 0)):
         pair.value = 1
         with when(races.found_pairs.length == 1):  # Python then says how much longer to look for others.

@@ -1,6 +1,5 @@
 """Warp collectives: shuffles, votes, matches and reductions."""
 
-import operator
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,6 @@ from nbgpu.native import (
     Function,
     Value,
     Variable,
-    integer_type,
     maximum,
     otherwise,
     select,
@@ -62,20 +60,24 @@ def _finish(emitter: Emitter, *results: tuple[str, Value]) -> None:
         emitter.write(operand, kind, value, None if index else emitter.warp.result_poisons[emitter.lane])
 
 
-def _fold(emitter: Emitter, kind: str, first: Callable[[U32, Any], Any], combine: Callable[[Any, Any], Any]) -> Any:
-    """Every lane gets the combination of `first(lane, value)` over them all. Any lane's poison spoils it."""
-    held = native_type(kind)
+def _poisoned(warp: Warp) -> U32:
+    return warp.participants & ~warp.poisons.matching(0)
+
+
+def _spread_poison(warp: Warp) -> None:
+    """Any lane's poison spoils the results of all."""
+    poison = Variable(U64(0))
+    for lane in set_bits(_poisoned(warp)):
+        poison.value = maximum(poison.value, warp.poisons[lane])
+    warp.result_poisons.fill(whole([poison.value]), warp.participants)
+
+
+def _reduce(emitter: Emitter, kind: str, combine: Callable[[Warp], Value]) -> U64:
+    """Every lane gets what `combine` makes of all their values."""
 
     def resolve(warp: Warp) -> None:
-        def own(lane: U32) -> Any:
-            return first(lane, integer_type(held.bits)(warp.values[lane]).view(held))
-
-        members = warp.participants
-        total, poison = Variable(own(members.trailing_zeros())), Variable(warp.poisons[members.trailing_zeros()])
-        for lane in set_bits(members & members - 1):
-            total.value, poison.value = combine(total.value, own(lane)), maximum(poison.value, warp.poisons[lane])
-        for lane in set_bits(members):
-            warp.results[lane], warp.result_poisons[lane] = raw(total.value), whole([poison.value])
+        warp.results.fill(raw(combine(warp)), warp.participants)
+        _spread_poison(warp)
         exchanged(warp)
 
     _post_operand(emitter, kind)
@@ -83,20 +85,33 @@ def _fold(emitter: Emitter, kind: str, first: Callable[[U32, Any], Any], combine
     return emitter.warp.results[emitter.lane]
 
 
+def _fold(emitter: Emitter, kind: str, first: Callable[[Any], Any], combine: Callable[[Any, Any], Any]) -> U32:
+    """Combines `first(value)` of each lane, in order."""
+
+    def fold(warp: Warp) -> Value:
+        def own(lane: U32) -> Any:
+            return first(U32(warp.values[lane]).view(native_type(kind)))
+
+        members = warp.participants
+        total = Variable(own(members.trailing_zeros()))
+        for lane in set_bits(members & members - 1):
+            total.value = combine(total.value, own(lane))
+        return total.value
+
+    return U32(_reduce(emitter, kind, fold))
+
+
 def _resolve_shuffle(warp: Warp) -> None:
     members = warp.participants
-
-    def take(lane: Any) -> U32:
-        source = warp.source_lanes[lane] % IN_RANGE
-        warp.results[lane], warp.result_poisons[lane] = warp.values[source], warp.poisons[source]
-        return source
-
-    with when(members == ALL_LANES):
+    with when((members == ALL_LANES) & (_poisoned(warp) == 0)):
+        warp.result_poisons.fill(0)
         for lane in unrolled(U64(WARP_SIZE)):
-            take(lane)
+            warp.results[lane] = warp.values[warp.source_lanes[lane] % IN_RANGE]
     with otherwise():
         for lane in set_bits(members):
-            with when(~(members >> take(lane)).has(1)):
+            source = warp.source_lanes[lane] % IN_RANGE
+            warp.results[lane], warp.result_poisons[lane] = warp.values[source], warp.poisons[source]
+            with when(~(members >> source).has(1)):
                 warp.results[lane] = 0
                 warp.result_poisons[lane] = poison_from(PoisonCause.SHUFFLED, U64(warp.positions[lane] >> 1))
     exchanged(warp)
@@ -117,8 +132,12 @@ def shuffle(emitter: Emitter, mode: str) -> None:
 
 @emitted(r"vote\.(?:sync\.(all|any|uni|ballot)|(all|any|uni|ballot)\.sync)\.(?:pred|b32)")
 def vote(emitter: Emitter, mode: str, mode_first: str) -> None:
-    # The lanes that vote true, and above them those that vote false.
-    votes = _fold(emitter, "pred", lambda lane, is_true: U64(1) << select(is_true, lane, lane + 32), operator.or_)
+    def count_votes(warp: Warp) -> U64:
+        """Returns the lanes that vote true, and above them those that vote false."""
+        against = warp.participants & warp.values.matching(0)
+        return U64(against) << 32 | warp.participants & ~against
+
+    votes = _reduce(emitter, "pred", count_votes)
     any_true, any_false = U32(votes) != 0, votes >> 32 != 0
     outcomes = {"ballot": U32(votes), "any": any_true, "all": ~any_false, "uni": ~(any_true & any_false)}
     _finish(emitter, ("b32" if "ballot" in (mode, mode_first) else "pred", outcomes[mode or mode_first]))
@@ -127,15 +146,10 @@ def vote(emitter: Emitter, mode: str, mode_first: str) -> None:
 @emitted(r"match\.(any|all)\.sync\.(b32|b64)")
 def match(emitter: Emitter, mode: str, kind: str) -> None:
     def resolve(warp: Warp) -> None:
-        for lane in set_bits(warp.participants):
-            alike, poison = Variable(U32(0)), Variable(U64(0))
-            for other in set_bits(warp.participants):
-                alike.value |= U32(warp.values[other] == warp.values[lane]) << other
-                poison.value = maximum(poison.value, warp.poisons[other])
-            warp.results[lane] = (
-                alike.value if mode == "any" else select(alike.value == warp.participants, alike.value, 0)
-            )
-            warp.result_poisons[lane] = whole([poison.value])
+        for lane in set_bits(members := warp.participants):
+            alike = members & warp.values.matching(warp.values[lane])
+            warp.results[lane] = alike if mode == "any" else select(alike == members, alike, 0)
+        _spread_poison(warp)
         exchanged(warp)
 
     _post_operand(emitter, kind)
@@ -146,20 +160,20 @@ def match(emitter: Emitter, mode: str, kind: str) -> None:
 
 @emitted(r"redux\.sync\.(add|min|max|and|or|xor)\.([bus]32)")
 def reduce(emitter: Emitter, name: str, kind: str) -> None:
-    _finish(emitter, (kind, U32(_fold(emitter, kind, lambda lane, value: value, update_function(name, kind)))))
+    _finish(emitter, (kind, _fold(emitter, kind, lambda value: value, update_function(name, kind))))
 
 
 @emitted(r"redux\.sync\.(min|max)(\.abs)?(\.NaN)?\.f32")
 def reduce_floats(emitter: Emitter, name: str, of_magnitudes: str, keeps_nan: str) -> None:
     pick = extreme(name, "", keeps_nan, "", of_magnitudes, "f32").compute
-    _finish(emitter, ("f32", U32(_fold(emitter, "f32", lambda lane, value: pick(value, value), pick)).view(F32)))
+    _finish(emitter, ("f32", _fold(emitter, "f32", lambda value: pick(value, value), pick).view(F32)))
 
 
 @emitted(r"elect\.sync")
 def elect(emitter: Emitter) -> None:
     def resolve(warp: Warp) -> None:
-        for lane in set_bits(warp.participants):
-            warp.results[lane], warp.result_poisons[lane] = warp.participants.trailing_zeros(), 0
+        warp.results.fill(warp.participants.trailing_zeros(), warp.participants)
+        warp.result_poisons.fill(0, warp.participants)
 
     _wait_for_mask(emitter, resolve)
     leader = U32(emitter.warp.results[emitter.lane])
