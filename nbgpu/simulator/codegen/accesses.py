@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 from nbgpu.native import U64, Bool, Integer, Items, Value, Variable, integer_type, load, select, store, when
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import new_label, place
+from nbgpu.ptx.opcode import Effect
 from nbgpu.ptx.syntax import Address, Symbol
 from nbgpu.simulator import addresses
+from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.codegen.emitter import Emitter
 from nbgpu.simulator.codegen.pointers import OWN_SPACES, TlbPointer, pointers_of, sole_root
 from nbgpu.simulator.codegen.special import reads_clock
@@ -211,9 +213,18 @@ def _can_inline(emitter: Emitter, operand: Address, kind: AccessType) -> bool:
     space = emitter.instruction.decoded.space
     if not emitter.inlines_accesses:
         return False
-    if Mode.STRONG in kind.mode:  # The library also moves a thread's clock past that of the signal it reads.
-        return Mode.RELEASES not in kind.mode and space != "local" and not emitter.kernel.derived(reads_clock)
+    if Mode.STRONG in kind.mode:
+        return Mode.RELEASES not in kind.mode and space != "local" and not emitter.kernel.derived(_times_signals)
     return space not in ("local", "param") or bool(emitter.routine.local_array(operand))
+
+
+def _times_signals(kernel: LinkedKernel) -> bool:
+    """Says whether it can show that the library moves a thread's clock past that of a signal which it reads."""
+    opcodes = (item.decoded for item in kernel.instructions if item.decoded.does(Effect.READS))
+    return reads_clock(kernel) and any(
+        "cas" in item.modifiers or item.name.startswith("mbarrier") or (item.name == "ld" and item.order != "weak")
+        for item in opcodes
+    )
 
 
 def _places(emitter: Emitter, operand: Address, address: U64, kind: AccessType, slow_path: str) -> Iterator[_Place]:

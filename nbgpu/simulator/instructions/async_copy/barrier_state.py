@@ -21,7 +21,9 @@ class BarrierState(NamedTuple):
 
     @staticmethod
     def of(raw: Any) -> "BarrierState":
-        return BarrierState(*(raw >> FIELD_BITS * index & FIELD for index in range(4)))
+        return BarrierState(
+            raw & FIELD, raw >> FIELD_BITS & FIELD, raw >> 2 * FIELD_BITS & FIELD, raw >> 3 * FIELD_BITS
+        )
 
     def packed(self) -> Array:
         pending, expected, bytes_due, phase = self
