@@ -10,6 +10,7 @@ ALIGNMENT = 64
 LARGEST_ITEM_BYTES = 512
 LARGEST_PIECE_BYTES, LARGEST_CHUNK_BYTES = 32 << 10, 8 << 20
 FIRST_CAPACITY = 16
+MIXER = 0x9E3779B97F4A7C15  # Multiplying by this spreads a key over the upper bits.
 HUGE_BYTES, PAGE_BYTES, MADV_HUGEPAGE = 4 << 20, 4096, 14
 
 
@@ -117,7 +118,7 @@ class Map(Record):
 @function
 def _probe(table: Map, first: U64, second: U64) -> MapEntry:
     """Returns the key's entry, or the free one where it belongs."""
-    mixed = (first ^ second * 0xD6E8FEB86659FD93) * 0x9E3779B97F4A7C15
+    mixed = (first ^ second * 0xD6E8FEB86659FD93) * MIXER
     index = Variable(mixed ^ mixed >> 32)
     with loop() as probes:
         entry = table.entries[index.value & table.capacity - 1]

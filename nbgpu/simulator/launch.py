@@ -232,7 +232,7 @@ class LaunchRunner:
             self._run_detector(self._detector)
         elif is_waiting and self._has_blocks_to_start:
             self._widen_wave()
-        else:
+        elif is_quiet:  # Before then, a service may still have signals to deliver.
             self._start_detector_if_quiet(FIRST_CHECK_IF_POLLING)
         machine.call(scheduler.wake_spinning)
 

@@ -12,7 +12,12 @@ from nbgpu.native import U32, U64, Bool, Variable, function, load, minimum, othe
 from nbgpu.native.containers import look_up
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import new_label, place
-from nbgpu.simulator.checks.races.happens_before import epoch_in, is_in_same_warp, is_ordered_by_barriers
+from nbgpu.simulator.checks.races.happens_before import (
+    epoch_in,
+    is_in_same_warp,
+    is_known_ordered,
+    is_ordered_by_barriers,
+)
 from nbgpu.simulator.checks.races.records import (
     CELL_FLAGS,
     HAS_HISTORY,
@@ -29,6 +34,7 @@ from nbgpu.simulator.checks.races.records import (
 from nbgpu.simulator.vectorizer import hints
 
 UPDATE = AccessKind.STRONG | AccessKind.WRITES
+COPIED = AccessKind.ASYNC | AccessKind.WRITES
 # A word of this kind is no access. It says that the overflow's two reads stand for all in its block and epoch.
 # With no block or epoch, the two come from blocks that nothing can order, and stand for all there will be.
 SETTLED = int(AccessKind.WHOLE_WARP) | HAS_OVERFLOW
@@ -66,6 +72,7 @@ class ShadowCell(NamedTuple):
     address: U64
     overflow: Callable[[], Overflow]
     warp_span: U64 | None  # None if the kernel has no barrier of a warp's own.
+    clock: Callable[[], U32] | None  # Gives the thread's. None if only barriers order anything.
     repeats_races: bool  # A race that has been logged, and tolerated, is worth a fast path.
     pc_bits: U64
     slow_path: str
@@ -101,14 +108,15 @@ class ShadowCell(NamedTuple):
         # The same thread and epoch.
         jump_if(~(word ^ mine).has(~(self.pc_bits | AccessKind.WRITES | HAS_OVERFLOW)), end)
         self._end_vector_code(unless_warps_meet=True)
-        self._require(~word.has(IS_GENERAL))
-        is_past = self._is_past(word, mine)
+        is_copied = word & (KIND_BITS | HAS_HISTORY) == COPIED if self.clock else Bool(False)
+        self._require(~word.has(IS_GENERAL) | is_copied)
+        is_past = self._is_past(word, mine) & ~is_copied
         jump_if(is_past & ~word.has(HAS_OVERFLOW | AccessKind.WRITES), replace)
         self._end_vector_code()  # Which readers are kept depends on their order.
-        with when(~is_past & word.has(AccessKind.WRITES), unlikely=not self.repeats_races):
-            self._require_logged(word, mine)
+        self._require_known(~is_past & word.has(AccessKind.WRITES), word, mine)
         overflow, has_write = self.overflow(), word.has(AccessKind.WRITES)
         with when(word.has(HAS_OVERFLOW)):
+            self._require(~is_copied | ~(overflow.first | overflow.second).has(KIND_BITS))
             overflow.first, overflow.second = self._keep_two(overflow.first, overflow.second, mine)
         with otherwise():
             overflow.first, overflow.second = select(has_write, mine, word), select(has_write, 0, mine)
@@ -205,11 +213,15 @@ class ShadowCell(NamedTuple):
         return is_ordered_by_barriers(self.races, earlier, mine, self.warp_span)
 
     def _require_no_new_race(self, earlier: U64, mine: U64) -> None:
-        with when(~self._is_past(earlier, mine), unlikely=not self.repeats_races):
-            self._require_logged(earlier, mine)
+        self._require_known(~self._is_past(earlier, mine), earlier, mine)
 
-    def _require_logged(self, earlier: U64, mine: U64) -> None:
-        self._require(is_logged(self.races, earlier, mine) if self.repeats_races else Bool(False))
+    def _require_known(self, may_race: Bool, earlier: U64, mine: U64) -> None:
+        """Takes the slow path, unless that has found before that a clock orders the access, or has logged the race."""
+        with when(may_race, unlikely=not (self.clock or self.repeats_races)):
+            self._end_vector_code()
+            with when(~is_known_ordered(self.races, self.clock(), earlier) if self.clock else Bool(True)):
+                is_repeat = is_logged(self.races, earlier, mine) if self.repeats_races else Bool(False)
+                self._require(is_repeat & ~earlier.has(AccessKind.ASYNC))
 
     def _require(self, condition: Bool) -> None:
         """Takes the slow path unless the condition holds."""

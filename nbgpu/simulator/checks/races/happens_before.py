@@ -12,17 +12,19 @@ from nbgpu.native import (
     Variable,
     count,
     function,
-    inline,
+    load,
     minimum,
     otherwise,
     ret,
     select,
     set_bits,
+    store,
     when,
 )
 from nbgpu.native.c_library import memset
-from nbgpu.native.containers import allocate, entry_for, look_up
+from nbgpu.native.containers import MIXER, allocate, entry_for, look_up
 from nbgpu.simulator.checks.races.records import (
+    KNOWN_ORDERS_SHIFT,
     LANE_BITS,
     THREAD_BITS,
     THREAD_SHIFT,
@@ -112,8 +114,7 @@ def is_ordered(races: Races, thread: Thread, earlier: U64) -> Bool:
     """Says whether a shadow access happens before what the thread does now."""
     clock, warp = races.threads[thread.number].clock, races.warps[thread.warp.number]
     with when(earlier.has(AccessKind.ASYNC | AccessKind.COPYING)):
-        has_ended = epoch_of(races.clocks, clock, Actor.OPERATION.key(earlier >> races.epoch_shift)) != 0
-        ret(earlier.has(AccessKind.ASYNC) & has_ended)
+        ret(covers(races, select(earlier.has(AccessKind.ASYNC), clock, 0), earlier))
     mine = races.now | U64(thread.index) << THREAD_SHIFT
     with when(is_ordered_by_barriers(races, earlier, mine, warp.ordered_span)):
         ret(Bool(True))
@@ -128,14 +129,48 @@ def is_in_same_warp(races: Races, first: U64, second: U64) -> Bool:
     return ~(first ^ second).has(races.block_bits | THREAD_BITS & ~LANE_BITS)
 
 
-@inline
+def clock_of(races: Races, thread: Thread) -> U32:
+    return races.threads[thread.number].clock
+
+
+@function
 def covers(races: Races, clock: U32, access: U64) -> Bool:
     """Says whether a shadow access happens before a vector clock."""
-    with when(clock != 0):
-        for actor in _actors(races, access >> races.block_shift, (access & THREAD_BITS) >> THREAD_SHIFT):
-            with when(epoch_of(races.clocks, clock, actor) > epoch_in(races, access)):
-                ret(Bool(True))
+    with when((clock == 0) | is_known_ordered(races, clock, access)):
+        ret(clock != 0)
+
+    def try_actor(actor: U64, epoch: U32, *, by_thread: bool) -> None:
+        with when(epoch_of(races.clocks, clock, actor) > epoch):
+            with when(races.known_orders.address == 0, unlikely=True):
+                races.known_orders = allocate(races.clocks.arena, 8 << KNOWN_ORDERS_SHIFT)
+            with when(races.known_orders.address != 0):
+                store(*_known_order(races, clock, access, by_thread=by_thread))
+            ret(Bool(True))
+
+    with when(access.has(AccessKind.ASYNC)):
+        try_actor(Actor.OPERATION.key(access >> races.epoch_shift), U32(0), by_thread=False)
+    with otherwise():
+        thread, warp, block = _actors(races, access >> races.block_shift, (access & THREAD_BITS) >> THREAD_SHIFT)
+        for actor in (block, warp, thread):
+            try_actor(actor, epoch_in(races, access), by_thread=actor is not block)
     return Bool(False)
+
+
+def is_known_ordered(races: Races, clock: U32, access: U64) -> Bool:
+    """Says whether `covers` has lately said so, of this access or one like it. A block's threads share a few clocks."""
+    is_known = Variable(Bool(False))
+    for by_thread in (False, True):
+        with when((races.known_orders.address != 0) & ~is_known.value):
+            address, key = _known_order(races, clock, access, by_thread=by_thread)
+            is_known.value = load(U64, address) == key
+    return is_known.value
+
+
+def _known_order(races: Races, clock: U32, access: U64, *, by_thread: bool) -> tuple[U64, U64]:
+    """Returns a place in `known_orders`, and a hash of the clock and the access's block, epoch and maybe thread."""
+    own = access & (U64(-1) << races.epoch_shift | AccessKind.ASYNC | THREAD_BITS * by_thread) | int(by_thread)
+    key = (own ^ U64(clock) * MIXER) * MIXER
+    return races.known_orders.address + (key >> 64 - KNOWN_ORDERS_SHIFT) * 8, key
 
 
 def _lane_epochs(races: Races, thread: Thread) -> Items[U32]:

@@ -1,10 +1,13 @@
 """The race check of an access in optimized code: finds its cells, and tries the common cases."""
 
+import functools
+
 from nbgpu.native import U64, Bool, count, otherwise, select, when
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import new_label, place
 from nbgpu.simulator.checks.races.common_cases import ShadowCell
 from nbgpu.simulator.checks.races.facts import KernelFacts
+from nbgpu.simulator.checks.races.happens_before import clock_of
 from nbgpu.simulator.checks.races.intervals import unraced_reads
 from nbgpu.simulator.checks.races.records import PAGE_SHIFT, AccessKind, Overflow, Races, Shadow, pc_bits
 from nbgpu.simulator.checks.races.shadow import keep_if_write, stamp
@@ -62,9 +65,9 @@ def _check_cell(races: Races, access: InlineAccess, shadow: Shadow, index: U64) 
 
     warp_span = races.warps[thread.warp.number].ordered_span if facts.has_warp_barriers else None
     address = shadow.cells.address + index * 8
-    cell = ShadowCell(
-        races, address, overflow, warp_span, facts.has_volatile_data, pc_bits(U64(facts.epoch_shift)), access.slow_path
-    )
+    clock = None if facts.is_hierarchical else functools.partial(clock_of, races, thread)
+    pcs = pc_bits(U64(facts.epoch_shift))
+    cell = ShadowCell(races, address, overflow, warp_span, clock, facts.has_volatile_data, pcs, access.slow_path)
     is_private = is_shared and facts.has_private_shared_memory
     if Mode.STRONG in mode:
         subsumes = Mode.IS_USED in mode and Exemption.COUNTER_RESET.applies

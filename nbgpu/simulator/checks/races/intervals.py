@@ -16,7 +16,7 @@ FROM_START = 1  # A set of intervals has a bit for each. This one comes before t
 def unraced_reads(kernel: LinkedKernel) -> set[Instruction]:
     facts = kernel.derived(KernelFacts)
     has_async_writes = any(item.decoded.does(Effect.ASYNC) for item in kernel.instructions)
-    if has_async_writes or not (facts.is_hierarchical and facts.has_private_shared_memory):
+    if has_async_writes or not facts.has_private_shared_memory:
         return set()
     intervals, written = _intervals(kernel.entry.blocks), FROM_START
     for instruction, own in intervals.items():

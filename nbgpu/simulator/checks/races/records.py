@@ -24,6 +24,7 @@ MOST_WRITTEN_STORAGES = 32
 IS_GENERAL, HAS_OVERFLOW, HAS_HISTORY = 1, 2, 4  # A cell is general unless it has only a plain write and plain reads.
 CELL_FLAGS = IS_GENERAL | HAS_OVERFLOW | HAS_HISTORY
 PAGE_SHIFT = 10  # Overflows of global memory are allocated for 1 << PAGE_SHIFT cells at a time.
+KNOWN_ORDERS_SHIFT = 12
 NOT_WRITTEN = 0xFF  # The cell shift of a storage that nothing writes, and that so needs no cells.
 
 
@@ -183,6 +184,7 @@ class Races(Record):
     tlb = Inline(Shadow, TLB_ENTRIES)
     shadows = Embedded(Map)  # By storage.
     clocks = Embedded(Clocks)
+    known_orders = Indirect(U64)  # A cache of accesses that clocks cover. Null until there is one.
     flags = Embedded(Map)  # The clock that each flag, mbarrier or round of a cluster's barrier carries.
     findings = Embedded(Vector)
     found_pairs = Embedded(Map)

@@ -29,7 +29,7 @@ from nbgpu.native.containers import allocate, entry_for, push
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import new_label, place
 from nbgpu.simulator.checks.races.common_cases import ShadowCell, further, is_settled, race_key
-from nbgpu.simulator.checks.races.happens_before import covers, epoch_in, is_in_same_warp, is_ordered
+from nbgpu.simulator.checks.races.happens_before import clock_of, covers, epoch_in, is_in_same_warp, is_ordered
 from nbgpu.simulator.checks.races.records import (
     CELL_FLAGS,
     HAS_HISTORY,
@@ -125,9 +125,8 @@ def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> Non
 def _try_common_cases(races: Races, thread: Thread, shadow: Shadow, index: U64, mine: U64, general: str) -> None:
     access, span = thread.launch.access, races.warps[thread.warp.number].ordered_span
     overflow = functools.partial(_overflow, thread, shadow, index)
-    cell = ShadowCell(
-        races, shadow.cells.address + index * 8, overflow, span, True, pc_bits(races.epoch_shift), general
-    )
+    address, clock = shadow.cells.address + index * 8, functools.partial(clock_of, races, thread)
+    cell = ShadowCell(races, address, overflow, span, clock, True, pc_bits(races.epoch_shift), general)
     is_special = mine.has(AccessKind.ASYNC | AccessKind.BLOCK_SCOPED) | access.has(Mode.MBARRIER)
     jump_if(is_special | mine.has(AccessKind.STRONG) & ~access.has(Mode.ATOMIC), general)
     is_private = (access.space == Space.SHARED) & (races.has_private_shared_memory != 0)

@@ -25,7 +25,7 @@ from nbgpu.native import (
     store,
     when,
 )
-from nbgpu.native.containers import Arena, Vector, push
+from nbgpu.native.containers import MIXER, Arena, Vector, push
 
 DIGIT_BITS = 2
 FAN_OUT = 1 << DIGIT_BITS
@@ -123,7 +123,7 @@ def join(clocks: Clocks, first: U32, second: U32) -> U32:
     with when((first == 0) | (second == 0) | (first == second)):
         ret(select(first == 0, second, first))
     pair = U64(first) << 32 | second
-    recent = clocks.recent_joins[pair * 0x9E3779B97F4A7C15 >> 64 - RECENT_JOIN_BITS]
+    recent = clocks.recent_joins[pair * MIXER >> 64 - RECENT_JOIN_BITS]
     with when(recent.pair != pair):
         recent.pair, recent.result = pair, _join_anew(clocks, first, second)
     return recent.result
