@@ -4,7 +4,7 @@ from nbgpu.native.c_library import calloc, free, madvise, memmove
 from nbgpu.native.control import Variable, count, loop, ret, when
 from nbgpu.native.functions import function, inline, rare
 from nbgpu.native.records import Field, Indirect, Inline, Record, load, store
-from nbgpu.native.values import U8, U32, U64, maximum, minimum
+from nbgpu.native.values import U8, U32, U64, maximum, minimum, select
 
 ALIGNMENT = 64
 LARGEST_ITEM_BYTES = 512
@@ -12,6 +12,7 @@ LARGEST_PIECE_BYTES, LARGEST_CHUNK_BYTES = 32 << 10, 8 << 20
 FIRST_CAPACITY = 16
 MIXER = 0x9E3779B97F4A7C15  # Multiplying by this spreads a key over the upper bits.
 HUGE_BYTES, PAGE_BYTES, MADV_HUGEPAGE = 4 << 20, 4096, 14
+SLOW_TO_CLEAR_BYTES, FRESH_BYTES = 1 << 20, 33 << 20  # Below the second, glibc's `calloc` clears old memory.
 
 
 class Arena(Record):
@@ -60,6 +61,12 @@ def allocate_dense(arena: Arena, size_bytes: U64) -> U64:
         with when((start != 0) & (size_bytes >= HUGE_BYTES)):
             madvise(start & -PAGE_BYTES, size_bytes, MADV_HUGEPAGE)
     return start
+
+
+@function
+def allocate_sparse(arena: Arena, size_bytes: U64) -> U64:
+    """The same, for memory of which little is likely to be touched: fresh pages cost nothing until they are."""
+    return allocate(arena, select(size_bytes > SLOW_TO_CLEAR_BYTES, maximum(size_bytes, FRESH_BYTES), size_bytes))
 
 
 @function

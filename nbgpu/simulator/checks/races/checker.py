@@ -19,7 +19,7 @@ from nbgpu.native import (
     when,
 )
 from nbgpu.native.c_library import memmove, memset
-from nbgpu.native.containers import allocate, allocate_dense, entry_for
+from nbgpu.native.containers import allocate, allocate_dense, allocate_sparse, entry_for
 from nbgpu.simulator import limits
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.routine import Routine
@@ -268,12 +268,12 @@ def _allocate(launch: Launch, races: Races) -> None:
     races.coarse.cell_shift = granules.GRANULE_SHIFT
     races.blocks = allocate(arena, blocks * BlockOrder.stride)
     races.warps = allocate(arena, blocks * launch.warps_per_block * WarpOrder.stride)
-    races.threads = allocate(arena, blocks * launch.threads_per_block * ThreadOrder.stride)
+    races.threads = allocate_sparse(arena, blocks * launch.threads_per_block * ThreadOrder.stride)
     with when(launch.shared_end > launch.shared_start):
         for own, is_wanted in ((races.shared, Bool(True)), (races.coarse, races.has_granules != 0)):
             with when(is_wanted):
                 cells = blocks * launch.shared_stride >> own.cell_shift
-                own.cells, own.overflows = (allocate(arena, cells * size) for size in (8, Overflow.stride))
+                own.cells, own.overflows = (allocate_sparse(arena, cells * size) for size in (8, Overflow.stride))
 
 
 @function
