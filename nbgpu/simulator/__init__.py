@@ -5,6 +5,7 @@ Each of these imports only from those above it:
     analysis      numbers a kernel's instructions, and lays out its registers and memory
     state         the records of a running launch, and the hooks for plugins
     memory        the heap, and checked accesses
+    vectorizer    turns the code of one thread into that of 16 lanes
     engine        the scheduler: threads, warps, barriers and deadlocks
     codegen       one native function for each PTX function
     instructions  what each opcode does; `libc` has `printf`, `malloc` and `assert`
@@ -22,5 +23,6 @@ The *runtime library* is the native code that all kernels share: the scheduler, 
 
 Take `y[i] += a * x[i]`. `codegen` turns its dozen instructions into a function that runs one thread. The scheduler
 calls it for each lane of each warp. At each load, `memory` checks bounds and poison, and tells the race checker.
-The first launch runs unoptimized code, which is quick to build. A kernel that runs for long is optimized.
+The first launch runs unoptimized code, which is quick to build. A kernel that runs for long is optimized, and then
+takes half a warp at a time.
 """

@@ -9,9 +9,10 @@ asks the `table` what each instruction means. An instruction is one of three thi
     a helper       suspends the thread, and is run by Python for all that wait there; a `Form` reaches its operands
 
 A kernel is first built with no optimization: that is quick, and each access calls the runtime library. Once it has run
-long enough to repay it, it is built again with `accesses` inline, and the launch goes on in the new code from the same
-registers.
+for long, it is built again with `accesses` inline and with vector code, which `lanes` tries first. The launch goes on
+in the new code from the same registers.
 
 A kernel with one `__syncthreads()` has two resume points: 0 is its start, and 1 follows the barrier. At the barrier a
-thread stores its live registers, notes the 1, and returns `ARRIVING`. The next call's `switch` jumps to point 1.
+thread stores its live registers, notes the 1, and leaves the outcome `ARRIVING`. The next call's `switch` jumps to
+point 1.
 """

@@ -1,8 +1,8 @@
 """Runs the threads of a launch, in the same order on every machine.
 
-Each thread is a native function that runs until it must wait, and then returns its `State`. `scheduler` picks who goes
-next: within a warp, the lanes with the lowest pc, one after another. `waits` completes barriers and warp collectives. A
-block runs until it can do no more, and the next starts in its slot, or beside it if it is only waiting.
+Each thread is a native function that runs until it must wait, and then leaves its next `State`. `scheduler` picks who
+goes next: within a warp, the lanes with the lowest pc, one after another. `waits` completes barriers and warp
+collectives. A block runs until it can do no more, and the next starts in its slot, or beside it if it is only waiting.
 
 The scheduler returns to Python when its fuel (a budget of instructions) is spent, when no thread is ready, or when
 threads wait for a helper: an instruction that Python runs. A `Machine` is Python's handle on that state, which lies in
