@@ -14,13 +14,13 @@ from nbgpu.errors import DeviceError
 from nbgpu.info import Info
 from nbgpu.measure.bench import bench
 from nbgpu.measure.estimating.constants import Constants, constants_for, path_for
+from nbgpu.measure.estimating.multiprocessor import SCHEDULERS
 from nbgpu.runtime.context import context
 from nbgpu.runtime.module import compile
 from nbgpu.sizes import SECTOR_BYTES, WARP_SIZE
 
 MI = 1 << 20
 UNROLLED = 32  # As in probes.cu.
-SCHEDULERS = 4
 ADDRESS_CYCLES = 6  # In a chain of loads, from a result to the next load's issue.
 LOOP_STALLS = 23  # In the machine code of `branch`.
 EMPTY_WARP_CYCLES = 15
@@ -70,7 +70,7 @@ def save(constants: Constants, path: Path) -> Path:
 def work_out(info: Info, stopwatch: Stopwatch) -> Constants:
     """What this GPU has no instruction for keeps the value that it had."""
     meter = _Meter(info, stopwatch)
-    groups = (_launches, _pipes, _tensor_cores, _sm_units, _l2, _dram)
+    groups = (_launches, _pipes, _uniform_cache, _tensor_cores, _sm_units, _l2, _dram)
     fields = {name: max(value, 0) for group in groups for name, value in group(meter).items()}
     return dataclasses.replace(constants_for(info), **fields, is_calibrated=True)
 
@@ -129,6 +129,18 @@ def _pipes(meter: _Meter) -> dict[str, float]:
     }
 
 
+def _uniform_cache(meter: _Meter) -> dict[str, float]:
+    def cycles(lines: int, blocks: int = 1) -> float:
+        return meter.cycles(Probe("uniform_table", blocks, WARP_SIZE, 1000, lines, 7)) / 1000
+
+    most, warps = 64, meter.info.max_blocks_per_multiprocessor // SCHEDULERS  # In the table; and for each scheduler.
+    latency = cycles(most // 2) - cycles(1)
+    lines = max(lines for lines in (1, 2, 4, 8, 16) if cycles(lines) - cycles(1) <= abs(latency) / 2)
+    misses = 8 * max(warps - lines, 1)  # A line takes eight reads.
+    crowded = cycles(most, SCHEDULERS * warps * meter.sms) / misses
+    return {"uniform_cache_lines": lines, "uniform_miss_latency": latency, "uniform_miss_cycles": crowded}
+
+
 def _tensor_cores(meter: _Meter) -> dict[str, float]:
     def cycles(name: str) -> float:
         return SCHEDULERS * meter.interval(name, threads=512)
@@ -150,6 +162,7 @@ def _sm_units(meter: _Meter) -> dict[str, float]:
     return {
         "barrier_cycles": barrier_cycles,
         "barrier_latency": one_warp - barrier_cycles,
+        "match_cycles": meter.interval("match", 5) / WARP_SIZE,
         "shuffle_cycles": meter.interval("shuffle"),
         "shuffle_latency": meter.latency("shuffle") - meter.interval("shuffle"),
         "shared_latency": meter.latency("shared", 100, a=4) - ADDRESS_CYCLES - 1,

@@ -62,6 +62,7 @@ CHAINS(logic, unsigned, , x = __funnelshift_l(x, a, x))
 CHAINS(special, float, , asm volatile("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)))
 CHAINS(convert, unsigned, , x = __float2int_rz(__uint_as_float(x)))
 CHAINS(shuffle, unsigned, , x = __shfl_xor_sync(~0u, x, 1))
+CHAINS(match, unsigned, , x = __match_any_sync(~0u, (x & a) + threadIdx.x))
 CHAINS(barrier, unsigned, , __syncthreads())
 CHAINS(constant, unsigned, , x = constants[x + threadIdx.x % 32 * a])
 CHAINS(shared, unsigned, SHARED_ZEROS, asm volatile("ld.volatile.shared.u32 %0, [%1];" : "=r"(x) : "r"(own + x)))
@@ -77,6 +78,18 @@ CHAINS(l1_wide, unsigned, uint4* own = opaque((uint4*)data + threadIdx.x % 32 * 
        x = v.x | v.y | v.z | v.w)
 CHAINS(l2, unsigned, unsigned* own = data + threadIdx.x * a, x = __ldcg((own += b) + x))
 CHAINS(atomic, unsigned, unsigned* own = data + threadIdx.x * a, x = atomicAdd((own += b) + x, x))
+
+// Each round reads the next of `a` lines of constants, at a uniform index. Blocks start `b` lines apart.
+PROBE(uniform_table) {
+  unsigned sum = threadIdx.x;
+#pragma unroll 1
+  for (int round = 0; round < rounds; round++) {
+    unsigned line = round + blockIdx.x * b & a - 1;
+#pragma unroll
+    for (int i = 0; i < 16; i++) sum = sum * sum + constants[16 * line + i];
+  }
+  keep(data, sum);
+}
 
 // Code that runs once, and so must be fetched as it goes.
 PROBE(straight) {

@@ -45,9 +45,8 @@ LOOSE_MARKERS = {
     r"(and|or|xor|shl|shr|shf)\..*32": r"U?(LOP3|SHF)",
     r"(add|sub)\.[su]32": r"U?IADD3|VIADD|IMAD\.IADD",
     r"min|max": r"\w*MNMX",
-    r"setp": r"\w*SETP(?!.*EX)",
-    r"bra": r"BRA",
 }
+LAST_MARKERS = {r"setp": r"\w*SETP(?!.*EX)", r"bra": r"BRA"}  # The tests of `a && b` may all get the line of one.
 SUBSTANTIAL = 4  # In machine instructions. A block with no marker and less code than this may be left out.
 STATES_PER_BLOCK = 2  # That the search keeps. Their number would grow exponentially with a block's guards.
 START = -1  # The machine block before the first.
@@ -159,9 +158,8 @@ class Aligner:
             return Markers(collections.Counter(block_of[index] for index in own), certain, math.inf)
         # The likeliest to be in place is where most of the block's code is.
         homes = collections.Counter(block_of[index] for index in own_code)
-        own = max(
-            options(LOOSE_MARKERS), key=lambda own: (max(homes[block_of[at]] for at in own), len(own)), default=[]
-        )
+        loose = [*options(LOOSE_MARKERS)] or [*options(LAST_MARKERS)]
+        own = max(loose, key=lambda own: (max(homes[block_of[at]] for at in own), len(own)), default=[])
         copies = collections.Counter(block_of[index] for index in own)
         if not copies and homes.total() >= SUBSTANTIAL:
             copies[homes.most_common(1)[0][0]] = 1

@@ -34,6 +34,9 @@ class Constants:
     constant_cycles: float  # For each address.
     special_latency: float
     constant_latency: float
+    uniform_cache_lines: float  # Of constant memory, for reads at an index in a uniform register.
+    uniform_miss_latency: float
+    uniform_miss_cycles: float  # When warps evict each other's lines.
     mma_flops: float  # These three are for each cycle.
     mma_fp64_flops: float
     wgmma_flops: float
@@ -43,6 +46,7 @@ class Constants:
     # An SM's units.
     barrier_cycles: float
     barrier_latency: float
+    match_cycles: float  # For each distinct value.
     shuffle_cycles: float
     shuffle_latency: float
     shared_latency: float

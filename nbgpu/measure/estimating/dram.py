@@ -4,6 +4,7 @@ L2 serves blocks that were never run, so it cannot be replayed. A block's own re
 neighbours is measured on one block; and the rest follows from how much of each array a wave of blocks spans.
 """
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -19,7 +20,6 @@ from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES
 
 # Masks of a line's sectors. DRAM is read by pairs.
 PAIRS, SECTORS, WHOLE_LINE = (3, 12), (1, 2, 4, 8), (15,)
-BURST = 32  # Of requests. Seen from L2, warps keep less in step than L1 sees.
 FEWEST_BLOCKS = 4  # Fewer tell little of where the others go.
 
 
@@ -33,13 +33,13 @@ class ArrayTraffic(NamedTuple):
     unshared_lines: float
     extent: float  # From its first byte to its last.
     wave_span: float  # The same, for the blocks that run at once.
-    by_wave: float  # The sum of each wave's footprint.
+    by_wave: float  # The sum of each wave's footprint, with what a block must fetch again.
 
 
-def reach_dram(trace: WarpTrace, placement: GridPlacement, constants: Constants) -> tuple[Array, Array]:
+def reach_dram(trace: WarpTrace, placement: GridPlacement, constants: Constants, burst: float) -> tuple[Array, Array]:
     """Returns the cycles of DRAM's time that each request takes, and the chance that it waits for DRAM."""
     requests, weights, l2_bytes = trace.requests, trace.request_weights, constants.l2_reuse_bytes
-    lookups = tuple(_own_repeats(trace, l2_bytes, placement, is_write) for is_write in (False, True))
+    lookups = tuple(_own_repeats(trace, l2_bytes, placement, burst, is_write) for is_write in (False, True))
     block_bytes = SECTOR_BYTES * sum(own["missed_sectors"] @ weights for own in lookups) / placement.blocks
     reach = max(placement.wave_blocks, l2_bytes / max(block_bytes, 1))
     streams = [
@@ -70,15 +70,16 @@ def reach_dram(trace: WarpTrace, placement: GridPlacement, constants: Constants)
     return _cycles(moved, weights, constants) * moved.sum(axis=0), chances
 
 
-def _own_repeats(trace: WarpTrace, l2_bytes: float, placement: GridPlacement, is_write: bool) -> Array:
+def _own_repeats(trace: WarpTrace, l2_bytes: float, placement: GridPlacement, burst: float, is_write: bool) -> Array:
     """Replays each block alone, in its share of L2. A small array is there for all, and takes none of that."""
     requests, blocks = trace.requests, trace.request_blocks
     is_chosen = (requests["array"] != LOCAL) & (requests["verb"] != (READS if is_write else WRITES))
     is_small = np.array(trace.array_bytes)[requests["array"]] < l2_bytes / 4
-    small, large = (
-        replay(trace, is_chosen & own, blocks, capacity, flushes=True, burst=BURST, fetches_pairs=not is_write)
-        for own, capacity in ((is_small, l2_bytes), (~is_small, l2_bytes / placement.wave_blocks))
+    in_turns = functools.partial(
+        replay, flushes=True, burst=burst, warps_in_step=trace.warps_per_block, fetches_pairs=not is_write
     )
+    small = in_turns(trace, is_chosen & is_small, blocks, l2_bytes)
+    large = in_turns(trace, is_chosen & ~is_small, blocks, l2_bytes / placement.wave_blocks)
     return np.where(is_small, small, large)
 
 
@@ -103,6 +104,10 @@ def _describe(
     starts = np.flatnonzero(np.diff(blocks, prepend=-1))
     spans = np.maximum.reduceat(lines, starts) - np.minimum.reduceat(lines, starts) + 1
     block_span, seen = LINE_BYTES * float(np.median(spans)), LINE_BYTES * int(np.ptp(lines) + 1)
+    # If a trace was cut short, the rest widens the span as its second half did.
+    steps = trace.requests["step"][owners]
+    growth = min(math.log2(seen / LINE_BYTES / (np.ptp(lines[steps <= np.median(steps)]) + 1)), 1)
+    seen *= max(weights.sum() / trace.weights[trace.request_blocks[is_own]].sum(), 1) ** growth
     # The sample may lack the grid's first and last blocks, so a wide span stands for the whole array.
     is_whole = 2 * seen > trace.array_bytes[array] or len(trace.places) < min(FEWEST_BLOCKS, placement.blocks)
     extent, waves = trace.array_bytes[array] if is_whole else seen, placement.blocks / placement.wave_blocks
@@ -119,7 +124,7 @@ def _describe(
         asked_lines * new_lines,
         extent,
         wave_span,
-        min(asked, wave_span * waves),
+        min(asked, max(wave_span, asked / placement.blocks) * waves),
     )
 
 

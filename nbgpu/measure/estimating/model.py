@@ -44,12 +44,13 @@ UNIT_NAMES = {
     HardwareUnit.DRAM: "DRAM bandwidth",
     HardwareUnit.PORT_IN: "an SM's path from L2",
     HardwareUnit.TENSOR: "tensor cores",
-    HardwareUnit.BARRIER: "barriers",
+    HardwareUnit.BARRIER: "barriers and matches",
 }
 SHARED_BY_SMS = (UNIT_NAMES[HardwareUnit.DRAM], UNIT_NAMES[HardwareUnit.L2], UNIT_NAMES[HardwareUnit.ATOMIC])
 _NAMES_BY_WAIT = {
     "global memory": (*operations.GLOBAL_ACCESSES, *operations.BULK_COPIES),
     "shared memory and shuffles": (*operations.SHARED_ACCESSES, *operations.LANE_EXCHANGES),
+    "constant memory": ("LDC", *operations.UNIFORM_READS),
     "barriers": ("BAR", "UCGABAR_WAIT", "MEMBAR"),
     "asynchronous copies and mbarriers": ("DEPBAR", "LDGDEPBAR", "SYNCS"),
     "tensor cores": ("WARPGROUP",),

@@ -73,7 +73,7 @@ class HardwareUnit(enum.IntEnum):
     DRAM = 4
     PORT_IN = 5
     TENSOR = 6  # For products that run in the background.
-    BARRIER = 7
+    BARRIER = 7  # It also matches lanes' values.
 
 
 class OperationKind(enum.IntEnum):
@@ -411,17 +411,8 @@ def schedule(workload: Workload, blocks: Array, total_instructions: float, most_
     }
     arrays["warps"]["ready"] = NEVER
     sm = np.zeros(1, Multiprocessor.dtype)
-    for name, array in arrays.items():
-        sm[name] = array.ctypes.data
-    for name in (
-        "warps_per_block",
-        "slot_count",
-        "start_interval",
-        "start_latency",
-        "branch_latency",
-        "loaded_latency",
-    ):
-        sm[name] = getattr(workload, name)
+    for name, value in (workload._asdict() | {name: array.ctypes.data for name, array in arrays.items()}).items():
+        sm[name] = value
     sm["block_count"] = len(blocks)
 
     def run_until(limit: int) -> tuple[Schedule, bool]:

@@ -12,11 +12,13 @@ from nbgpu.measure.estimating.multiprocessor import (
     BARRIERS,
     PRODUCT_SCOREBOARD,
     REMEMBERED,
+    SCHEDULERS,
     HardwareUnit,
     MachineOperation,
     OperationKind,
     Pipe,
 )
+from nbgpu.measure.estimating.placement import GridPlacement
 from nbgpu.measure.estimating.trace import SharedCost, WarpTrace
 from nbgpu.sizes import LINE_BYTES, WARP_SIZE, WORD_BYTES
 
@@ -41,8 +43,10 @@ GENERIC_ACCESSES = ("LD", "ST", "ATOM")
 TEXTURE_FETCHES = ("TEX", "TLD", "TLD4")
 GLOBAL_ACCESSES = ("LDG", "STG", "ATOMG", "RED", "REDG", "LDGSTS", "LDL", "STL", *TEXTURE_FETCHES, *GENERIC_ACCESSES)
 BULK_COPIES = ("UTMALDG", "UTMASTG", "UTMAREDG", "UBLKCP", "UBLKRED")
+UNIFORM_READS = ("ULDC", "LDCU")
+CONSTANT_LINE_BYTES = 64
 LANE_EXCHANGES = ("SHFL", "MATCH", "REDUX", "MOVM")
-TWO_PASSES = re.compile(r"IMAD.*(WIDE|HI)|HADD2\.F32|MATCH|REDUX")  # Through their pipe or unit.
+TWO_PASSES = re.compile(r"IMAD.*(WIDE|HI)|HADD2\.F32|REDUX")  # Through their pipe or unit.
 PRODUCT = re.compile(r"([HIQDB])(G?)MMA\.(?:SP\.)?(?:(\d+)x(\d+)x(\d+)|(16|8)(8)(\d+))")
 # How much quicker than for halves the tensor cores are.
 PRODUCT_SPEEDS = {"TF32": 0.5, "tf32": 0.5, "H": 1, "f16": 1, "bf16": 1, "B": 16}
@@ -73,7 +77,7 @@ def describe(code: MachineCode, trace: WarpTrace, constants: Constants) -> Array
             passes: float = 2 if TWO_PASSES.match(instruction.opcode) else 1
             if pipe is Pipe.CONSTANT:
                 is_indexed = re.search(r"\]\[R\d", instruction.operands)
-                passes = trace.constant_addresses.get(instruction.ptx_line, 1) if is_indexed else 1 / pipe_cycles[pipe]
+                passes = trace.distinct_values.get(instruction.ptx_line, 1) if is_indexed else 1 / pipe_cycles[pipe]
             operation["pipe"], operation["pipe_cycles"] = pipe, passes * pipe_cycles[pipe]
             operation["latency"] = latencies.get(pipe, constants.constant_latency)
         elif name in SHARED_ACCESSES or (name in GENERIC_ACCESSES and instruction.ptx_line in trace.shared_costs):
@@ -81,6 +85,10 @@ def describe(code: MachineCode, trace: WarpTrace, constants: Constants) -> Array
         elif name in GLOBAL_ACCESSES:
             operation["unit_cycles"][HardwareUnit.L1] = max(width_of(instruction) // WORD_BYTES, 1)
             operation["latency"] = constants.l1_latency
+        elif name == "MATCH":
+            values = trace.distinct_values.get(instruction.ptx_line, 1)
+            operation["unit_cycles"][HardwareUnit.BARRIER] = values * constants.match_cycles
+            operation["latency"] = constants.shuffle_latency
         elif name in LANE_EXCHANGES:
             operation["unit_cycles"][HardwareUnit.L1] = constants.shuffle_cycles * (2 if TWO_PASSES.match(name) else 1)
             operation["latency"] = constants.shuffle_latency
@@ -89,6 +97,28 @@ def describe(code: MachineCode, trace: WarpTrace, constants: Constants) -> Array
         else:
             _synchronize(operation, instruction, constants)
     return operations
+
+
+def add_table_misses(
+    operations: Array, code: MachineCode, trace: WarpTrace, placement: GridPlacement, constants: Constants
+) -> None:
+    """A read of constant memory at an index in a uniform register goes through a scheduler's cache of a few lines.
+
+    If the table is longer, a warp misses each line once. Warps of different blocks are also at different places in it,
+    and evict each other's lines.
+    """
+    reads = {
+        index: item
+        for index, item in enumerate(code.instructions)
+        if item.name in UNIFORM_READS and "][UR" in item.operands and item.ptx_line in trace.constant_spans
+    }
+    spans = {trace.constant_spans[item.ptx_line] for item in reads.values()}
+    lines = len({at // CONSTANT_LINE_BYTES for span in spans for at in (*span[::CONSTANT_LINE_BYTES], span[-1])})
+    places = min(lines, placement.resident * trace.warps_per_block / SCHEDULERS) if placement.resident > 1 else 1
+    for index, item in reads.items() if lines > constants.uniform_cache_lines else ():
+        operation, miss_rate = operations[index], max(1 - constants.uniform_cache_lines / places, 0)
+        operation["stall"] += constants.uniform_miss_latency * width_of(item) / CONSTANT_LINE_BYTES
+        operation["pipe"], operation["pipe_cycles"] = Pipe.CONSTANT, miss_rate * constants.uniform_miss_cycles
 
 
 def _share(operation: np.void, instruction: MachineInstruction, trace: WarpTrace, constants: Constants) -> None:
@@ -152,6 +182,6 @@ def _synchronize(operation: np.void, instruction: MachineInstruction, constants:
         operation["amount"] = min(int(match[2], 16), REMEMBERED - 1)
     elif name == "UCGABAR_WAIT" or (name == "MEMBAR" and "CTA" not in instruction.opcode):
         operation["latency"] = constants.l2_latency
-        operation["stall"] += constants.l2_latency * (name == "MEMBAR")
+        operation["stall"] += 2 * constants.l2_latency * (name == "MEMBAR")  # For earlier stores, and then itself.
     elif operation["kind"] == OperationKind.COMMIT:
         operation["latency"] = 0

@@ -21,7 +21,7 @@ from nbgpu.native import (
 from nbgpu.sizes import LINE_BYTES
 
 TABLE_BITS = 18
-IN_FLIGHT_TURNS = 2  # A line that another warp of the block asked for so recently has not yet come.
+IN_FLIGHT_TURNS = 2  # A line that another warp asked for so recently has not yet come.
 
 
 class Line(Record):
@@ -53,7 +53,7 @@ class Cache(Record):
     touches = Indirect(U64)
     lines = Indirect(Line)
     capacity = Field(U64)  # In lines.
-    warps_per_block = Field(U32)
+    warps_in_step = Field(U32)
     fetches_pairs = Field(U8)  # Of sectors.
 
 
@@ -71,7 +71,7 @@ def _look_up_all(cache: Cache) -> None:
             with when((line.number != touch >> 4) | (clock.value - line.clock > cache.capacity)):
                 line.number, line.sectors = touch >> 4, 0
                 clock.value, lookup.new_lines = clock.value + 1, lookup.new_lines + 1
-            missed, warps = wanted & ~line.sectors, cache.warps_per_block
+            missed, warps = wanted & ~line.sectors, cache.warps_in_step
             is_recent = (line.warp // warps == lookup.warp // warps) & (lookup.turn - line.turn < IN_FLIGHT_TURNS)
             lookup.is_in_flight |= U32(
                 (missed == 0) & is_recent & (line.warp != lookup.warp) & (line.waiter != lookup.warp)
@@ -95,12 +95,14 @@ def replay(
     capacity_bytes: float,
     *,
     flushes: bool,
-    burst: int,
+    burst: float,
+    warps_in_step: int,
     fetches_pairs: bool = False,
 ) -> Array:
     """Replays some requests, one group after another. Returns a `Lookup` for each of the trace's.
 
-    A group's warps take turns, and make `burst` requests in each.
+    A group's warps take turns, and make `burst` requests in each. Of so many `warps_in_step`, one that finds another's
+    line catches up with that warp, and then waits for the same miss.
     """
     requests, results = trace.requests, np.zeros(len(trace.requests), Lookup.dtype)
     turns = (np.arange(len(requests)) - np.searchsorted(requests["warp"], requests["warp"])) // burst
@@ -113,7 +115,7 @@ def replay(
     cache = np.zeros(1, Cache.dtype)
     cache["lookups"], cache["touches"], cache["lines"] = (x.ctypes.data for x in (lookups, trace.touches, lines))
     cache["lookup_count"], cache["capacity"] = len(order), capacity_bytes // LINE_BYTES
-    cache["warps_per_block"], cache["fetches_pairs"] = trace.warps_per_block, fetches_pairs
+    cache["warps_in_step"], cache["fetches_pairs"] = warps_in_step, fetches_pairs
     _native().call(cache.ctypes.data)
     results[order] = lookups
     return results

@@ -19,7 +19,7 @@ from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES
 COMBINING = ("VOTEU", "REDUX")  # With these the assembler makes one atomic of a warp's.
 BYPASSING_L1 = (".STRONG.GPU", ".STRONG.SYS", ".BYPASS", *BULK_COPIES)
 FLOATING = (".F16", ".BF16", ".F32", ".F64")
-BURST = 4  # The requests that a warp makes in its turn.
+BURST = 4  # The requests that a warp makes in its turn at L1.
 SLICE_LINES = 4  # So many neighbouring lines lie in one slice of L2.
 # For each line: a `wmma` load takes half a sector at a time, and its rows share their banks. A row of bytes takes one.
 WMMA_PASSES = 2
@@ -33,7 +33,10 @@ class RequestCosts(NamedTuple):
     reaches_dram: Array
 
 
-def cost_requests(code: MachineCode, trace: WarpTrace, placement: GridPlacement, constants: Constants) -> RequestCosts:
+def cost_requests(
+    code: MachineCode, trace: WarpTrace, placement: GridPlacement, constants: Constants, burst: float
+) -> RequestCosts:
+    """`burst` is how many requests the average warp makes before it waits for one."""
     requests, verbs, sms = trace.requests, trace.requests["verb"], placement.active_sms
 
     def becomes(*words: str) -> Array:
@@ -41,7 +44,7 @@ def cost_requests(code: MachineCode, trace: WarpTrace, placement: GridPlacement,
         return np.isin(requests["ptx_line"], lines)
 
     sectors, lines, l2_chance = _leave_l1(trace, placement, becomes(*BYPASSING_L1))
-    dram_cycles, dram_chance = reach_dram(trace, placement, constants)
+    dram_cycles, dram_chance = reach_dram(trace, placement, constants, burst)
     crowds = np.where(becomes(*COMBINING), 1, np.maximum(requests["crowd"], 1))
     # An atomic's sector goes to L2 once for each lane at one address.
     sectors = np.maximum(
@@ -81,6 +84,14 @@ def cost_requests(code: MachineCode, trace: WarpTrace, placement: GridPlacement,
     return RequestCosts(cycles, latencies, reaches_dram)
 
 
+def spill_cycles(size_bytes: Array, placement: GridPlacement, constants: Constants) -> Array:
+    """Returns the `unit_cycles` that a store of some registers adds. L1 keeps them, but also writes them through."""
+    cycles = np.zeros((len(size_bytes), len(HardwareUnit)))
+    cycles[:, HardwareUnit.PORT_OUT] = size_bytes / constants.port_out_bytes
+    cycles[:, HardwareUnit.L2] = placement.active_sms * size_bytes / constants.l2_write_bytes
+    return cycles
+
+
 def _l1_passes(trace: WarpTrace) -> Array:
     lines, which = np.unique(trace.requests["ptx_line"], return_inverse=True)
     known = np.array([trace.l1_passes.get(line, 0) for line in lines.tolist()])[which]
@@ -100,9 +111,11 @@ def _leave_l1(trace: WarpTrace, placement: GridPlacement, bypasses: Array) -> tu
     # Traced blocks lie far apart in the grid, as those of one SM do. They are replayed a wave at a time.
     together, waves = min(placement.resident, len(placement.order)), np.zeros(len(trace.weights), int)
     waves[placement.order] = np.arange(len(placement.order)) // together
-    is_cached = ((requests["verb"] == READS) | (requests["array"] == LOCAL)) & ~bypasses & (weights > 0)
-    capacity, flushes = placement.l1_bytes * together / placement.resident, placement.blocks_per_sm <= together
-    lookups = replay(trace, is_cached, waves[trace.request_blocks], capacity, flushes=flushes, burst=BURST)
+    is_cached = (requests["verb"] != UPDATES) & ~bypasses & (weights > 0)  # A store goes on to L2 in any case.
+    capacity, is_one_wave = placement.l1_bytes * together / placement.resident, placement.blocks_per_sm <= together
+    in_step = len(trace.paths) if is_one_wave else trace.warps_per_block  # Only the first wave's blocks start together.
+    groups = waves[trace.request_blocks]
+    lookups = replay(trace, is_cached, groups, capacity, flushes=is_one_wave, burst=BURST, warps_in_step=in_step)
     is_read = is_cached & (requests["verb"] == READS)
     sectors = np.where(is_read, lookups["missed_sectors"], np.bincount(owners, np.bitwise_count(touches & 15)))
     lines = np.where(is_read, lookups["missed_lines"], requests["count"]).astype(float)

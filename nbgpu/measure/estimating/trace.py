@@ -47,7 +47,9 @@ class WarpTrace:
     array_bytes: list[int]
     shared_costs: Mapping[int, Callable[[int], SharedCost]]  # By line of the PTX. Each takes the access's width.
     l1_passes: Mapping[int, float]  # By line of the PTX. L1 has the same banks as shared memory.
-    constant_addresses: Mapping[int, float]  # By line of the PTX: those of the average read.
+    # These two are by line of the PTX too. The first is of the average read of constant memory, or `match`.
+    distinct_values: Mapping[int, float]
+    constant_spans: Mapping[int, range]
     product_flops: Mapping[int, tuple[str, float]]  # The type and size of products whose opcode tells neither.
     grid: Dim
     places: Array  # For each block: its number in the grid.

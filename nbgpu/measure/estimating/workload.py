@@ -16,9 +16,12 @@ from nbgpu.measure.estimating.constants import Constants
 from nbgpu.measure.estimating.machine_code import NO_SCOREBOARD, MachineCode
 from nbgpu.measure.estimating.multiprocessor import MBARRIERS, OperationKind, Workload
 from nbgpu.measure.estimating.placement import GridPlacement
-from nbgpu.measure.estimating.requests import RequestCosts, cost_requests
-from nbgpu.measure.estimating.trace import WarpTrace
+from nbgpu.measure.estimating.requests import RequestCosts, cost_requests, spill_cycles
+from nbgpu.measure.estimating.trace import LOCAL, WarpTrace
+from nbgpu.sizes import WARP_SIZE
 
+ACCESSES = (*operations.GLOBAL_ACCESSES, *operations.BULK_COPIES)
+MOST_BURST = 32  # Of requests. Even a warp that never waits must let the others have a turn.
 SIGNALLERS = ("SYNCS", "UTMALDG", "UBLKCP", "UTCBAR", "ARRIVES", "STAS", "REDAS")
 
 
@@ -41,12 +44,17 @@ def make_workload(
     code: MachineCode, streams: Streams, trace: WarpTrace, placement: GridPlacement, constants: Constants
 ) -> Workload:
     common = operations.describe(code, trace, constants)
+    operations.add_table_misses(common, code, trace, placement, constants)
     is_guarded = np.array([instruction.is_guarded for instruction in code.instructions])
     is_shared = np.array([instruction.name in operations.SHARED_ACCESSES for instruction in code.instructions])
     common["unit_cycles"][is_guarded & is_shared] *= _activity(code, streams, trace)[is_guarded & is_shared, None]
     names = np.array([instruction.name for instruction in code.instructions])
     ptx_lines = np.array([instruction.ptx_line for instruction in code.instructions])
-    is_access = np.isin(names, (*operations.GLOBAL_ACCESSES, *operations.BULK_COPIES))
+    local_lines = trace.requests["ptx_line"][trace.requests["array"] == LOCAL]
+    is_spill = np.isin(names, ("LDL", "STL")) & ~np.isin(ptx_lines, local_lines)  # The PTX knows nothing of it.
+    spilled = np.array([WARP_SIZE * operations.width_of(item) * (item.name == "STL") for item in code.instructions])
+    common["unit_cycles"] += spill_cycles(spilled * is_spill, placement, constants)
+    is_access = np.isin(names, ACCESSES) & ~is_spill
     is_signaller = np.isin(names, SIGNALLERS)
     places = np.flatnonzero((is_access | is_signaller)[streams.instructions])
     origins = streams.instructions[places]
@@ -61,7 +69,7 @@ def make_workload(
         is_traced = np.isin(ptx_lines, trace.requests["ptx_line"]) & ~np.isin(ptx_lines, list(trace.shared_costs)) | (
             names == "LDGSTS"
         )
-        costs = cost_requests(code, trace, placement, constants)
+        costs = cost_requests(code, trace, placement, constants, _burst(code, streams))
         _add_requests(own, *_match(runs, is_access[origins], trace.requests), costs, is_traced)
     if len(trace.signals):
         _add_signals(own, _match(runs, is_signaller[origins], trace.signals)[0], trace)
@@ -79,6 +87,20 @@ def make_workload(
         constants.branch_latency,
         constants.dram_loaded_latency,
     )
+
+
+def _burst(code: MachineCode, streams: Streams) -> float:
+    """Returns how many requests the average warp makes before it must wait for one, or at a barrier."""
+    runs = np.bincount(streams.instructions, minlength=len(code.instructions)).tolist()
+    requests = waits = pending = 0
+    # The second time round, a loop's start meets the scoreboards that its end left pending.
+    for item, count in [*zip(code.instructions, runs)] * 2:
+        if count and (item.wait_mask & pending or item.name in ("BAR", "DEPBAR", "SYNCS")):
+            pending = 0
+        if count and item.name in ACCESSES:
+            requests, waits = requests + count, waits + count * (pending == 0)
+            pending |= 1 << item.write_scoreboard
+    return min(requests / waits, MOST_BURST) if waits else 1
 
 
 def _activity(code: MachineCode, streams: Streams, trace: WarpTrace) -> Array:
@@ -142,7 +164,7 @@ def _match(runs: Runs, is_chosen: Array, events: Array) -> tuple[Array, Array]:
 
 
 def _add_requests(own: Array, matches: Array, shares: Array, costs: RequestCosts, is_traced: Array) -> None:
-    """`is_traced` tells the machine instructions that have requests. A spill has none, and is left as a hit in L1."""
+    """`is_traced` tells the machine instructions that have requests."""
     is_idle, is_active = (matches < 0) & is_traced[own["origin"]], matches >= 0
     own["unit_cycles"][is_idle], own["latency"][is_idle] = 0, 0
     own["unit_cycles"][is_active] = costs.unit_cycles[matches[is_active]] * shares[is_active, None]

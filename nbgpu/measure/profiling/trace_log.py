@@ -18,6 +18,7 @@ from nbgpu.native import (
     function,
     loop,
     maximum,
+    minimum,
     otherwise,
     ret,
     select,
@@ -78,11 +79,13 @@ class TracedWarp(Record):
     end_time = Field(U64)  # One more than when its trace ended. Zero until then.
 
 
-class ConstantReads(Record):
-    """Of one pc."""
+class Spread(Record):
+    """Of one pc: how much its lanes differ in their addresses of constant memory, or in what they `match`."""
 
     requests = Field(U64)
-    addresses = Field(U64)
+    values = Field(U64)  # The distinct ones of each request.
+    lowest = Field(U64)  # These two are addresses. Zero until there is one.
+    highest = Field(U64)
 
 
 class Log(Record):
@@ -94,7 +97,7 @@ class Log(Record):
     requests = Embedded(Vector)
     touches = Embedded(Vector)
     signals = Embedded(Vector)
-    constant_reads = Indirect(ConstantReads)
+    spreads = Indirect(Spread)
     constant_key = Field(U64)  # These three are of the latest read of constant memory.
     constant_count = Field(U32)
     constant_addresses = Inline(U64, WARP_SIZE)
@@ -204,11 +207,24 @@ def log_signal(thread: Thread) -> None:
 def log_constant_read(launch: Launch) -> None:
     """Constant memory serves one address at a time, so it counts how many each warp's lanes ask for."""
     log, access = _log_of(launch), launch.access
-    reads, key = log.constant_reads[access.pc], log.counts.requests.visit << 24 ^ U64(access.pc)
+    reads, key = log.spreads[access.pc], log.counts.requests.visit << 24 ^ U64(access.pc)
+    reads.lowest, reads.highest = (
+        minimum(reads.lowest - 1, access.address - 1) + 1,
+        maximum(reads.highest, access.address),
+    )
     with when((log.constant_key != key) | (log.constant_count == WARP_SIZE)):
         log.constant_key, log.constant_count, reads.requests = key, 0, reads.requests + 1
     for index in count(log.constant_count):
         with when(log.constant_addresses[index] == access.address):
             ret()
     log.constant_addresses[log.constant_count] = access.address
-    log.constant_count, reads.addresses = log.constant_count + 1, reads.addresses + 1
+    log.constant_count, reads.values = log.constant_count + 1, reads.values + 1
+
+
+@function
+def log_exchange(warp: Warp) -> None:
+    """After a `match.any`, each value has one lane that is the lowest in its own result. Other counts are not read."""
+    spread = _log_of(warp.block.launch).spreads[warp.positions[warp.participants.trailing_zeros()] >> 1]
+    spread.requests += 1
+    for lane in set_bits(warp.participants):
+        spread.values += U64(U32(warp.results[lane]).trailing_zeros() == lane)

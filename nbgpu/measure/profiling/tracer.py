@@ -15,14 +15,14 @@ from nbgpu.measure.profiling.counter import Counter, Patterns
 from nbgpu.measure.profiling.loop_sampling import LoopSampler, is_watched
 from nbgpu.measure.profiling.requests import Request, Style, style_of
 from nbgpu.measure.profiling.target import ProfileTarget
-from nbgpu.measure.profiling.trace_log import ConstantReads, Log, LoggedRequest, Signal, Touch, TracedWarp, Visit
+from nbgpu.measure.profiling.trace_log import Log, LoggedRequest, Signal, Spread, Touch, TracedWarp, Visit
 from nbgpu.native import when
 from nbgpu.ptx.syntax import Instruction
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.engine.machine import Machine, items_of
 from nbgpu.simulator.state.access import Mode, Space, Storage
 from nbgpu.simulator.state.instrumentation import Step
-from nbgpu.simulator.state.records import Launch, Thread
+from nbgpu.simulator.state.records import Launch, Thread, Warp
 from nbgpu.sizes import LINE_SHIFT
 
 MOST_TOUCHES = 1 << 21  # The warps share this room evenly.
@@ -70,14 +70,15 @@ class Tracer(Counter):
             with when(thread.launch.access.space == Space.CONST):
                 trace_log.log_constant_read(thread.launch)
 
+    def on_warp_exchange(self, warp: Warp) -> None:
+        trace_log.log_exchange(warp)
+
     def start(self, machine: Machine) -> None:
         super().start(machine)
         self._warps = np.zeros(len(self._places) * machine.launch.warps_per_block, TracedWarp.dtype)
-        self._constant_reads = np.zeros(machine.kernel.pc_count, ConstantReads.dtype)
+        self._spreads = np.zeros(machine.kernel.pc_count, Spread.dtype)
         self._log = log = Log.struct.from_address(machine.state_of(self))
-        log.traced, log.warps, log.constant_reads = (
-            x.ctypes.data for x in (self._traced, self._warps, self._constant_reads)
-        )
+        log.traced, log.warps, log.spreads = (x.ctypes.data for x in (self._traced, self._warps, self._spreads))
         log.room = room_for(len(self._warps))
 
     def finish(self, machine: Machine) -> None:
@@ -92,6 +93,7 @@ class Tracer(Counter):
         own_lengths = np.bincount(reader.visits["warp"], lengths[path], len(self._warps))
         whole_lengths = (self._warp_lengths / self._warp_weights.clip(1))[np.repeat(self._traced > 0, warps_per_block)]
         locations = list(map(kernel.locate, range(kernel.pc_count)))
+        spreads = [(locations[pc].instruction, self._spreads[pc]) for pc in np.flatnonzero(self._spreads["requests"])]
         requests, touches, array_bytes = reader.requests()
         ran = {item for number in np.flatnonzero(all_visits) for item in blocks[number]}
         self.unknown_wait = waits.unknown_wait(kernel, ran, self._target.shape.cooperative)
@@ -115,11 +117,12 @@ class Tracer(Counter):
                 for item in self.traffic
                 if item.patterns and item.place.extent.space == "global"
             },
-            constant_addresses={
-                item.instruction.line: addresses / reads
-                for item, (reads, addresses) in zip(locations, self._constant_reads.tolist())
-                if reads
+            distinct_values={
+                item.line: spread["values"] / spread["requests"]
+                for item, spread in spreads
+                if spread["lowest"] or item.opcode.startswith("match.any")
             },
+            constant_spans={item.line: range(x["lowest"], x["highest"] + 1) for item, x in spreads if x["lowest"]},
             product_flops=self.products,
             grid=self._target.shape.grid_dim,
             places=self._places,
