@@ -159,7 +159,11 @@ class Aligner:
         # The likeliest to be in place is where most of the block's code is.
         homes = collections.Counter(block_of[index] for index in own_code)
         loose = [*options(LOOSE_MARKERS)] or [*options(LAST_MARKERS)]
-        own = max(loose, key=lambda own: (max(homes[block_of[at]] for at in own), len(own)), default=[])
+        best_home = max((homes[block_of[at]] for own in loose for at in own), default=0)
+        # An unrolled loop has one copy of its counter's sum, and an instruction may get its neighbour's line.
+        loose = [[at for at in own if not code.instructions[at].is_guarded] or own for own in loose]
+        alike = sorted((own for own in loose if any(homes[block_of[at]] == best_home for at in own)), key=len)
+        own = alike[len(alike) // 2] if alike else []
         copies = collections.Counter(block_of[index] for index in own)
         if not copies and homes.total() >= SUBSTANTIAL:
             copies[homes.most_common(1)[0][0]] = 1

@@ -20,6 +20,7 @@ COMBINING = ("VOTEU", "REDUX")  # With these the assembler makes one atomic of a
 BYPASSING_L1 = (".STRONG.GPU", ".STRONG.SYS", ".BYPASS", *BULK_COPIES)
 FLOATING = (".F16", ".BF16", ".F32", ".F64")
 BURST = 4  # The requests that a warp makes in its turn at L1.
+PHASES = 4  # Of a launch, in each of which atomics may have another hot spot.
 SLICE_LINES = 4  # So many neighbouring lines lie in one slice of L2.
 # For each line: a `wmma` load takes half a sector at a time, and its rows share their banks. A row of bytes takes one.
 WMMA_PASSES = 2
@@ -45,6 +46,9 @@ def cost_requests(
 
     sectors, lines, l2_chance = _leave_l1(trace, placement, becomes(*BYPASSING_L1))
     dram_cycles, dram_chance = reach_dram(trace, placement, constants, burst)
+    local_misses = (requests["array"] == LOCAL) * _local_miss_rate(trace, placement, constants)
+    dram_cycles += local_misses * lines * constants.dram_line_bytes / constants.dram_copy_bytes
+    dram_chance += local_misses * (verbs == READS)
     crowds = np.where(becomes(*COMBINING), 1, np.maximum(requests["crowd"], 1))
     # An atomic's sector goes to L2 once for each lane at one address.
     sectors = np.maximum(
@@ -71,7 +75,7 @@ def cost_requests(
     updating = sectors / constants.l2_atomic_sectors
     cycles[:, HardwareUnit.L2] = sms * np.select([is_read, verbs == WRITES], [reading, writing], updating)
     cycles[:, HardwareUnit.DRAM] = sms * dram_cycles
-    cycles[:, HardwareUnit.ATOMIC] = sms * _contend(trace, constants, sectors, crowds * address_cycles)
+    cycles[:, HardwareUnit.ATOMIC] = sms * _contend(trace, placement, constants, sectors, crowds * address_cycles)
 
     generator = np.random.default_rng(0)
     luck = generator.random(len(requests))
@@ -90,6 +94,14 @@ def spill_cycles(size_bytes: Array, placement: GridPlacement, constants: Constan
     cycles[:, HardwareUnit.PORT_OUT] = size_bytes / constants.port_out_bytes
     cycles[:, HardwareUnit.L2] = placement.active_sms * size_bytes / constants.l2_write_bytes
     return cycles
+
+
+def _local_miss_rate(trace: WarpTrace, placement: GridPlacement, constants: Constants) -> float:
+    """Local memory stays in L2, unless that of all resident threads is too much."""
+    is_local = trace.requests["array"] == LOCAL
+    lines, warps = np.unique(trace.touches_of(is_local)[0] >> 4), np.unique(trace.requests["warp"][is_local])
+    resident_bytes = LINE_BYTES * len(lines) / max(len(warps), 1) * trace.warps_per_block * placement.wave_blocks
+    return max(1 - constants.l2_reuse_bytes / max(resident_bytes, 1), 0)
 
 
 def _l1_passes(trace: WarpTrace) -> Array:
@@ -130,7 +142,9 @@ def _leave_l1(trace: WarpTrace, placement: GridPlacement, bypasses: Array) -> tu
     return sectors, lines, chances
 
 
-def _contend(trace: WarpTrace, constants: Constants, sectors: Array, address_cycles: Array) -> Array:
+def _contend(
+    trace: WarpTrace, placement: GridPlacement, constants: Constants, sectors: Array, address_cycles: Array
+) -> Array:
     """A slice of L2 runs its atomics one after another, so the busiest sets a pace for them all.
 
     Returns each request's share of that slice's time. Those on one address are slower still.
@@ -145,12 +159,20 @@ def _contend(trace: WarpTrace, constants: Constants, sectors: Array, address_cyc
         constants.atomic_sector_cycles * counts * (sectors / np.bincount(owners, counts, len(sectors)).clip(1))[owners]
     )
 
+    # Blocks that run at one time may all want one place, and later ones another.
+    phases = trace.places * min(placement.blocks // placement.wave_blocks, PHASES) // placement.blocks
+    quorums = np.maximum(np.bincount(phases, trace.weights > 0, PHASES) / 4, 2)
+
     def busiest(places: Array, cycles: Array) -> float:
         """A place that only one traced block uses is taken to be that block's own."""
         places = np.unique(places, return_inverse=True)[1]
-        visitors = np.bincount(np.unique(places * block_count + blocks) // block_count)
-        is_common = visitors[places] >= min(2, int(np.count_nonzero(trace.weights)))
-        return float(np.bincount(places, cycles * np.where(is_common, weights[owners], 1)).max())
+        loads, visitors = np.zeros((2, PHASES, places.max() + 1))
+        visited, visitor = np.divmod(np.unique(places * block_count + blocks), block_count)
+        np.add.at(visitors, (phases[visitor], visited), 1)
+        np.add.at(loads, (phases[blocks], places), cycles * weights[owners])
+        is_common = visitors.sum(axis=0) >= min(2, int(np.count_nonzero(trace.weights)))
+        throughout = np.where(is_common, loads.sum(axis=0), np.bincount(places, cycles)).max()
+        return float(max(throughout, (loads * (visitors >= quorums[:, None])).max(axis=1).sum()))
 
     on_one_address = address_cycles[owners] / trace.requests["count"][owners]
     longest = max(busiest((touches >> 4) // SLICE_LINES, each), busiest(touches, on_one_address))

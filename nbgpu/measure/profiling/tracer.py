@@ -91,7 +91,9 @@ class Tracer(Counter):
         lengths, scales = np.array(list(map(len, blocks))), all_visits / np.maximum(visits, 1)
         scales *= visits @ lengths / (visits * scales @ lengths)
         own_lengths = np.bincount(reader.visits["warp"], lengths[path], len(self._warps))
-        whole_lengths = (self._warp_lengths / self._warp_weights.clip(1))[np.repeat(self._traced > 0, warps_per_block)]
+        whole_lengths = self._warp_lengths / self._warp_weights.clip(1)
+        traced_lengths = whole_lengths[np.repeat(self._traced > 0, warps_per_block)]
+        traced_lengths[traced_lengths.argmax()] = whole_lengths.max()  # It stands for the longest of all that ran.
         locations = list(map(kernel.locate, range(kernel.pc_count)))
         spreads = [(locations[pc].instruction, self._spreads[pc]) for pc in np.flatnonzero(self._spreads["requests"])]
         requests, touches, array_bytes = reader.requests()
@@ -128,7 +130,7 @@ class Tracer(Counter):
             places=self._places,
             weights=self._traced_weights,
             work_scale=float(all_visits @ lengths / (visits @ lengths)),
-            warp_scales=whole_lengths / own_lengths.clip(1),
+            warp_scales=traced_lengths / own_lengths.clip(1),
             line_scales={item.line: scales[number] for number in np.flatnonzero(visits) for item in blocks[number]},
         )
 

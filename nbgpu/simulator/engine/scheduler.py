@@ -53,6 +53,16 @@ def _lowest_position(warp: Warp, lanes: U32) -> U32:
     return _furthest_behind(warp, lanes)[0]
 
 
+def _deepest(warp: Warp, lanes: U32) -> U32:
+    """Returns those with the most calls under way. On a GPU, lanes at two depths of a recursion never converge."""
+    depth, found = Variable(U32(0)), Variable(U32(0))
+    for lane in set_bits(lanes):
+        own = warp.threads[lane].depth
+        found.value = select(own > depth.value, U32(0), found.value) | U32(own >= depth.value) << lane
+        depth.value = maximum(depth.value, own)
+    return found.value
+
+
 def _sort_outcomes(launch: Launch, warp: Warp, lanes: U32) -> None:
     """Moves the lanes that have just run to their new states, and counts their steps."""
     most = Variable(U32(0))
@@ -98,7 +108,11 @@ def _run_warp(launch: Launch, warp: Warp) -> None:
         with when(warp.lanes[State.COLLECTIVE] != 0):
             waits.release_collectives(warp)
         groups.leave_if(warp.lanes[State.READY] == 0)
-        (position, lanes), at_helpers = _furthest_behind(warp, warp.lanes[State.READY]), warp.lanes[State.HELPER]
+        ready = Variable(warp.lanes[State.READY])
+        if any(plugin.needs_lockstep for plugin in instrumentation()):
+            with when(launch.has_calls != 0):
+                ready.value = _deepest(warp, ready.value)
+        (position, lanes), at_helpers = _furthest_behind(warp, ready.value), warp.lanes[State.HELPER]
         with when(at_helpers != 0):
             groups.leave_if(_lowest_position(warp, at_helpers) <= position)
         with when(S64(launch.fuel) <= 0, unlikely=True):
