@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 
 import nbgpu
 
@@ -85,6 +85,12 @@ def graph(nodes, degree):
     """Returns where each node's edges start, and their targets. A few nodes have many times the mean."""
     starts = np.append(0, np.random.default_rng(2).geometric(1 / degree, nodes).cumsum()).astype(np.int32)
     return starts, integers(starts[-1], nodes)
+
+
+def sorted_graph(nodes, degree):
+    starts, targets = graph(nodes, degree)
+    owners = np.repeat(np.arange(nodes), np.diff(starts))
+    return starts, (np.sort(owners * nodes + targets) % nodes).astype(np.int32)
 
 
 def chain(nodes, stride):
@@ -578,6 +584,87 @@ long("relax_grid", lambda n, steps, grid, block: (
 long("relay", lambda grid: ((zeros(grid, np.int32),), grid, 32), (10000,))
 long("take_turns", lambda times, grid: ((zeros(1, np.int32), zeros(1, np.int32), times), grid, 32), (20, 132))
 long("idle", lambda cycles: ((cycles,), 1, 32), (10**6,))
+
+workload = functools.partial(launches, "workloads")
+workload("filtered_revenue", lambda n, last, grid, block: (
+             (integers(n, 100), floats(n), floats(n), zeros(1, np.float64), n, last), grid, block),
+         (M, 50, 256, 256), (16 * M, 2, 1056, 256), (16 * M, 90, 132, 512))
+workload("probe_table", lambda n, slots, block: (
+             (integers(n, 1 << 30), integers(2 * slots, 1 << 20), zeros(n, np.int32), slots - 1), n // block, block),
+         (4 * M, 4 * K, 256), (2 * M, M, 128), (M, 16 * M, 512))
+workload("unpack_bits", lambda n, bits, block: (
+             (zeros(n * bits // 32 + 1, np.uint32), zeros(n, np.int32), bits), n // block, block),
+         (M, 3, 128), (16 * M, 11, 256), (32 * M, 27, 1024))
+workload("expand_runs", lambda n, mean: (
+             ((runs := graph(n, mean))[0], integers(n, 99), runs[1]), n // 128, 128),
+         (2 * M, 2), (256 * K, 30), (16 * K, 400))
+workload("scan_rows", lambda rows, width: ((zeros(rows * width, np.int32), width), rows, 256),
+         (16, 256 * K), (1024, 16 * K), (16384, 1024))
+workload("yuv_to_rgb", lambda n, *block: (
+             (small_bytes(n * n, 256), small_bytes(n * n // 2, 256), zeros(3 * n * n, np.uint8), n),
+             cover(n, block), block),
+         (1024, 16, 16), (4096, 32, 8), (3072, 8, 8))
+workload("erode", lambda n, radius: (
+             (small_bytes(n * n, 256), zeros(n * n, np.uint8), n, radius), (n // 16, n // 16), (16, 16)),
+         (512, 16), (2048, 1), (2048, 5))
+workload("jump_flood", lambda n, step, *block: (
+             (integers(n * n, 1 << 24), zeros(n * n, np.int32), n, step), cover(n, block), block),
+         (1024, 512, 16, 16), (4096, 1, 32, 8), (4096, 1024, 32, 4))
+workload("march_rays", lambda n, most, *block: ((zeros(n * n), n, most), cover(n, block), block),
+         (256, 200, 8, 8), (2048, 64, 16, 16), (1024, 500, 128, 1))
+workload("skin_vertices", lambda n, bones, block: (
+             (floats(4 * n), small_bytes(4 * n, bones), floats(4 * n), floats(12 * bones), zeros(4 * n)),
+             n // block, block),
+         (64 * K, 60, 128), (2 * M, 4, 256), (2 * M, 250, 256))
+workload("autocorrelate", lambda signals, length, lags: (
+             (floats(signals * (length + lags)), zeros(signals * lags), length), signals, lags),
+         (8, 16000, 512), (4096, 400, 32), (1024, 2048, 256))
+workload("biquads", lambda channels, length, block: (
+             (floats(channels * length), channels, length), channels // block, block),
+         (256, 2000, 32), (16 * K, 512, 128), (256 * K, 64, 256))
+workload("hadamard", lambda n, block: ((floats(4 * n),), n // block, block), (64 * K, 128), (4 * M, 256), (2 * M, 32))
+workload("apply_gate", lambda qubits, qubit: ((doubles(2 << qubits), qubit), 1 << qubits - 9, 256),
+         (18, 9), (23, 0), (23, 20))
+workload("wave_step", lambda n, *block: ((floats((n + 4)**3), floats((n + 4)**3), n), cover(n, block), block),
+         (128, 32, 4), (256, 16, 16), (320, 64, 4))
+workload("euler_fluxes", lambda n, block: (
+             (*(doubles(n + 1) for _ in range(3)), zeros(3 * n, np.float64), n), n // block, block),
+         (32 * K, 64), (M, 256), (4 * M, 128))
+workload("haversine", lambda n, *block: ((floats(2 * n), floats(2 * n) / 2, zeros(n * n), n), cover(n, block), block),
+         (512, 16, 16), (4096, 32, 8), (2048, 64, 1))
+workload("count_triangles", lambda nodes, degree, edges: (
+             (*sorted_graph(nodes, degree), integers(2 * edges, nodes), zeros(edges, np.int32)), edges // 256, 256),
+         (2000, 100, 64 * K), (100000, 16, M), (1000000, 6, M))
+workload("sha1_rounds", lambda messages, grid, block: ((zeros(grid * block, np.uint32), messages), grid, block),
+         (100, 64, 32), (1, 8192, 256), (30, 1056, 128))
+workload("run_automaton", lambda n, length, states, block: (
+             (small_bytes(n * length, 32), integers(32 * states, states), zeros(n, np.int32), length),
+             n // block, block),
+         (4 * K, 1000, 20, 64), (256 * K, 64, 200, 256), (64 * K, 100, 50000, 128))
+workload("paged_attention", lambda heads, count, block: (
+             (halves(64 * heads), halves(2048 * heads * count), integers(heads * count, heads * count),
+              zeros(2 * heads * block), count), heads, block),
+         (32, 256, 256), (1024, 16, 128), (256, 64, 512))
+workload("route_tokens", lambda tokens, picks, block: (
+             (floats(128 * tokens), zeros(tokens * picks, np.int32), picks), tokens * 32 // block, block),
+         (512, 8, 128), (64 * K, 2, 256), (32 * K, 8, 1024))
+workload("cast_to_fp8", lambda n, grid, block: (
+             (floats(n, bfloat16), zeros(n, float8_e4m3fn), zeros(1, np.uint32), n), grid, block),
+         (M, 4096, 256), (16 * M, 528, 512), (32 * M, 8192, 256))
+workload("norm_gradient", lambda rows, width, block: (
+             (floats(rows * width), floats(rows * width), floats(width), zeros(rows * width), width),
+             rows * 32 // block, block),
+         (256, 8192, 32), (8192, 768, 128), (4096, 4096, 256))
+workload("selective_scan", lambda count, channels, length: (
+             (floats(n := count * channels * length), floats(32 * count * length), zeros(n), channels, length),
+             (channels // 128, count), 128),
+         (1, 2048, 1000), (8, 4096, 256), (64, 1536, 64))
+workload("wmma_convolution", lambda side, block: (
+             (halves((side + 2)**2 * 64), halves(36864), zeros(side**2 * 64), side), (2 * side // block, side), block),
+         (64, 32), (256, 128), (512, 256))
+workload("best_codes", lambda grid, block, tiles: (
+             (halves(32 * (n := grid * block * tiles)), halves(16384), zeros(n), tiles), grid, block),
+         (64, 128, 2), (528, 256, 8), (4096, 128, 1))
 # fmt: on
 
 
