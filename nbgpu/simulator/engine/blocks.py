@@ -5,6 +5,7 @@ from typing import Any
 from nbgpu.native import (
     U32,
     U64,
+    Bool,
     Items,
     Variable,
     count,
@@ -44,6 +45,7 @@ def start_cluster(launch: Launch) -> None:
         slot.value += size
     launch.lowest_free_slot = slot.value + size
     launch.used_slots = maximum(launch.used_slots, slot.value + size)
+    is_new = slot.value >= launch.prepared_slots
     for new in count(launch.used_slots, start=launch.prepared_slots):
         _prepare_slot(launch, new)
     launch.prepared_slots = maximum(launch.prepared_slots, launch.used_slots)
@@ -58,7 +60,7 @@ def start_cluster(launch: Launch) -> None:
         block.number = launch.next_block + rank
         for axis, within in enumerate(_coordinates(rank, cluster_dim)):
             block.index[axis] = U32(corner[axis]) * cluster_dim[axis] + within
-        _start_block(block)
+        _start_block(block, is_new)
     launch.next_block += size
     launch.resident += size
     launch.current_block = 0
@@ -98,7 +100,8 @@ def _leave_calls(launch: Launch, slot: U32, index: U32) -> None:
     thread.recursion_bytes = 0
 
 
-def _start_block(block: Block) -> None:
+def _start_block(block: Block, is_new: Bool) -> None:
+    """A slot that `is_new` has had no block before, and is all zeros."""
     launch = block.launch
     block.phase, block.live_warps, block.is_queued = SlotState.RUNNING, launch.warps_per_block, 0
     block.has_lost_threads = block.has_mismatched_barriers = block.pending_barriers = 0
@@ -118,8 +121,9 @@ def _start_block(block: Block) -> None:
             _leave_calls(launch, block.slot, index)
     with when(launch.shared_end > launch.shared_start):
         # Unwritten bytes are zeros, or what an earlier block left would change a report.
-        for start in (block.shared_data, block.shared_validity):
-            memset(start + launch.shared_start, 0, launch.shared_end - launch.shared_start)
+        with when(~is_new):
+            for start in (block.shared_data, block.shared_validity):
+                memset(start + launch.shared_start, 0, launch.shared_end - launch.shared_start)
         with when(launch.shared_start == 0):  # The driver clears its own part.
             memset(block.shared_validity, DEFINED, RESERVED_SHARED_BYTES)
     enqueue(block)
