@@ -1,8 +1,9 @@
 """Runs the rest of a long loop or recursion without watching it, and only counts its basic blocks.
 
-A warp is watched in rounds, each of a fixed effort. The blocks that it met in one round are closed in all later ones:
-its lanes run through them on their own, as quickly as the plain simulator. So each phase of a kernel is watched for a
-while, and every value is right. What was watched of a block is then scaled up to the number of times that it ran.
+A warp is watched in rounds. Once a round has had its effort, it ends with a pass of some loop, and the blocks that it
+met are closed: the warp's lanes run through them on their own, as quickly as the plain simulator. New code opens a new
+round. So each phase of a kernel is watched for a while, and every value is right. What was watched of a block is then
+scaled up to the number of times that it ran.
 
 When the time is up, each thread ends at its next closed block. Warps that got to their own end stand for those, if they
 can. Otherwise the counts are only of what has run.
@@ -10,7 +11,6 @@ can. Otherwise the counts are only of what has run.
 
 import itertools
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from nbgpu.measure.profiling import budget
 from nbgpu.measure.profiling.basic_blocks import ENTER, block_numbers, real_instructions, split_at_calls
 from nbgpu.measure.profiling.loop_sampling import LoopSample, LoopSampler, running_warp
 from nbgpu.measure.profiling.waits import spin_loops
-from nbgpu.native import U32, U64, Bool, Embedded, Field, Indirect, Inline, Record, otherwise, when
+from nbgpu.native import U32, U64, Bool, Embedded, Field, Indirect, Inline, Record, Variable, otherwise, when
 from nbgpu.native.control import jump_if
 from nbgpu.ptx.syntax import Instruction
 from nbgpu.simulator.analysis.routine import Routine
@@ -34,6 +34,7 @@ from nbgpu.simulator.state.instrumentation import InlineAccess
 from nbgpu.simulator.state.records import State
 from nbgpu.sizes import WARP_SIZE
 
+FEWEST_PASSES = 32  # Of an inner loop, before it is closed. The assembler may have unrolled a shorter one whole.
 MOST_BEYOND_PEERS = 1.5  # A warp that had got further than this is not like those that ended.
 
 
@@ -54,6 +55,8 @@ class ForwardedWarp(Record):
     round = Field(U32)
     stopped_at = Field(U32)  # One more than the block's number, if the time ran out.
     effort = Field(U64)  # In this round.
+    has_gap = Field(U32)  # It has run free since it last met new code, so its path would no longer be a possible one.
+    is_watched = Field(U32)  # What the leader has decided for the lanes that run with it.
     free_instructions = Inline(U64, WARP_SIZE)
 
 
@@ -75,9 +78,9 @@ class Totals(NamedTuple):
 class Enter(Instruction):
     """Stands before a basic block, and decides whether the thread is watched in it."""
 
-    def __init__(self, first: Instruction) -> None:
+    def __init__(self, first: Instruction, fewest_visits: int) -> None:
         super().__init__(ENTER, (), None, first.trace, first.line)
-        self.first = first
+        self.first, self.fewest_visits = first, fewest_visits
 
 
 class FastForward(LoopSampler):
@@ -94,12 +97,16 @@ class FastForward(LoopSampler):
         self.effort = 0.0
 
     def rewrite(self, routine: Routine) -> None:
-        def entered(instructions: list[Instruction]) -> Iterator[Instruction]:
-            for part in split_at_calls(instructions):
-                yield from (Enter(part[0]), *part)
-
+        loops = [block.loop for block in routine.blocks if block.loop]
+        inner = {block for loop in loops for block in loop[1:]}
         for block in routine.blocks:
-            block.instructions = list(entered(block.instructions))
+            is_outer_head = routine.function.is_kernel and block not in inner and any(block is x[0] for x in loops)
+            parts, block.instructions = list(split_at_calls(block.instructions)), []
+            for part in parts:
+                block.instructions += [
+                    Enter(part[0], 1 if is_outer_head and part is parts[0] else FEWEST_PASSES),
+                    *part,
+                ]
 
     def on_inline_access(self, access: InlineAccess) -> None:
         jump_if(~self.is_free(access.step.thread), access.slow_path, unlikely=True)
@@ -179,31 +186,41 @@ def _enter_block(emitter: Emitter) -> None:
     assert isinstance(enter, Enter)
     number, blocks = kernel.derived(block_numbers)[enter.first], kernel.derived(real_instructions)
 
+    emitter.settle(emitter.live_before)
+    is_watched = Variable(Bool(False))
+
     def records() -> tuple[Forwarding, ForwardedWarp, BlockVisits]:
         """No value outlives a suspension, so they are looked up again after one."""
         state, index = Forwarding(FastForward.state_of(emitter.launch)), running_warp(thread)
         return state, state.warps[index], state.visits[index * len(blocks) + number]
 
-    emitter.settle(emitter.live_before)
-    state, warp, visits = records()
+    _, warp, visits = records()
     with when(visits.round - 1 >= warp.round, unlikely=True):
-        state.sample.is_free[thread.number] = 0
         emitter.wait(State.READY)  # In the midst, so lanes that stopped before it catch up first.
+        state, warp, visits = records()
         with when(thread.is_leader):
-            _watch(*records(), thread.warp.active.population(), budget.effort_of(blocks[number]))
+            _decide(state, warp, visits, enter, thread.warp.active.population(), budget.effort_of(blocks[number]))
+        is_watched.value = warp.is_watched != 0
+    state, warp, visits = records()
+    with when(is_watched.value, unlikely=True):
+        state.sample.is_free[thread.number] = 0
     with otherwise():
         with when(state.is_time_up != 0, unlikely=True):
             warp.stopped_at = number + 1
             emitter.end_unless(Bool(False))
-        state.sample.is_free[thread.number] = 1
+        state.sample.is_free[thread.number], warp.has_gap = 1, 1
         visits.free_threads += 1
         warp.free_instructions[emitter.lane] += len(blocks[number]) * (enter.first not in kernel.derived(spin_loops))
 
 
-def _watch(state: Forwarding, warp: ForwardedWarp, visits: BlockVisits, lanes: U32, effort: int) -> None:
+def _decide(state: Forwarding, warp: ForwardedWarp, visits: BlockVisits, enter: Enter, lanes: U32, effort: int) -> None:
+    """Watches the block once more, or else ends the round."""
     with when(visits.round == 0):
-        visits.round = warp.round + 1
-    visits.warps, visits.threads = visits.warps + 1, visits.threads + lanes
-    warp.effort += max(effort, budget.LEAST_EFFORT)
-    with when(warp.effort >= state.round_effort):
+        visits.round, warp.has_gap = warp.round + 1, 0
+    has_had_enough = (warp.effort >= state.round_effort) & (visits.warps >= enter.fewest_visits)
+    warp.is_watched = U32(~has_had_enough & (warp.has_gap == 0))
+    with when(warp.is_watched != 0):
+        visits.warps, visits.threads = visits.warps + 1, visits.threads + lanes
+        warp.effort += max(effort, budget.LEAST_EFFORT)
+    with otherwise():
         warp.round, warp.effort = warp.round + 1, 0
