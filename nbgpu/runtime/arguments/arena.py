@@ -36,14 +36,14 @@ class StagingArena:
     ) -> None:
         """`wanted` are those that will be `read`. With `upload`, each has an allocation, which that function fills."""
         self._backend, self._upload = backend, upload or backend.upload
-        self._races = backend.host_races  # Such a device is quicker with copies that wait: it need not remember them.
+        # The simulator checks the reads of every allocation that a kernel may write, so there each array has its own.
+        room_bytes = 0 if upload or backend.host_races else ARENA_BYTES
         offsets: dict[int, int] = {}
-        self.size_bytes = 0
+        size_bytes = 0
         for index, array in enumerate(arrays):
-            if upload is None and self.size_bytes + array.nbytes <= ARENA_BYTES:
-                offsets[index] = self.size_bytes
-                self.size_bytes += (array.nbytes | SLOT_BYTES - 1) + 1
-        self.is_shared = len(offsets) == len(arrays)
+            if room_bytes and size_bytes + array.nbytes <= room_bytes:
+                offsets[index] = size_bytes
+                size_bytes += (array.nbytes | SLOT_BYTES - 1) + 1
         self.memories: list[Memory] = []
         # Each array's place in pinned memory, on its way out and on its way back. None for one that is on its own.
         self._outgoing: list[Array | None] = [None] * len(arrays)
@@ -51,9 +51,9 @@ class StagingArena:
         self._to_device: tuple[Memory, Array] | None = None
         self._to_host: tuple[Array, Memory] | None = None
         if offsets:
-            whole = backend.allocate(self.size_bytes)
+            whole = backend.allocate(size_bytes)
             outgoing, incoming = _PINNED.halves.get(backend) or _PINNED.add(backend)
-            self._to_device = whole, outgoing[: self.size_bytes]
+            self._to_device = whole, outgoing[:size_bytes]
         start = end = -1
         for index, array in enumerate(arrays):
             if (offset := offsets.get(index)) is None:
@@ -69,21 +69,20 @@ class StagingArena:
 
     def send(self, arrays: Sequence[Array]) -> None:
         """The device sees their elements in C order."""
-        races = self._races
         for array, place, memory in zip(arrays, self._outgoing, self.memories):
             if place is None:
+                if races := self._backend.host_races:
+                    races.check_host(array, writes=False)
                 self._upload(memory, as_bytes(np.ascontiguousarray(array)))
             else:
-                if races:
-                    races.check_host(array, writes=False)
                 place[...] = array
         if self._to_device:
-            self._backend.upload(*self._to_device, waits=races is not None)
+            self._backend.upload(*self._to_device, waits=False)
 
     def wait(self) -> None:
         """Waits for the launch, and raises its fault."""
         if self._to_host:
-            self._backend.download(*self._to_host, waits=self._races is not None)
+            self._backend.download(*self._to_host, waits=False)
         self._backend.synchronize(DEFAULT_STREAM)
 
     def read(self, index: int, destination: Array) -> Array:

@@ -72,7 +72,7 @@ def host_repeater(launch: PreparedLaunch, given: Sequence[Any], run: Callable[[]
         key = (*written, *map(SHAPE_OF, contents))
         if (arena := kept.get(key)) is None:
             arena = StagingArena(backend, contents, written, upload)
-            if arena.is_shared and arena.size_bytes <= kept_bytes:
+            if upload is None and sum(content.nbytes for content in contents) < kept_bytes:
                 keep_latest(kept, key, arena, MOST_KEPT)
         arena.send([device_form(x, x.dtype) for x in contents] if has_bools else contents)
         for target, source, shift in zip(targets, sources, shifts):
