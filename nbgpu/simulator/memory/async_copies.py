@@ -17,6 +17,7 @@ from nbgpu.native import (
     inline,
     load,
     loop,
+    otherwise,
     ret,
     store,
     when,
@@ -24,8 +25,8 @@ from nbgpu.native import (
 from nbgpu.native.c_library import memmove
 from nbgpu.native.containers import Vector, allocate, push
 from nbgpu.simulator.memory.bulk import thread_in_its_block
-from nbgpu.simulator.memory.transfers import fetch, observe, put
-from nbgpu.simulator.memory.translation import locate
+from nbgpu.simulator.memory.transfers import copy_bytes, fetch, observe, put
+from nbgpu.simulator.memory.translation import locate, quiet_place
 from nbgpu.simulator.state.access import Mode, TranslationStatus
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.records import Launch, Thread
@@ -80,16 +81,20 @@ def start_copy(thread: Thread, pc: U32, destination: U64, writing: U64, source: 
         await_copies(thread, ALL_GROUPS)
     copy = AsyncCopy(push(launch.arena, queue.copies, AsyncCopy.stride))
     copy.destination, copy.type, copy.pc, copy.group, copy.is_poisoned = destination, writing, pc, queue.commits, 0
+    store(access.type, reading)
     with when(reading != 0):
-        with when(locate(thread, source, pc, reading) != TranslationStatus.DONE, unlikely=True):
-            log_fault(thread, EventKind.BAD_SOURCE, pc, source)
-            ret(Bool(False))
-        fetch(launch)
-        observe(thread)
+        with when((place := quiet_place(launch, source, access.type.width)) != 0):
+            copy_bytes(access.data.address, place, access.type.width)
+        with otherwise():
+            with when(locate(thread, source, pc, reading) != TranslationStatus.DONE, unlikely=True):
+                log_fault(thread, EventKind.BAD_SOURCE, pc, source)
+                ret(Bool(False))
+            fetch(launch)
+            observe(thread)
+            with when(access.is_poisoned != 0, unlikely=True):
+                copy.is_poisoned = 1
+                memmove(copy.poison.address, access.poison.address, 8 * MOST_WORDS)
         data.value = load(U128, access.data.address) & ~U128(0) >> (MOST_BYTES - access.type.stop) * 8
-        with when(access.is_poisoned != 0, unlikely=True):
-            copy.is_poisoned = 1
-            memmove(copy.poison.address, access.poison.address, 8 * MOST_WORDS)
     store(copy.data.address, data.value)
     with when(locate(thread, destination, pc, writing) != TranslationStatus.DONE, unlikely=True):
         log_fault(thread, EventKind.BAD_ACCESS, pc, destination)

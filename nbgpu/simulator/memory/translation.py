@@ -69,6 +69,13 @@ def is_outside(offset: U64, width_shift: U64, limit: U64) -> Bool:
     return offset.intrinsic("fshr", offset, width_shift) >= limit
 
 
+def quiet_place(launch: Launch, address: U64, width: U8) -> U64:
+    """Returns the host's address for a read that needs no check beyond its bounds, if the TLB says so; or else null."""
+    entry, shift = launch.tlb[tlb_index(address)], U64(width.trailing_zeros())
+    offset, is_profiled = address - entry.start, any(plugin.needs_lockstep for plugin in instrumentation())
+    return select(is_outside(offset, shift, entry.quiet_limits[shift]) | is_profiled, 0, entry.data + offset)
+
+
 @inline
 def locate(thread: Thread, address: U64, pc: U32, kind: U64) -> U32:
     """Starts the launch's `access`, and returns a `TranslationStatus`. `kind` is an `AccessType`'s word."""

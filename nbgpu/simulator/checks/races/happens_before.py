@@ -125,6 +125,11 @@ def is_ordered(races: Races, thread: Thread, earlier: U64) -> Bool:
     return covers(races, clock, earlier)
 
 
+def is_before_barrier(races: Races, earlier: U64) -> Bool:
+    """Says whether the current block made an access before its last barrier."""
+    return ~earlier.has(AccessKind.ASYNC | AccessKind.COPYING) & (earlier - races.block_base < races.ordered_span)
+
+
 def is_in_same_warp(races: Races, first: U64, second: U64) -> Bool:
     return ~(first ^ second).has(races.block_bits | THREAD_BITS & ~LANE_BITS)
 
@@ -152,7 +157,8 @@ def covers(races: Races, clock: U32, access: U64) -> Bool:
     with otherwise():
         thread, warp, block = _actors(races, access >> races.block_shift, (access & THREAD_BITS) >> THREAD_SHIFT)
         for actor in (block, warp, thread):
-            try_actor(actor, epoch_in(races, access), by_thread=actor is not block)
+            with when(races.has_warp_epochs != 0 if actor is warp else Bool(True)):
+                try_actor(actor, epoch_in(races, access), by_thread=actor is not block)
     return Bool(False)
 
 
@@ -373,7 +379,7 @@ def exchange_in_warp(races: Races, warp: Warp) -> None:
 
 def _pass_warp_barrier(races: Races, warp: Warp, epoch: U32) -> None:
     order = races.warps[warp.number]
-    order.barrier_epoch, order.ordered_span = epoch, _span(races, epoch)
+    order.barrier_epoch, order.ordered_span, races.has_warp_epochs = epoch, _span(races, epoch), 1
 
 
 @function

@@ -184,6 +184,7 @@ class Races(Record):
     tlb = Inline(Shadow, TLB_ENTRIES)
     shadows = Embedded(Map)  # By storage.
     clocks = Embedded(Clocks)
+    has_warp_epochs = Field(U64)  # Some warp has passed a barrier without the rest of its block.
     known_orders = Indirect(U64)  # A cache of accesses that clocks cover. Null until there is one.
     flags = Embedded(Map)  # The clock that each flag, mbarrier or round of a cluster's barrier carries.
     findings = Embedded(Vector)

@@ -28,8 +28,15 @@ from nbgpu.native.c_library import memmove
 from nbgpu.native.containers import allocate, entry_for, push
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import new_label, place
-from nbgpu.simulator.checks.races.common_cases import ShadowCell, further, is_settled, race_key
-from nbgpu.simulator.checks.races.happens_before import clock_of, covers, epoch_in, is_in_same_warp, is_ordered
+from nbgpu.simulator.checks.races.common_cases import UPDATE, ShadowCell, further, is_settled, race_key
+from nbgpu.simulator.checks.races.happens_before import (
+    clock_of,
+    covers,
+    epoch_in,
+    is_before_barrier,
+    is_in_same_warp,
+    is_ordered,
+)
 from nbgpu.simulator.checks.races.records import (
     CELL_FLAGS,
     HAS_HISTORY,
@@ -168,7 +175,8 @@ def copy_cell(races: Races, thread: Thread, source: Shadow, index: U64, target: 
 @function
 def _check_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U64) -> None:
     access, history = thread.launch.access, _load_history(races, thread, shadow, cell)
-    with when((access.space == Space.SHARED) & (races.has_private_shared_memory != 0)):
+    is_private = (access.space == Space.SHARED) & (races.has_private_shared_memory != 0)
+    with when(is_private & is_before_barrier(races, history.accesses[0])):
         _drop_before_barrier(races, history)
     oldest, own = select(history.length != 0, history.accesses[0], 0), Variable(mine)
     has_write = _is_plain_write(oldest)
@@ -200,32 +208,35 @@ def _check_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U
     _store_history(thread, shadow, cell, history)
 
 
-def _is_before_barrier(races: Races, earlier: U64) -> Bool:
-    """Says whether the current block made an access before its last barrier."""
-    return ~earlier.has(AccessKind.ASYNC | AccessKind.COPYING) & (earlier - races.block_base < races.ordered_span)
-
-
 def _drop_before_barrier(races: Races, history: History) -> None:
     """In memory that only the block's threads reach, nothing can race with what came before their last barrier."""
     length = Variable(U32(0))
     for index in count(history.length):
         earlier = history.accesses[length.value] = history.accesses[index]
-        length.value += ~_is_before_barrier(races, earlier)
+        length.value += ~is_before_barrier(races, earlier)
     history.length = length.value
     history.has_lost_subsuming &= U32(length.value != 0)
 
 
 @inline
 def _follows_own_warp(races: Races, thread: Thread, history: History, mine: U64) -> Bool:
-    """A shortcut for lanes that poll one flag, or set it, in turn: each takes the last one's place in the history."""
-    access, place = thread.launch.access, maximum(history.length, 1) - 1
-    is_poll = mine & KIND_BITS == AccessKind.STRONG | AccessKind.SUBSUMES
-    is_write = (mine & KIND_BITS == AccessKind.WRITES) & ~access.has(Mode.ENDS_COPY) & Exemption.SAME_VALUE.applies
+    """Lanes that poll a flag, set it, or arrive at an mbarrier in turn each take the last one's place."""
+    access, place, kind = thread.launch.access, maximum(history.length, 1) - 1, mine & KIND_BITS
+    oldest = history.accesses[0]
+    may_be_out_of_scope = (races.has_narrow_acquires != 0) & (access.space == Space.GLOBAL)
+    may_conflict = _is_plain_write(oldest) & ~is_before_barrier(races, oldest) | may_be_out_of_scope
+    with when(access.has(Mode.MBARRIER) & (kind == UPDATE) & ~may_conflict):
+        for index in count(history.length):
+            earlier = history.accesses[index]
+            with when((earlier & KIND_BITS == UPDATE) & is_in_same_warp(races, earlier, mine)):
+                history.accesses[index] = mine
+                ret(Bool(True))
+    is_poll = kind == AccessKind.STRONG | AccessKind.SUBSUMES
+    is_write = (kind == AccessKind.WRITES) & ~access.has(Mode.ENDS_COPY) & Exemption.SAME_VALUE.applies
     own = select(is_poll, mine, mine & ~KIND_BITS | AccessKind.SUBSUMES)
-    apart, oldest = history.accesses[place] ^ own, history.accesses[0]
+    apart = history.accesses[place] ^ own
     with when((place == 0) | ~apart.has(LANE_BITS) | apart.has(~(LANE_BITS | AccessKind.WHOLE_WARP))):
         ret(Bool(False))
-    may_conflict = _is_plain_write(oldest) & ~_is_before_barrier(races, oldest) | (races.has_narrow_acquires != 0)
     with when(select(is_poll, may_conflict, ~is_write | ~is_unchanged(access))):
         ret(Bool(False))
     history.accesses[place] = own | AccessKind.WHOLE_WARP

@@ -50,7 +50,7 @@ from nbgpu.simulator.instructions.scalar.formats import FORMATS, TF32_KEPT_BITS,
 from nbgpu.simulator.instructions.tensor import elements
 from nbgpu.simulator.instructions.tensor.fragments import FragmentLayout
 from nbgpu.simulator.memory.transfers import copy_bytes, fetch, observe
-from nbgpu.simulator.memory.translation import is_outside, locate, tlb_index
+from nbgpu.simulator.memory.translation import locate, quiet_place
 from nbgpu.simulator.state.access import PackedType, Space, TranslationStatus
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.records import Warp
@@ -229,10 +229,8 @@ def load_pieces(warp: Warp, plan: LoadPlan) -> Bool:
         for index in count(plan.piece_count):
             own, lane.value = lane.value, select(lane.value + 1 == plan.lanes, 0, lane.value + 1)
             address = starts[own] + plan.bytes[index] + plan.lines[index] * strides[own] * plan.element_bits // 8
-            entry, shift = launch.tlb[tlb_index(address)], U64(width.trailing_zeros())
-            is_checked = is_outside(address - entry.start, shift, entry.quiet_limits[shift]) | (plan.is_wmma == 0)
-            source = Variable(entry.data + (address - entry.start))
-            with when(is_checked | is_profiled):
+            source = Variable(quiet_place(launch, address, width))
+            with when((source.value == 0) | (plan.is_wmma == 0)):
                 is_found = locate(warp.threads[own], address, pc, load(U64, plan.type)) == TranslationStatus.DONE
                 with when(~is_found | (plan.is_wmma == 0) & (launch.access.space != Space.SHARED), unlikely=True):
                     ret(Bool(False))
