@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import importlib
 import os
 import pickle
 import subprocess
@@ -35,6 +36,8 @@ class Sampler:
             with contextlib.suppress(OSError):
                 self._running()
             self._turn.release()
+        # A report needs this, and importing it then would take most of the launch's wait.
+        threading.Thread(target=importlib.import_module, args=["nbgpu.compiler.dwarf"]).start()
 
     def run(
         self, job: SampleJob, read: Callable[[int, int, int], bytes | None], names_for: NamesFor
