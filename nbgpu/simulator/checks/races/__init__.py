@@ -14,7 +14,8 @@ flags and mbarriers is kept in vector clocks.
     common_cases, inline     the fast path of the check, and its copy in optimized code
     shadow                   the general check
     granules                 one cell for 16 bytes, where tiles move that many at a time
-    happens_before           what barriers, fences and flags order, by epochs and `vector_clock`
+    happens_before           whether one access comes before another, by epochs and `vector_clock`
+    barriers, releases       how barriers, and how fences and flags, order accesses
     operations               the same for asynchronous operations, such as TMA's
     findings, patterns       decode what native code found, for `report` to word
 

@@ -23,7 +23,17 @@ from nbgpu.native.containers import allocate, allocate_dense, allocate_sparse, e
 from nbgpu.simulator import limits
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.routine import Routine
-from nbgpu.simulator.checks.races import granules, happens_before, loads, locks, operations, shadow, volatile
+from nbgpu.simulator.checks.races import (
+    barriers,
+    granules,
+    happens_before,
+    loads,
+    locks,
+    operations,
+    releases,
+    shadow,
+    volatile,
+)
 from nbgpu.simulator.checks.races.common_cases import is_logged
 from nbgpu.simulator.checks.races.facts import KernelFacts, Targets
 from nbgpu.simulator.checks.races.findings import race_of
@@ -207,36 +217,36 @@ class RaceChecker(Plugin):
             _check(races, thread, kind)
             with when(access.has(Mode.STRONG) & ~access.has(Mode.ASYNC)):
                 with when(access.has(Mode.WRITES)):
-                    happens_before.on_strong_write(races, thread)
+                    releases.on_strong_write(races, thread)
                 with when(access.has(Mode.IS_USED) & (races.flags.length != 0)):
-                    happens_before.on_strong_read(races, thread)
+                    releases.on_strong_read(races, thread)
 
     def on_fence(self, thread: Thread, fence: U32) -> None:
         races = races_of(thread.launch)
         with when(fence == Fence.ASYNC_PROXY):
-            happens_before.proxy_fence(races, thread.block)
+            releases.proxy_fence(races, thread.block)
         with when(fence <= Fence.WIDE):
-            happens_before.fence(races, thread, fence == Fence.WIDE)
+            releases.fence(races, thread, fence == Fence.WIDE)
         with when((fence == Fence.MBARRIER_INIT) | (fence == Fence.WIDE) & (thread.launch.cluster_size > 1)):
-            happens_before.release_to_cluster(races, thread, 1)  # Even a relaxed arrival then completes this release.
+            releases.release_to_cluster(races, thread, 1)  # Even a relaxed arrival then completes this release.
 
     def on_warp_exchange(self, warp: Warp) -> None:
-        happens_before.exchange_in_warp(races_of(warp.block.launch), warp)
+        barriers.exchange_in_warp(races_of(warp.block.launch), warp)
 
     def on_warp_barrier(self, warp: Warp) -> None:
-        happens_before.warp_barrier(races_of(warp.block.launch), warp)
+        barriers.warp_barrier(races_of(warp.block.launch), warp)
 
     def on_barrier_arrival(self, warp: Warp, number: U32) -> None:
-        happens_before.barrier_arrival(races_of(warp.block.launch), warp, number)
+        barriers.barrier_arrival(races_of(warp.block.launch), warp, number)
 
     def on_barrier(self, block: Block, number: U32, is_whole: Bool) -> None:
-        happens_before.barrier(races_of(block.launch), block, number, is_whole)
+        barriers.barrier(races_of(block.launch), block, number, is_whole)
 
     def on_cluster_arrival(self, thread: Thread) -> None:
-        happens_before.release_to_cluster(races_of(thread.launch), thread, 0)
+        releases.release_to_cluster(races_of(thread.launch), thread, 0)
 
     def on_cluster_departure(self, thread: Thread) -> None:
-        happens_before.acquire_from_cluster(races_of(thread.launch), thread)
+        releases.acquire_from_cluster(races_of(thread.launch), thread)
 
 
 class StrictRaceChecker(RaceChecker):

@@ -6,7 +6,7 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.native import U32, U64, Function, Items, count, function
-from nbgpu.simulator.checks.races import happens_before
+from nbgpu.simulator.checks.races import releases
 from nbgpu.simulator.checks.races.happens_before import Actor
 from nbgpu.simulator.checks.races.records import Races, ThreadOrder
 from nbgpu.simulator.checks.races.vector_clock import advance, join
@@ -37,13 +37,13 @@ def _accumulate(launch: Launch, races: Races, table: U64, places: U64, tokens: U
 def _release(launch: Launch, races: Races, threads: U64, tokens: U64, length: U64) -> None:
     for index in count(length):
         thread = thread_in_its_block(launch, Items(U64, threads)[index])
-        Items(U64, tokens)[index] = U32(happens_before.release_now(races, thread, Items(U64, tokens)[index]))
+        Items(U64, tokens)[index] = U32(releases.release_now(races, thread, Items(U64, tokens)[index]))
 
 
 @function
 def _acquire(launch: Launch, races: Races, threads: U64, tokens: U64, length: U64) -> None:
     for index in count(length):
-        happens_before.acquire(races, launch.thread(Items(U64, threads)[index]), Items(U64, tokens)[index])
+        releases.acquire(races, launch.thread(Items(U64, threads)[index]), Items(U64, tokens)[index])
 
 
 @function
@@ -56,7 +56,7 @@ def _has_acquired(launch: Launch, races: Races, threads: U64, tokens: U64, lengt
 @function
 def _signal(launch: Launch, races: Races, offset: U64, token: U32, ends_phase: U32) -> None:
     owner = launch.block(offset // launch.shared_stride)
-    happens_before.signal_mbarrier(races, owner, launch.shared.data + offset, token, ends_phase != 0)
+    releases.signal_mbarrier(races, owner, launch.shared.data + offset, token, ends_phase != 0)
 
 
 EXPORTS = (_start, _accumulate, _release, _acquire, _has_acquired, _signal)
