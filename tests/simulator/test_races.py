@@ -172,6 +172,10 @@ def test_fine_points(simulator, body, races):
     [
         ("out[64 * b + t] = x[0]; if (b == 9) x[1] = 1;", False),
         ("out[64 * b + t] = x[0]; __syncthreads(); if (b == 3 && !t) x[0] = 1;", True),
+        ("atomicAdd_block(x + b, 1); out[64 * b + t] = atomicInc_block((unsigned*)x + 8 + b, 99);", False),
+        ("atomicAdd_block(x + (b == 3 && t == 9 ? 2 : b), 1);", True),
+        ("out[64 * b + t] = atomicAdd_block(x + (b == 3 && t == 9 ? 2 : b), 1);", True),
+        ("if (b == 3 && t == 9) atomicAdd_block(x, 1); else atomicAdd(x, 1);", True),
         ("x[0] = 1; if (b == 3 && t == 9) x[0] = 2;", True),
         ("x[0] = b == 3 && t == 9 ? 2 : 1;", True),
         ("__shared__ int s[64]; int* p = x[1] ? x : s; p[t] = t; __syncthreads(); out[64 * b + t] = p[63 - t];", False),

@@ -138,13 +138,20 @@ class ShadowCell(NamedTuple):
         """For a relaxed atomic, whose kind is in `mine`. Only a plain write may have come before the atomics."""
         word, end = load(U64, self.address), new_label()
         replaces = mine.has(AccessKind.WRITES) & Bool(is_used)  # A used atomic subsumes the atomics before it.
-        kind_and_flags = CELL_FLAGS | KIND_BITS & ~int(AccessKind.SUBSUMES)
-        with when((word == 0) | replaces & (word & kind_and_flags == UPDATE | IS_GENERAL)):
+        is_scoped = mine.has(AccessKind.BLOCK_SCOPED)
+
+        def is_alike(earlier: U64, ignored: int = 0) -> Bool:
+            """Says whether it is an atomic of the same scope, and so cannot race with this one."""
+            return ~(earlier ^ (mine | UPDATE) & ~int(AccessKind.SUBSUMES)).has(
+                select(is_scoped, self.races.block_bits, 0) | KIND_BITS & ~int(ignored)
+            )
+
+        with when((word == 0) | replaces & (word & CELL_FLAGS == IS_GENERAL) & is_alike(word, AccessKind.SUBSUMES)):
             store(self.address, mine | IS_GENERAL)
             jump(end)
         overflow, has_write = self.overflow(), word & KIND_BITS == AccessKind.WRITES
         if not is_used:
-            with when((word & CELL_FLAGS == IS_GENERAL | HAS_OVERFLOW) & mine.has(AccessKind.WRITES)):
+            with when((word & CELL_FLAGS == IS_GENERAL | HAS_OVERFLOW) & mine.has(AccessKind.WRITES) & ~is_scoped):
                 with when(has_write):
                     is_written_before = word - self.races.block_base < self.races.ordered_span
                     jump_if(is_written_before & self._stand_for_all(overflow.first, overflow.second, is_private), end)
@@ -159,14 +166,14 @@ class ShadowCell(NamedTuple):
             ~word.has(HAS_HISTORY) & ~is_settled(word) & select(has_write, self._is_past(word, mine), more[1] == 0)
         )
         if is_used:
-            others = KIND_BITS & ~int(AccessKind.SUBSUMES | AccessKind.WRITES)
-            is_strong = [(item == 0) | (item & others == AccessKind.STRONG) for item in (first, second)]
+            ignored = AccessKind.SUBSUMES | AccessKind.WRITES
+            is_strong = [(item == 0) | is_alike(item, ignored) for item in (first, second)]
             # An atomic that only reads must leave the last writer, and other subsuming reads, in place.
             self._require(is_strong[0] & is_strong[1] & (replaces | (second == 0) & first.has(AccessKind.WRITES)))
             first, second = select(replaces, mine, first), select(replaces, 0, mine)
         else:
-            is_alike = [(item == 0) | (item & KIND_BITS == UPDATE) for item in (first, second)]
-            self._require(is_alike[0] & is_alike[1] & mine.has(AccessKind.WRITES))
+            are_alike = [(item == 0) | is_alike(item) for item in (first, second)]
+            self._require(are_alike[0] & are_alike[1] & mine.has(AccessKind.WRITES))
             first, second = self._keep_two(first, second, mine)
         store(
             self.address,

@@ -10,6 +10,7 @@ from nbgpu.simulator.checks.races.facts import KernelFacts
 from nbgpu.simulator.checks.races.happens_before import clock_of
 from nbgpu.simulator.checks.races.intervals import unraced_reads
 from nbgpu.simulator.checks.races.records import PAGE_SHIFT, AccessKind, Overflow, Races, Shadow, pc_bits
+from nbgpu.simulator.checks.races.releases import has_fenced
 from nbgpu.simulator.checks.races.shadow import keep_if_write, stamp
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.state.access import Mode
@@ -22,7 +23,7 @@ def check_inline(races: Races, access: InlineAccess) -> None:
     step, kind, slow_path = access.step, access.type, access.slow_path
     facts, writes, end = step.kernel.derived(KernelFacts), Mode.WRITES in kind.mode, new_label()
     if Mode.STRONG in kind.mode and not facts.is_hierarchical:  # With a fence, it may release or acquire.
-        may_release = Bool(writes) & (races.blocks[step.thread.block.slot].has_clocks != 0)
+        may_release = Bool(writes) & has_fenced(races, step.thread)
         jump_if(may_release | Bool(Mode.IS_USED in kind.mode) & (races.flags.length != 0), slow_path)
     if step.instruction in step.kernel.derived(unraced_reads):  # Unless its warps have come from different barriers.
         jump_if(step.thread.block.passed_key == 0, slow_path, unlikely=True)
@@ -37,8 +38,7 @@ def check_inline(races: Races, access: InlineAccess) -> None:
             jump_if(Bool(not writes) & (shadow.cells.address == 0), end)
             if shift is not None:
                 jump(slow_path)
-    is_scoped = Mode.STRONG | Mode.BLOCK_SCOPE in kind.mode and access.tlb_index is not None
-    if is_scoped or (writes and (shift is None or kind.width >> shift == 0)):
+    if writes and (shift is None or kind.width >> shift == 0):
         jump(slow_path)
     elif shift is not None and kind.width >> shift <= MOST_UNROLLED_CELLS:
         used = (index for index in range(kind.width) if kind.used >> index // kind.element_bytes & 1)
@@ -71,7 +71,8 @@ def _check_cell(races: Races, access: InlineAccess, shadow: Shadow, index: U64) 
     is_private = is_shared and facts.has_private_shared_memory
     if Mode.STRONG in mode:
         subsumes = Mode.IS_USED in mode and Exemption.COUNTER_RESET.applies
-        mine |= select(access.writes, U64(AccessKind.WRITES), 0) | AccessKind.STRONG | AccessKind.SUBSUMES * subsumes
+        if_written = AccessKind.WRITES | AccessKind.BLOCK_SCOPED * (Mode.BLOCK_SCOPE in mode and not is_shared)
+        mine |= select(access.writes, U64(if_written), 0) | AccessKind.STRONG | AccessKind.SUBSUMES * subsumes
         with when(Bool(False) if is_shared else shadow.is_all_strong != 0):
             keep_if_write(address, mine)
         with otherwise():

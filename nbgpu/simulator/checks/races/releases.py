@@ -95,6 +95,12 @@ def _flag(races: Races, thread: Thread, scope: int) -> Any:
     return entry_for(launch.arena, races.flags, launch.access.host_address(), _flag_key(thread, scope))
 
 
+def has_fenced(races: Races, thread: Thread) -> Bool:
+    """Says whether a relaxed write of the thread's would release anything."""
+    order = races.threads[thread.number]
+    return order.fences[NARROW].thread_epoch | order.relayed != 0
+
+
 @function
 def on_strong_write(races: Races, thread: Thread) -> None:
     launch, order = thread.launch, races.threads[thread.number]
@@ -112,10 +118,10 @@ def on_strong_write(races: Races, thread: Thread) -> None:
             with when(is_chosen):
                 publish(scope, lambda carried: release_now(races, thread, carried))
         ret()
-    with when(races.blocks[thread.block.slot].has_clocks == 0):
-        ret()
-    with when(access.has(Mode.PASSES_ON) & Exemption.LOOSE_ARRIVAL.applies):
+    with when(access.has(Mode.PASSES_ON) & (order.clock != 0) & Exemption.LOOSE_ARRIVAL.applies):
         publish(WIDE, lambda carried: U64(join(races.clocks, U32(carried), order.clock)))
+    with when(~has_fenced(races, thread)):
+        ret()
     narrow, wide = order.fences[NARROW], order.fences[WIDE]
     with when(is_wide & (wide.thread_epoch | order.relayed != 0)):
         epochs = wide.thread_epoch, wide.warp_epoch, wide.block_epoch

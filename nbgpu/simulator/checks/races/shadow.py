@@ -134,7 +134,7 @@ def _try_common_cases(races: Races, thread: Thread, shadow: Shadow, index: U64, 
     overflow = functools.partial(_overflow, thread, shadow, index)
     address, clock = shadow.cells.address + index * 8, functools.partial(clock_of, races, thread)
     cell = ShadowCell(races, address, overflow, span, clock, True, pc_bits(races.epoch_shift), general)
-    is_special = mine.has(AccessKind.ASYNC | AccessKind.BLOCK_SCOPED) | access.has(Mode.MBARRIER)
+    is_special = mine.has(AccessKind.ASYNC) | access.has(Mode.MBARRIER)
     jump_if(is_special | mine.has(AccessKind.STRONG) & ~access.has(Mode.ATOMIC), general)
     is_private = (access.space == Space.SHARED) & (races.has_private_shared_memory != 0)
     for variant in (False, True):
