@@ -48,7 +48,7 @@ def main(device: str, folder: Path, job_descriptor: int, notices_descriptor: int
     crash_file = os.open(folder / messages.CRASH_FILE, os.O_WRONLY | os.O_CREAT)
     finish = runtime.entry_point("exit", _wait_for_reports)
     notice_access = runtime.entry_point(EARLY_ACCESS, Runtime.notice_access)
-    with launch_settings(memoizes=True):  # Programs repeat launches to time them.
+    with launch_settings(is_in_program=True):
         loader.run(job.executable.library, job.arguments, crash_file, finish, notice_access)
 
 

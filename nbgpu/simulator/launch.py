@@ -152,17 +152,20 @@ class LaunchRunner:
         elif self._deadline != math.inf:  # The deferred fault has been waived.
             self._deadline = math.inf
         elif not executable.is_optimized and not self._detector:
-            left = self._effort * (launch.block_count - launch.next_block) // launch.next_block
-            if (
-                executable.is_worth_optimizing(0 if launch.has_helper_state else left)
-                and executable.optimize_in_background()
-            ):
-                machine.workspace.code[:] = executable.entry_points(is_optimized=True)
+            self._optimize_if_worthwhile()
         if (limit := SETTINGS.get().step_limit) is None:
             self._progress.show(launch.blocks_done, launch.warp_steps)
         elif launch.warp_steps + self._call_steps > limit:
             cure = "Check that each loop ends" + ", and print less" * (PrintfOutput in machine.services)
             raise SyncFault(errors.Deadlock, f"{STILL_RUNNING} {limit:,} steps", self._running(), f"{cure}.")
+
+    def _optimize_if_worthwhile(self) -> None:
+        launch, executable = self._machine.launch, self._executable
+        left = self._effort * (launch.block_count - launch.next_block) // launch.next_block
+        if not executable.is_worth_optimizing(0 if launch.has_helper_state else left):
+            return
+        if executable.optimize_in_background() or SETTINGS.get().is_in_program:
+            self._machine.workspace.code[:] = executable.entry_points(is_optimized=True)
 
     def _run_helper(self) -> None:
         machine, waiting = self._machine, self._machine.workspace.waiting

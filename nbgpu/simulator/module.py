@@ -250,7 +250,7 @@ class SimulatedLauncher:
 
         heeds_comments = SETTINGS.get().waivers and kinds is CHECKERS
         start: Callable[[ShadowKeeper], None] = run
-        if SETTINGS.get().memoizes and not (shape.dependent or self._may_trigger):
+        if SETTINGS.get().is_in_program and not (shape.dependent or self._may_trigger):
             key = self, kinds, shape, arguments, image.device.stack_limit
             start = functools.partial(image.device.memo.run, key, run)
         with image.device.lock:

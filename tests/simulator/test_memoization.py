@@ -19,7 +19,7 @@ def runs(simulator, monkeypatch):
     found, run = [], LaunchRunner.run
     monkeypatch.setattr(LaunchRunner, "run", lambda self: found.append(1) or run(self))
     monkeypatch.setattr("nbgpu.simulator.memoization.SNAPSHOT_BYTES_PER_SECOND", float("inf"))
-    with launch_settings(memoizes=True):
+    with launch_settings(is_in_program=True):
         yield found
 
 
