@@ -176,10 +176,16 @@ def entry_point(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
     return wrapper
 
 
+@functools.lru_cache(maxsize=1024)
+def is_own_module(name: str) -> bool:
+    """Says whether a report should look past this module's frames. NumPy may call us on a user's behalf."""
+    return name.startswith(("nbgpu.", "numpy."))
+
+
 def users_depth() -> int:
     """Returns how many frames above the caller's the user's own code is."""
     depth, frame = 0, sys._getframe(1)
-    while frame.f_globals.get("__name__", "").startswith(("nbgpu.", "numpy.")) and frame.f_back:
+    while is_own_module(frame.f_globals.get("__name__", "")) and frame.f_back:
         depth, frame = depth + 1, frame.f_back
     return depth
 

@@ -1,6 +1,5 @@
 """A real GPU, as a back end."""
 
-import ctypes
 from collections.abc import Callable, Mapping, Sequence
 
 from cuda.bindings import driver as api
@@ -21,7 +20,6 @@ from nbgpu.ptx.tensor_maps import Tiling
 from nbgpu.ptx.textures import SamplerState, TexelLayout
 
 TINY_BYTES, BOUNCE_BYTES = 16 << 10, 256 << 10
-MEMORY_TYPE = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
 
 
 class CudaBackend:
@@ -77,16 +75,14 @@ class CudaBackend:
         self, destination: Memory, source: Array, stream: Stream = DEFAULT_STREAM, *, waits: bool = True
     ) -> None:
         gpu, size_bytes = self._gpu, source.size
-        if not size_bytes:
-            return
-        # The driver takes its own copy of ordinary memory before it returns, but not of pinned memory.
-        if not waits:
-            gpu.enqueue(gpu.calls.upload, destination.address, _address_of(source), size_bytes, stream)
-        elif size_bytes <= TINY_BYTES:  # A copy of it is surely not pinned, and quicker than asking.
-            gpu.enqueue(gpu.calls.upload, destination.address, source.tobytes(), size_bytes, stream)
-        else:
+        if waits and size_bytes > TINY_BYTES:
             with gpu.current():
                 self._upload_large(destination, source, stream)
+        elif size_bytes:
+            # The driver takes its own copy of ordinary memory before it returns, but not of pinned memory. A copy of
+            # a tiny array is surely not pinned, and is quicker than asking.
+            content = source.tobytes() if waits else source
+            gpu.enqueue(gpu.calls.upload, destination.address, content, size_bytes, stream or LEGACY_STREAM)
 
     def download(
         self, destination: Array, source: Memory, stream: Stream = DEFAULT_STREAM, *, waits: bool = True
@@ -94,7 +90,7 @@ class CudaBackend:
         gpu, size_bytes = self._gpu, destination.size
         if not waits:
             if size_bytes:
-                gpu.enqueue(gpu.calls.download, _address_of(destination), source.address, size_bytes, stream)
+                gpu.enqueue(gpu.calls.download, destination, source.address, size_bytes, stream or LEGACY_STREAM)
         elif 0 < size_bytes <= BOUNCE_BYTES:
             self._download_small(destination, source, stream)
         else:
@@ -132,8 +128,7 @@ class CudaBackend:
         return queues.GpuGraph(self._gpu, self._monitor, steps)
 
     def order(self, later: Stream, earlier: Stream) -> None:
-        with self._gpu.current():
-            queues.order(self._gpu, later, earlier)
+        self._gpu.order(later, earlier)
 
     def is_capturing(self, stream: Stream) -> bool:
         return stream != DEFAULT_STREAM and self._gpu.is_capturing(stream)
@@ -186,24 +181,23 @@ class CudaBackend:
             self._monitor.report()
 
     def _upload_large(self, destination: Memory, source: Array, stream: Stream) -> None:
-        gpu = self._gpu
-        if (is_pinned := _is_pinned(source)) or not self._stager.takes(source.size):
-            gpu.enqueue(gpu.calls.upload, destination.address, _address_of(source), source.size, stream)
+        gpu, host = self._gpu, source.ctypes.data
+        if (is_pinned := gpu.is_pinned(host)) or not self._stager.takes(source.size):
+            gpu.enqueue(gpu.calls.upload, destination.address, host, source.size, stream or LEGACY_STREAM)
             if is_pinned:
                 gpu.wait(stream)
         else:
             gpu.wait(stream)
-            self._stager.upload(destination.address, _address_of(source), source.size, stream)
+            self._stager.upload(destination.address, host, source.size, stream)
 
     def _download_large(self, destination: Array, source: Memory, stream: Stream) -> None:
-        gpu = self._gpu
+        gpu, host = self._gpu, destination.ctypes.data
+        is_staged = self._stager.takes(destination.size) and not gpu.is_pinned(host)
         self._wait(stream)
-        if not destination.size:
-            return
-        if not _is_pinned(destination) and self._stager.takes(destination.size):
-            self._stager.download(_address_of(destination), source.address, destination.size, stream)
-        else:
-            gpu.enqueue(gpu.calls.download, _address_of(destination), source.address, destination.size, stream)
+        if is_staged:
+            self._stager.download(host, source.address, destination.size, stream)
+        elif destination.size:
+            gpu.enqueue(gpu.calls.download, host, source.address, destination.size, stream or LEGACY_STREAM)
             gpu.wait(stream)
 
     def _download_small(self, destination: Array, source: Memory, stream: Stream) -> None:
@@ -214,21 +208,9 @@ class CudaBackend:
         except IndexError:
             pinned = self.allocate_host(BOUNCE_BYTES)
             bounce, address = pinned.data, pinned.ctypes.data
-        gpu.enqueue(gpu.calls.download, address, source.address, size_bytes, stream)
+        gpu.enqueue(gpu.calls.download, address, source.address, size_bytes, stream or LEGACY_STREAM)
         target, content = destination.data, bounce[:size_bytes]  # Until the copy ends, work here costs nothing.
         with gpu.current():
             self._wait(stream)
         target[:] = content
         self._bounces.append((bounce, address))
-
-
-def _address_of(array: Array) -> int:
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    except TypeError:  # It is read-only. This way takes several times as long.
-        return array.ctypes.data
-
-
-def _is_pinned(array: Array) -> bool:
-    """The driver knows nothing of ordinary memory."""
-    return not api.cuPointerGetAttribute(MEMORY_TYPE, _address_of(array))[0]

@@ -33,6 +33,7 @@ FATAL = {
 LEGACY_STREAM = 1
 NOT_READY, RELAXED = api.CUresult.CUDA_ERROR_NOT_READY, int(api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
 BUSY, CAPTURE_IMPLICIT = int(NOT_READY), int(api.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
+MEMORY_TYPE = int(api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
 Word = ctypes.c_uint64 * 1
 FORKS: list[None] = []  # Not empty in a child of a process that used a GPU.
 SPIN_SECONDS = 0.002
@@ -50,11 +51,13 @@ class Finalizer(weakref.ref[Any]):
 
 
 class BareCalls:
-    """The driver's functions that every small copy needs. The bindings would take longer than the driver does."""
+    """The driver's functions for copies and for the order of streams. The bindings would take longer than they do."""
 
     def __init__(self) -> None:
         self.upload, self.download = bound("cuMemcpyHtoDAsync_v2"), bound("cuMemcpyDtoHAsync_v2")
         self.query, self.is_capturing = bound("cuStreamQuery"), bound("cuStreamIsCapturing")
+        self.record_event, self.query_event = bound("cuEventRecord"), bound("cuEventQuery")
+        self.await_event, self.describe_pointer = bound("cuStreamWaitEvent"), bound("cuPointerGetAttribute")
         self.get_context, self.swap_capture_mode = bound("cuCtxGetCurrent"), bound("cuThreadExchangeStreamCaptureMode")
 
 
@@ -101,11 +104,11 @@ class Gpu:
         self.has_fault_or_output: Callable[[], bool] = bool
         self.open_captures = 0  # Our own.
         self.ordered_streams: set[Stream] = set()  # Those that wait for the default stream, as it does for them.
-        self.spare_events: list[object] = []
+        self._spare_events: list[int] = []
         self._finalizers: dict[int, Finalizer] = {}
         self._garbage: collections.deque[Finalizer] = collections.deque()
         self._idle_garbage: collections.deque[tuple[Callable[[], object], int]] = collections.deque()
-        self._kept: collections.deque[tuple[Any, object]] = collections.deque()
+        self._kept: collections.deque[tuple[int, object]] = collections.deque()
         self._kept_for_graphs: dict[int, object] = {}
         self._unchecked: dict[str, None] = {}
         self.info = self._describe()
@@ -135,15 +138,28 @@ class Gpu:
         with self.current():
             return self.call(function, *arguments)
 
-    def enqueue(self, copy: Any, destination: object, source: object, size_bytes: int, stream: Stream) -> None:
-        """Queues one of `calls`' copies. Only a copy that may wait, and so could ruin a capture, needs `current`."""
+    def enqueue(self, call: Callable[..., int], *words: object) -> None:
+        """Makes one of the `calls` that only queue work. One that waits could ruin a capture, and needs `current`."""
         if FORKS or self.calls.get_context(context := Word()) or context[0] != self.context_address:
             with self.current():
-                status = copy(destination, source, size_bytes, stream or LEGACY_STREAM)
+                status = call(*words)
         else:
-            status = copy(destination, source, size_bytes, stream or LEGACY_STREAM)
+            status = call(*words)
         if status:
-            raise self.failure(api.CUresult(status), "a copy")
+            raise self.failure(api.CUresult(status), "queueing work")
+
+    def _take_event(self) -> int:
+        """Returns an event with no timing. Add it to `_spare_events` once nothing will ask after it."""
+        try:
+            return self._spare_events.pop()
+        except IndexError:
+            return int(self.enter_and_call(api.cuEventCreate, api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+    def order(self, later: Stream, earlier: Stream) -> None:
+        """A stream waits for what the event stands for at that moment, so the event can serve again at once."""
+        self.enqueue(self.calls.record_event, event := self._take_event(), earlier or LEGACY_STREAM)
+        self.enqueue(self.calls.await_event, later or LEGACY_STREAM, event, 0)
+        self._spare_events.append(event)
 
     def note_unchecked(self, kernel: str) -> None:
         self._unchecked.pop(kernel, None)
@@ -169,9 +185,8 @@ class Gpu:
     def wait(self, stream: Stream = DEFAULT_STREAM) -> None:
         self._poll(self.calls.query, stream or LEGACY_STREAM)
 
-    def wait_until(self, query: Any, subject: object) -> None:
-        """`query` is one of the bindings' functions."""
-        self._poll(lambda subject: int(query(subject)[0]), subject)
+    def wait_for_event(self, event: int) -> None:
+        self._poll(self.calls.query_event, event)
 
     def wait_for_all(self) -> None:
         self.wait()
@@ -187,6 +202,10 @@ class Gpu:
         """The default stream counts as captured while any stream that it is ordered with is."""
         status = self.calls.is_capturing(stream or LEGACY_STREAM, capture := Word())
         return status == CAPTURE_IMPLICIT if status else capture[0] != 0
+
+    def is_pinned(self, host_address: int) -> bool:
+        """The driver knows nothing of ordinary memory."""
+        return not self.calls.describe_pointer(Word(), MEMORY_TYPE, host_address)
 
     def may_be_capturing(self) -> bool:
         """Waiting for the whole GPU would ruin any graph, and the driver can be asked only about a given stream."""
@@ -210,8 +229,7 @@ class Gpu:
         if self.is_capturing(stream):  # We cannot know when that graph will go.
             self._kept_for_graphs[id(owners)] = owners
             return
-        event = self.call(api.cuEventCreate, api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-        self.call(api.cuEventRecord, event, stream or LEGACY_STREAM)
+        self.enqueue(self.calls.record_event, event := self._take_event(), stream or LEGACY_STREAM)
         self._kept.append((event, owners))
         self._drop_finished()
 
@@ -258,10 +276,10 @@ class Gpu:
         with contextlib.suppress(IndexError):
             while True:
                 event, _ = oldest = self._kept.popleft()
-                if api.cuEventQuery(event)[0] == NOT_READY:
+                if self.calls.query_event(event) == BUSY:
                     self._kept.appendleft(oldest)
                     return
-                api.cuEventDestroy(event)
+                self._spare_events.append(event)
 
     def _describe(self) -> Info:
         x, y, z = (self.attribute(f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ")

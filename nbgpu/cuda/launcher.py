@@ -19,8 +19,8 @@ from nbgpu.errors import CompileError, LaunchError
 from nbgpu.guarding.copies import GuardedCopy, assemble_like, survey_of
 from nbgpu.guarding.known import KnownLaunches
 from nbgpu.guarding.library import with_our_printf
+from nbgpu.guarding.log import LaunchLog
 from nbgpu.guarding.policy import GuardedPlan, LaunchHistory, Loaded
-from nbgpu.guarding.reports import LaunchLog
 from nbgpu.ptx.guards.layout import FUNCTIONS, STACK_ROOM
 from nbgpu.ptx.guards.survey import GuardSurvey
 from nbgpu.ptx.program import parse

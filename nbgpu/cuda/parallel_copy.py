@@ -19,6 +19,7 @@ from nbgpu.native import (
     Record,
     Variable,
     c_library,
+    count,
     function,
     jit,
     loop,
@@ -27,11 +28,12 @@ from nbgpu.native import (
     otherwise,
     when,
 )
-from nbgpu.native.module import IrModule, compute
+from nbgpu.native.module import NONTEMPORAL, IrModule, compute, emit
 
 # A thread that is first to touch a huge page clears all of it, so no piece should share one with another.
 SMALLEST_PIECE_BYTES, HUGE_PAGE_BYTES = 64 << 10, 2 << 20
 PIECES_FOR_EACH_THREAD, BYTES_FOR_EACH_THREAD = 2, 256 << 10
+LINE_BYTES, LINE = 64, "<8 x i64>"
 IDLE_LOOKS = 2000  # Each gives way to any other thread, and takes about half a microsecond.
 
 GIVE_WAY = Function[None]("give_way", [], None)
@@ -46,6 +48,7 @@ class CopyJob(Record):
     source = Field(U64)
     size_bytes = Field(U64)
     piece_bytes = Field(U64)
+    skips_caches = Field(U64)
     give_way = Field(U64)  # The system's function that lets another thread run.
 
 
@@ -63,6 +66,22 @@ def _change(job: CopyJob, name: str, operation: str, operand: S64) -> S64:
 
 
 @function
+def _copy_past_caches(destination: U64, source: U64, size_bytes: U64) -> None:
+    """The GPU takes twice as long to read lines that are still in the cores' caches."""
+    head_bytes = minimum(-destination % LINE_BYTES, size_bytes)
+    line_count = (size_bytes - head_bytes) // LINE_BYTES
+    c_library.memmove(destination, source, head_bytes)
+    for line in count(line_count):
+        offset = head_bytes + line * LINE_BYTES
+        to, start = (compute(f"inttoptr {(base + offset).typed} to {LINE}*") for base in (destination, source))
+        content = compute(f"load {LINE}, {LINE}* {start}, align 1")
+        emit(f"store {LINE} {content}, {LINE}* {to}, align {LINE_BYTES}, {NONTEMPORAL}")
+    done_bytes = head_bytes + line_count * LINE_BYTES
+    c_library.memmove(destination + done_bytes, source + done_bytes, size_bytes - done_bytes)
+    emit("fence seq_cst")
+
+
+@function
 def _copy_pieces(job: CopyJob) -> None:
     with loop() as pieces:
         number = _change(job, "unclaimed", "sub", S64(1)) - 1
@@ -70,16 +89,21 @@ def _copy_pieces(job: CopyJob) -> None:
         # Only now may the other fields be read: the job cannot end before this piece does.
         start = (job.destination // job.piece_bytes + U64(number)) * job.piece_bytes
         first, end = maximum(start, job.destination), minimum(start + job.piece_bytes, job.destination + job.size_bytes)
-        c_library.memmove(first, job.source + (first - job.destination), end - first)
+        piece = first, job.source + (first - job.destination), end - first
+        with when(job.skips_caches != 0):
+            _copy_past_caches(*piece)
+        with otherwise():
+            c_library.memmove(*piece)
         _change(job, "unfinished", "sub", S64(1))
 
 
 @function
-def _lead(job: CopyJob, destination: U64, source: U64, size_bytes: U64, piece_bytes: U64) -> None:
+def _lead(job: CopyJob, destination: U64, source: U64, size_bytes: U64, piece_bytes: U64, skips_caches: U64) -> None:
+    job.skips_caches = skips_caches
     job.destination, job.source, job.size_bytes, job.piece_bytes = destination, source, size_bytes, piece_bytes
-    count = S64((destination + size_bytes - 1) // piece_bytes - destination // piece_bytes + 1)
-    _change(job, "unfinished", "xchg", count)
-    _change(job, "unclaimed", "xchg", count)
+    piece_count = S64((destination + size_bytes - 1) // piece_bytes - destination // piece_bytes + 1)
+    _change(job, "unfinished", "xchg", piece_count)
+    _change(job, "unclaimed", "xchg", piece_count)
     _copy_pieces(job)
     with loop() as looks:
         looks.leave_if(_read(job, "unfinished") == 0)
@@ -106,7 +130,7 @@ class ParallelCopier:
         module = IrModule({})
         _lead.export(module)
         _help.export(module)
-        self._code = jit.build(module.text, lambda: module, is_optimized=False)
+        self._code = jit.build(module.text, lambda: module, is_optimized=True)
         self._most_threads, self._helper_count = most_threads, 0
         self._sleepers: list[threading.Lock] = []  # Releasing one wakes its helper.
         self._job = c_library.allocate_zeros(1, CopyJob.stride)  # Never freed: a helper may be looking as Python exits.
@@ -122,13 +146,13 @@ class ParallelCopier:
             threading.Thread(target=self._serve, name="nbgpu transfers", daemon=True).start()
             self._helper_count += 1
 
-    def copy(self, destination: int, source: int, size_bytes: int) -> None:
+    def copy(self, destination: int, source: int, size_bytes: int, *, is_for_gpu: bool) -> None:
         """The two must not overlap, or be empty."""
         share_bytes, piece_bytes = size_bytes // self._most_threads, HUGE_PAGE_BYTES
         if share_bytes < HUGE_PAGE_BYTES:
             piece_bytes = max(1 << (share_bytes // PIECES_FOR_EACH_THREAD).bit_length() >> 1, SMALLEST_PIECE_BYTES)
         self.wake(size_bytes)
-        self._lead(destination, source, size_bytes, piece_bytes)
+        self._lead(destination, source, size_bytes, piece_bytes, is_for_gpu)
 
     def _serve(self) -> None:
         (alarm := threading.Lock()).acquire()

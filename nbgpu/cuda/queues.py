@@ -21,7 +21,7 @@ class GpuQueue:
             gpu.ordered_streams.add(self.handle)
 
         def destroy() -> None:
-            order(gpu, 0, int(stream))  # Once it is gone, the default stream would no longer wait for its work.
+            gpu.order(0, int(stream))  # Once it is gone, the default stream would no longer wait for its work.
             gpu.ordered_streams.discard(int(stream))
             api.cuStreamDestroy(stream)
 
@@ -51,7 +51,7 @@ class GpuEvent:
 
     def synchronize(self) -> None:
         with self._gpu.current():
-            self._gpu.wait_until(api.cuEventQuery, self._event)
+            self._gpu.wait_for_event(int(self._event))
         if self._monitor.attention[0]:
             self._monitor.report()
 
@@ -88,14 +88,3 @@ class GpuGraph:
             if self._prints:
                 gpu.wait(stream)
                 monitor.report(stream)
-
-
-def order(gpu: Gpu, later: Stream, earlier: Stream) -> None:
-    """A stream waits for what the event stands for at that moment, so the event can serve again at once."""
-    try:
-        event = gpu.spare_events.pop()
-    except IndexError:
-        event = gpu.call(api.cuEventCreate, api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-    gpu.call(api.cuEventRecord, event, earlier or LEGACY_STREAM)
-    gpu.call(api.cuStreamWaitEvent, later or LEGACY_STREAM, event, 0)
-    gpu.spare_events.append(event)

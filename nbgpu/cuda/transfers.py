@@ -7,22 +7,18 @@ pinned chunk, while the GPU moves another.
 import functools
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as api
 
 from nbgpu.backend import Stream
 from nbgpu.cuda.gpu import LEGACY_STREAM, Gpu
 from nbgpu.cuda.memory import Allocator
+from nbgpu.cuda.parallel_copy import ParallelCopier
 from nbgpu.dtypes import Array
 from nbgpu.host import core_count
 
-if TYPE_CHECKING:
-    from nbgpu.cuda.parallel_copy import ParallelCopier
-
 SMALLEST_BYTES = 2 << 20  # For less, the driver's own copy is as quick.
-# Loading the threads' code and pinning the chunks take about as long as the driver loses in moving so much.
-BYTES_BY_DRIVER = 256 << 20
 # Nothing overlaps the first chunk or the last. The largest has a huge page for each thread.
 SMALLEST_CHUNK_BYTES, LARGEST_CHUNK_BYTES, FEWEST_CHUNKS = 2 << 20, 32 << 20, 4
 MOST_THREADS = 16
@@ -33,7 +29,7 @@ class StagingBuffer(NamedTuple):
 
     memory: Array
     address: int
-    event: Any  # It follows the last copy that the GPU was to make from or to it.
+    event: int  # It follows the last copy that the GPU was to make from or to it.
 
 
 class Chunk(NamedTuple):
@@ -47,27 +43,27 @@ class Stager:
 
     def __init__(self, gpu: Gpu, allocator: Allocator) -> None:
         self._gpu, self._allocator, self._lock = gpu, allocator, threading.Lock()
-        self._thread_count, self._offered_bytes = min(core_count(), MOST_THREADS), 0
+        self._thread_count = min(core_count(), MOST_THREADS)
         self._slots: list[StagingBuffer] = []
 
     def takes(self, size_bytes: int) -> bool:
         """Says whether a copy of ordinary memory is quicker here than by the driver."""
-        if size_bytes < SMALLEST_BYTES or self._thread_count == 1:
-            return False
-        self._offered_bytes += size_bytes
-        return self._offered_bytes > BYTES_BY_DRIVER
+        return size_bytes >= SMALLEST_BYTES and self._thread_count > 1
 
     def upload(self, device: int, host: int, size_bytes: int, stream: Stream) -> None:
+        gpu = self._gpu
         with self._lock:
             for slot, offset, count in self._chunks(size_bytes):
-                self._wait_for(slot)
-                self._copier.copy(slot.address, host + offset, count)
-                self._enqueue(slot, self._gpu.calls.upload, device + offset, slot.address, count, stream)
+                gpu.wait_for_event(slot.event)
+                self._copier.copy(slot.address, host + offset, count, is_for_gpu=True)
+                self._enqueue(slot, gpu.calls.upload, device + offset, slot.address, count, stream)
 
     def download(self, host: int, device: int, size_bytes: int, stream: Stream) -> None:
+        gpu = self._gpu
+
         def fetch(slot: StagingBuffer, offset: int, count: int) -> None:
-            self._wait_for(slot)
-            self._enqueue(slot, self._gpu.calls.download, slot.address, device + offset, count, stream)
+            gpu.wait_for_event(slot.event)
+            self._enqueue(slot, gpu.calls.download, slot.address, device + offset, count, stream)
 
         with self._lock:
             chunks = list(self._chunks(size_bytes))
@@ -76,13 +72,11 @@ class Stager:
             for number, (slot, offset, count) in enumerate(chunks, 1):
                 if number < len(chunks):
                     fetch(*chunks[number])
-                self._wait_for(slot)
-                self._copier.copy(host + offset, slot.address, count)
+                gpu.wait_for_event(slot.event)
+                self._copier.copy(host + offset, slot.address, count, is_for_gpu=False)
 
     @functools.cached_property
-    def _copier(self) -> "ParallelCopier":
-        from nbgpu.cuda.parallel_copy import ParallelCopier
-
+    def _copier(self) -> ParallelCopier:
         return ParallelCopier(self._thread_count)
 
     def _chunks(self, size_bytes: int) -> Iterator[Chunk]:
@@ -98,15 +92,12 @@ class Stager:
         memory = self._allocator.allocate_host(size_bytes)
         event = self._gpu.call(api.cuEventCreate, api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         self._gpu.release_later(memory, functools.partial(api.cuEventDestroy, event))
-        return StagingBuffer(memory, memory.ctypes.data, event)
+        return StagingBuffer(memory, memory.ctypes.data, int(event))
 
     def _enqueue(
         self, slot: StagingBuffer, copy: Any, destination: int, source: int, size_bytes: int, stream: Stream
     ) -> None:
         try:
-            self._gpu.enqueue(copy, destination, source, size_bytes, stream)
+            self._gpu.enqueue(copy, destination, source, size_bytes, stream or LEGACY_STREAM)
         finally:  # Even after an interrupt, the slot's next user must wait for this copy.
-            self._gpu.call(api.cuEventRecord, slot.event, stream or LEGACY_STREAM)
-
-    def _wait_for(self, slot: StagingBuffer) -> None:
-        self._gpu.wait_until(api.cuEventQuery, slot.event)
+            self._gpu.enqueue(self._gpu.calls.record_event, slot.event, stream or LEGACY_STREAM)

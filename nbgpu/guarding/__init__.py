@@ -2,7 +2,7 @@
 
 - `copies` builds a kernel's guarded copies, with the device functions of `library`.
 - `policy` chooses the copy for each launch, and whether to wait for it. `known` holds the choices that are final.
-- `reports` remembers recent launches, and turns the `notes` that their faulted threads left into errors.
+- `log` remembers recent launches, and `reports` turns the `notes` that their faulted threads left into errors.
 - `output` formats what kernels printed.
 
 Take `y[i] = x[index[i]]`, launched 100 times on the same buffers. The first launch runs with three guards, and waits.

@@ -1,12 +1,14 @@
 """Makes the launches whose copy has been chosen for good, with no Python between the call and the driver."""
 
+import array
 from collections.abc import Callable
 
-from nbgpu.native import U64, Field, Items, Record, count, cpython, function, load, ret, when
+from nbgpu.native import U64, Field, Items, Record, Variable, count, cpython, function, load, ret, store, when
 from nbgpu.native.builtins import builtin
 from nbgpu.native.cpython import Object
 
 MOST_KEYS = 1 << 14
+ANY_KEY = b""
 
 
 class KnownLaunches:
@@ -16,6 +18,7 @@ class KnownLaunches:
         """A key is the bits of the record that are set in `mask`, which is of whole words."""
         self._record, self._mask, self._attention = record, bytearray(mask), attention
         self._bits = int.from_bytes(mask, "little")
+        self._new_keys_left = array.array("Q", [0])
         self._starts: dict[bytes, Callable[[], int]] = {}
 
     def key(self) -> bytes:
@@ -30,11 +33,23 @@ class KnownLaunches:
             self._starts.clear()
         self._starts[key] = start
 
+    def add_for_new_keys(self, start: Callable[[], int], count: int) -> None:
+        """Lets `start` make the next so many launches whose keys are not known."""
+        self._starts[ANY_KEY], self._new_keys_left[0] = start, count
+
     def launcher(self, launch: Callable[[], None]) -> Callable[[], object]:
         """`launch` serves a key that is not known, a start that fails, and any launch while attention is set."""
-        buffers = {"record": self._record, "mask": self._mask, "attention": self._attention}
-        addresses = {name: cpython.address_of(buffer) for name, buffer in buffers.items()}
-        table = cpython.own(_Table, **addresses, key_bytes=len(self._mask), starts=self._starts, launch=launch)
+        table = cpython.own(
+            _Table,
+            record=cpython.address_of(self._record),
+            mask=cpython.address_of(self._mask),
+            key_bytes=len(self._mask),
+            attention=cpython.address_of(self._attention),
+            new_keys_left=cpython.address_of(self._new_keys_left),
+            any_key=ANY_KEY,
+            starts=self._starts,
+            launch=launch,
+        )
         return builtin(_launch, table._replace(kept=(table.kept, self)))
 
 
@@ -43,6 +58,8 @@ class _Table(Record):
     mask = Field(U64)
     key_bytes = Field(U64)
     attention = Field(U64)
+    new_keys_left = Field(U64)
+    any_key = Field(Object)
     starts = Field(Object)
     launch = Field(Object)
 
@@ -57,8 +74,12 @@ def _launch(owned: Object, arguments: U64, argument_count: U64, keywords: Object
         words = Items(U64, cpython.bytes_address(key))
         for index in count(table.key_bytes // 8):
             words[index] = Items(U64, table.record)[index] & Items(U64, table.mask)[index]
-        start = cpython.dict_item(table.starts, key)
+        found, left = Variable(cpython.dict_item(table.starts, key)), load(U64, table.new_keys_left)
         cpython.release(key)
+        with when(~found.value.exists & (left != 0)):
+            store(table.new_keys_left, left - 1)
+            found.value = cpython.dict_item(table.starts, table.any_key)
+        start = found.value
         with when(start.exists):
             cpython.hold(start)
             status = cpython.call_bare(start)

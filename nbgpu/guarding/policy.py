@@ -6,10 +6,8 @@ clean, every guard runs. From then on only those that are not repeatable do, whi
 
 import abc
 import functools
-import sys
+import itertools
 from collections.abc import Callable, Sequence
-from threading import get_ident
-from types import CodeType
 from typing import Any, NamedTuple
 
 from nbgpu.backend import (
@@ -22,10 +20,10 @@ from nbgpu.backend import (
     RecordLayout,
     Stream,
 )
-from nbgpu.errors import users_depth
 from nbgpu.faults import Dim
 from nbgpu.guarding.known import MOST_KEYS, KnownLaunches
-from nbgpu.guarding.reports import LaunchLog, Reports
+from nbgpu.guarding.log import Counters, LaunchLog
+from nbgpu.guarding.reports import Reports
 from nbgpu.ptx.guards.survey import GuardSurvey
 
 WAITING_LAUNCHES = 32  # A kernel's first so many launches with new keys wait, and so raise at once.
@@ -55,7 +53,7 @@ class LaunchHistory:
         """`load` gives the copy for a first launch, or with True for a repeat."""
         self.survey, self._load = survey, load
         self.keys: dict[Dim | None, dict[bytes, Unproven]] = {}  # For each size of cluster, which no record holds.
-        self.waits_left, self.count = WAITING_LAUNCHES, 0
+        self.waits_left, self.ordinals = WAITING_LAUNCHES, itertools.count(1)
 
     @functools.cached_property
     def mask(self) -> bytes:
@@ -99,9 +97,8 @@ class GuardedPlan(Plan):
         self._keys = history.keys.setdefault(shape.cluster_dim, {})
         self._number = memoryview(self.record)[self.number_offset : self.sizes_offset].cast("Q")
         self._calls: dict[object, BoundCall] = {}  # By a copy's function, or None for the plain kernel.
-        self._new_in_a_row = self._skips_left = 0
-        self._users_code: CodeType | None = None
-        self._users_depth = 0  # Where on the stack that code was.
+        self._writers: dict[tuple[int, bool], Callable[[], int]] = {}  # By a tag, and whether it also starts the copy.
+        self._new_in_a_row = 0
         # An event after all the launches on one stream with lower numbers, until it is seen to have happened.
         self._marker: tuple[int, Stream, Event | None] = (0, DEFAULT_STREAM, None)
 
@@ -123,10 +120,6 @@ class GuardedPlan(Plan):
         history, reports, stream = self._history, self._reports, self.stream[0]
         if self._attention[0]:
             self._report(stream, has_waited=False)
-        elif self._skips_left:
-            self._skips_left -= 1
-            if not self._start_logged(history.first):
-                return
         whole_key = self._known.key()
         state = self._keys.get(key := whole_key[:-STREAM_BYTES])
         self._new_in_a_row = 0 if state else self._new_in_a_row + 1
@@ -140,9 +133,10 @@ class GuardedPlan(Plan):
             return
 
         is_captured = stream != DEFAULT_STREAM and self._is_capturing(stream)
-        self._log(copy, is_captured)
+        self._writer(copy, is_captured=is_captured)()
         failures, has_questions = reports.failures, copy.looks_up and self._prepare_lookups()
         if is_captured:
+            copy.log.keep_for_ever(self._number[0])
             self._start(copy.function)
             self._note_captured(copy)
         elif copy.prints or has_questions or not self._is_auto or (not state and history.waits_left > 0):
@@ -157,32 +151,17 @@ class GuardedPlan(Plan):
             if not state:
                 self._remember(key, (next(reports.numbers), stream, failures))
             if state is CLEAN and not copy.looks_up:
-                self._known.add(whole_key, functools.partial(self._start_logged, copy))
+                self._known.add(whole_key, self._writer(copy, starts=True))
             elif self._new_in_a_row >= MOST_NEW_IN_A_ROW and not copy.looks_up:
-                self._skips_left = SKIPPED
+                self._known.add_for_new_keys(self._writer(copy, starts=True), SKIPPED)
 
-    def _start_logged(self, copy: Loaded) -> int:
-        """Starts a copy that has run before and need not wait. A status other than zero means that nothing ran."""
-        if (stream := self.stream[0]) and self._is_capturing(stream):
-            return True
-        self._log(copy, False)
-        return self._calls[copy.function]()
-
-    def _log(self, copy: Loaded, is_captured: bool) -> None:
-        """Numbers the launch, and notes what a late fault must say of it. Each step shows in the time of a launch."""
-        _, log, tag, _, _ = copy
-        self._number[0] = number = next(self._reports.numbers) + tag + is_captured
-        try:
-            frame = sys._getframe(self._users_depth)
-        except ValueError:  # The stack is shallower than it was.
-            frame = sys._getframe()
-        if (code := frame.f_code) is not self._users_code:
-            self._users_depth = users_depth()
-            frame = sys._getframe(self._users_depth)
-            code = self._users_code = frame.f_code
-        self._history.count = count = self._history.count + 1
-        launch = (number, count, self.record.copy(), get_ident(), code, frame.f_lasti)
-        (log.in_graphs if is_captured else log.recent).append(launch)
+    def _writer(self, copy: Loaded, *, is_captured: bool = False, starts: bool = False) -> Callable[[], int]:
+        """Returns what logs a launch. One that `starts` it too is for a copy that has run before, and need not wait."""
+        if (key := (copy.tag + is_captured, starts)) not in self._writers:
+            counters = Counters(self._reports.numbers, self._history.ordinals, copy.tag + is_captured)
+            start = (self._calls[copy.function], lambda: self._is_capturing(self.stream[0])) if starts else ()
+            self._writers[key] = copy.log.writer(self, counters, *start)
+        return self._writers[key]
 
     def _repeater(self, call: BoundCall) -> Callable[[], int]:
         """Returns what does the same as the plain kernel's call, while the record keeps its shape and stream."""

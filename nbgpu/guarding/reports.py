@@ -1,23 +1,21 @@
 """Remembers a device's recent guarded launches, so that a fault can be explained after its launch has returned."""
 
-import collections
 import itertools
 import linecache
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from nbgpu.backend import NamesFor, RecordLayout
 from nbgpu.errors import Error, KernelFault, KernelWarning, Quote, users_depth, warn
 from nbgpu.faults import Extent
+from nbgpu.guarding.log import REMEMBERED_LAUNCHES, LaunchLog, LoggedLaunch
 from nbgpu.guarding.notes import LaunchMemory, fault_in
-from nbgpu.ptx.guards.layout import SERIAL_SHIFT, GuardSite, Note
+from nbgpu.ptx.guards.layout import SERIAL_SHIFT, Note
 
-REMEMBERED_LAUNCHES = 4096  # Of each copy. The driver lets the host run about a thousand ahead of a stream.
 MOST_COPIES = 1 << SERIAL_SHIFT - 1
 MOST_MENTIONED = 3
 # Each raises the faults of one device's launches that did not wait. It takes how many seconds to give them to finish.
@@ -28,32 +26,6 @@ def raise_late_faults(patience_seconds: float = 1.0) -> None:
     """For the end of a cell: raises a fault that no call has raised."""
     for check in LATE_FAULT_CHECKS:
         check(patience_seconds)
-
-
-class LoggedLaunch(NamedTuple):
-    """What a late report needs to know of a launch. `record` has its packed arguments, sizes and shape."""
-
-    number: int
-    ordinal: int  # Among its kernel's guarded launches.
-    record: bytearray
-    thread: int
-    code: CodeType  # The user's, and the offset in it of the call.
-    instruction: int
-
-
-class LaunchLog:
-    """The launches of one guarded copy, and what explains its notes. It holds nothing on the device."""
-
-    def __init__(
-        self, sites: Sequence[GuardSite], layout: RecordLayout, variables: Mapping[str, int], names_for: NamesFor
-    ) -> None:
-        self.sites, self.layout, self.variables, self.names_for = sites, layout, variables, names_for
-        # Each `LoggedLaunch` is a plain tuple here, which is quicker to make. A graph may be replayed at any time.
-        self.recent: collections.deque[tuple[Any, ...]] = collections.deque(maxlen=REMEMBERED_LAUNCHES)
-        self.in_graphs: list[tuple[Any, ...]] = []
-
-    def find(self, number: int) -> LoggedLaunch | None:
-        return next((LoggedLaunch(*item) for item in (*self.recent.copy(), *self.in_graphs) if item[0] == number), None)
 
 
 class Pending(NamedTuple):
@@ -128,7 +100,7 @@ class Reports:
         (log, launch), (kernel, description) = self._find(number), self._describe(number)
         if not (note and note[Note.SITE]):
             return Pending(number, KernelFault(f"{kernel} faulted"), description, launch)
-        shape, arguments, sizes = log.layout.read(launch.record if launch else log.recent[0][2])
+        shape, arguments, sizes = log.layout.read((launch or log.latest()).record)
         fault = fault_in(note, log.sites, LaunchMemory(shape, arguments, sizes, log.variables, self._extent_around))
         return Pending(number, log.names_for(arguments).error(fault), description, launch)
 

@@ -36,21 +36,29 @@ get_attribute = _api("PyObject_GetAttr", Object, Object, Object)
 new_bytes = _api("PyBytes_FromStringAndSize", Object, U64, U64)
 new_int = _api("PyLong_FromLongLong", Object, S64)
 new_tuple = _api("PyTuple_New", Object, U64)
+next_item = _api("PyIter_Next", Object, Object)
+frame_code, frame_globals, outer_frame = (
+    _api(f"PyFrame_Get{name}", Object, Object) for name in ("Code", "Globals", "Back")
+)
 # These lend one.
+current_frame = _api("PyEval_GetFrame", Object)
+list_item = _api("PyList_GetItem", Object, Object, U64)
 dict_item = _api("PyDict_GetItem", Object, Object, Object)
 tuple_item = _api("PyTuple_GetItem", Object, Object, U64)
 pending_error = _api("PyErr_Occurred", Object)
 
 hold = _api("Py_IncRef", None, Object)
 release = _api("Py_DecRef", None, Object)  # It takes zero too.
-set_tuple_item = _api("PyTuple_SetItem", S32, Object, U64, Object)  # It takes over the reference.
+# These two take over the item's reference.
+set_tuple_item, set_list_item = (_api(f"Py{kind}_SetItem", S32, Object, U64, Object) for kind in ("Tuple", "List"))
 tuple_length, list_length, bytes_length = (_api(f"Py{kind}_Size", S64, Object) for kind in ("Tuple", "List", "Bytes"))
 bytes_address = _api("PyBytes_AsString", U64, Object)
 as_signed, as_unsigned = _api("PyLong_AsLongLong", U64, Object), _api("PyLong_AsUnsignedLongLong", U64, Object)
 as_float = _api("PyFloat_AsDouble", F64, Object)
+frame_instruction, current_thread = _api("PyFrame_GetLasti", S32, Object), _api("PyThread_get_thread_ident", U64)
 truth = _api("PyObject_IsTrue", S32, Object)
 get_buffer, release_buffer = _api("PyObject_GetBuffer", S32, Object, U64, S32), _api("PyBuffer_Release", None, U64)
-error_matches, clear_error = _api("PyErr_ExceptionMatches", S32, Object), _api("PyErr_Clear", None)
+_error_matches, _clear_error = _api("PyErr_ExceptionMatches", S32, Object), _api("PyErr_Clear", None)
 fetch_error = _api("PyErr_Fetch", None, U64, U64, U64)
 normalize_error = _api("PyErr_NormalizeException", None, U64, U64, U64)
 set_traceback = _api("PyException_SetTraceback", S32, Object, Object)
@@ -66,13 +74,40 @@ def are_equal(first: Object, second: Object) -> Bool:
     return _compare(first, second, _EQUAL) == 1
 
 
+def is_true(result: Object) -> Bool:
+    """Takes over the result of a call. Like `is_false`, it gives False after an exception."""
+    return _truth_of(result) == 1
+
+
 def is_false(result: Object) -> Bool:
-    """Takes over the result of a call. False after an exception too."""
-    verdict = Variable(Bool(False))
+    return _truth_of(result) == 0
+
+
+def _truth_of(result: Object) -> S32:
+    verdict = Variable(S32(-1))
     with when(result.exists):
-        verdict.value = truth(result) == 0
+        verdict.value = truth(result)
         release(result)
     return verdict.value
+
+
+def forgive_error(kind: Object) -> Bool:
+    """Clears a pending exception of that class. Says whether none is left."""
+    with when(pending_error().exists), when(_error_matches(kind) != 0):
+        _clear_error()
+    return ~pending_error().exists
+
+
+def tuple_of(*items: Object) -> Object:
+    """Takes over the items' references. Any may stand for an exception, and then so does the result."""
+    result = Variable(new_tuple(len(items)))
+    for index, item in enumerate(items):
+        with when(result.value.exists):
+            set_tuple_item(result.value, index, item)
+    with when(pending_error().exists):
+        release(result.value)
+        result.value = Object(0)
+    return result.value
 
 
 class Owned(NamedTuple):

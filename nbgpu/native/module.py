@@ -7,7 +7,8 @@ from typing import Any
 
 UNLIKELY = "!prof !0"
 INVARIANT = "!invariant.load !1"
-METADATA = '!0 = !{!"branch_weights", i32 1, i32 4096}\n!1 = !{}'
+NONTEMPORAL = "!nontemporal !2"
+METADATA = '!0 = !{!"branch_weights", i32 1, i32 4096}\n!1 = !{}\n!2 = !{i32 1}'
 
 
 class IrModule:

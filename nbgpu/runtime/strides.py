@@ -9,9 +9,13 @@ def c_strides(shape: Sizes) -> Sizes:
     return (1,) if len(shape) == 1 else tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def is_dense(shape: Sizes, strides: Sizes) -> bool:
-    """Says whether the elements lie in C order, with no gaps."""
-    return 0 in shape or all(size == 1 or step == own for size, step, own in zip(shape, strides, c_strides(shape)))
+def is_dense(shape: Sizes, strides: Sizes, unit: int = 1) -> bool:
+    """Says whether the elements lie in C order, with no gaps. Neighbours are then one `unit` of stride apart."""
+    for size, step in zip(shape[::-1], strides[::-1]):
+        if size != 1 and step != unit:
+            return 0 in shape
+        unit *= size
+    return True
 
 
 def reach(shape: Sizes, strides: Sizes) -> tuple[int, int]:

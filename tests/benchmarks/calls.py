@@ -1,4 +1,4 @@
-"""What each way of calling costs the host, beside its peer. Needs a GPU, nvcc, CuPy and PyTorch.
+"""What each way of calling costs the host, beside its peer. Needs a GPU, nvcc, CuPy, PyTorch and JAX.
 
     python -m tests.benchmarks.calls [WORD ...]    # Only the rows whose titles have one of the words.
 
@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import cupy
+import jax
 import numpy as np
 import torch
 from IPython.core.interactiveshell import InteractiveShell
@@ -31,6 +32,8 @@ BODY = "{ int i = blockIdx.x * blockDim.x + threadIdx.x; if (i < n) y[i] += a * 
 SAXPY = f"__global__ void saxpy(float a, const float* x, float* y, int n) {BODY}\n"
 OTHERS = f"""
 template <typename T> __global__ void any(T a, const T* x, T* y, int n) {BODY}
+__global__ void scatter(float a, const int* places, float* y, int n)
+  {BODY.replace("y[i] += a * x[i]", "y[places[i]] += a")}
 struct Job {{ float a; const float* x; float* y; int n; }};
 __global__ void packed(Job job) {{ auto [a, x, y, n] = job; {BODY} }}
 """
@@ -57,6 +60,7 @@ class Row(NamedTuple):
 
 SHAPE = "grid_dim=4, block_dim=256"
 RAW = "raw((4,), (256,), (np.float32(2.0), cx, cy, np.int32(1000)))"
+SIZED = RAW.replace("1000", "next({})")
 ON_HOST = (
     "dy = cupy.asarray(hy); raw((4,), (256,), (np.float32(2.0), cupy.asarray(hx), dy, np.int32(1000))); dy.get(out=hy)"
 )
@@ -71,6 +75,10 @@ ROWS = [
         RAW.replace("cx", "next(cinputs)"),
         None,
     ),
+    Row(
+        "With one of 500 sizes", f"saxpy(2.0, x, y, next(few_sizes), {SHAPE})", "CuPy", SIZED.format("few_sizes"), None
+    ),
+    Row("With a guard that stays", f"scatter(2.0, places, y, 1000, {SHAPE})", "CuPy", RAW, None),
     Row("On a stream", f"saxpy(2.0, x, y, 1000, {SHAPE}, stream=stream)", "CuPy", RAW[:-1] + ", stream=cstream)", 1.5),
     Row("enqueue_function", f"device.enqueue_function(saxpy, 2.0, x, y, 1000, {SHAPE})", "CuPy", RAW, 1.5),
     Row("Arguments by name", f"saxpy(a=2.0, x=x, y=y, n=1000, {SHAPE})", "CuPy", RAW, 1),
@@ -103,6 +111,17 @@ ROWS = [
         0.9,
     ),
     Row("Small NumPy arrays", f"saxpy(2.0, hx, hy, 1000, {SHAPE})", "CuPy", ON_HOST, 2, 500),
+    Row(
+        "Tensors on the CPU",
+        f"saxpy(2.0, ux, uy, 1000, {SHAPE})",
+        "CuPy",
+        ON_HOST.replace("hx", "ux.numpy()").replace("hy", "uy.numpy()"),
+        None,
+        500,
+    ),
+    Row(
+        "A JAX array", f"saxpy(2.0, jx, y, 1000, {SHAPE})", "CuPy", RAW.replace("cx", "cupy.from_dlpack(jx)"), None, 500
+    ),
     Row("There and back, 4 KB", "device.to_device(hx).to_numpy()", "CuPy", "cupy.asarray(hx).get()", 1.5, 500),
     Row("There and back, 4 MB", "device.to_device(medium).to_numpy()", "CuPy", "cupy.asarray(medium).get()", 2, 20),
     Row("There and back, 1 GiB", "device.to_device(large).to_numpy()", "CuPy", "cupy.asarray(large).get()", 6.5, 1),
@@ -123,6 +142,8 @@ def make_scope(device):
         "sizes": itertools.cycle(sizes),
         "pairs": itertools.cycle([(wide_x[:n], wide_y[:n], n) for n in other_sizes]),
     }
+    scope |= {"ux": torch.from_numpy(hx), "uy": torch.from_numpy(hy), "jx": jax.numpy.ones(SIZE)}
+    scope |= {"few_sizes": itertools.cycle(range(500, SIZE)), "places": device.to_device(np.arange(SIZE, dtype="i4"))}
     scope |= {"inputs": itertools.cycle([device.to_device(hx) for _ in range(7)])}
     scope |= {"cinputs": itertools.cycle([cupy.asarray(hx) for _ in range(7)])}
     scope |= {"stream": device.create_stream(), "cstream": cupy.cuda.Stream()}
@@ -208,4 +229,5 @@ def main(words):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         os.environ["NBGPU_CACHE_DIR"] = os.environ["CUPY_CACHE_DIR"] = caches
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         main(sys.argv[1:])

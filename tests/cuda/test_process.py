@@ -78,18 +78,16 @@ def test_freed_memory_is_reused_and_can_be_given_back(gpu):
     assert allocator._pool_bytes("RESERVED") <= before
 
 
-@pytest.mark.parametrize("bytes_by_driver", [0, 1 << 60])
-@pytest.mark.parametrize("size", [1, 4099, (256 << 10) + 1, (2 << 20) + 5, (9 << 20) + 3, (70 << 20) + 1])
-def test_transfers_of_each_kind_keep_every_byte(gpu, monkeypatch, size, bytes_by_driver):
-    monkeypatch.setattr("nbgpu.cuda.transfers.BYTES_BY_DRIVER", bytes_by_driver)
+@pytest.mark.parametrize(
+    "size", [1, 4099, (16 << 10) + 1, (256 << 10) + 1, (2 << 20) + 5, (9 << 20) + 3, (70 << 20) + 1]
+)
+def test_transfers_of_each_kind_keep_every_byte(gpu, size):
     values = np.random.default_rng(size).integers(256, size=size, dtype=np.uint8)
     values.flags.writeable = False
     assert np.array_equal(gpu.to_device(values).to_numpy(), values)
 
 
-def test_threads_take_turns_in_the_pinned_chunks_and_may_reuse_their_arrays_at_once(gpu, monkeypatch):
-    monkeypatch.setattr("nbgpu.cuda.transfers.BYTES_BY_DRIVER", 0)
-
+def test_threads_take_turns_in_the_pinned_chunks_and_may_reuse_their_arrays_at_once(gpu):
     def work(number):
         stream, values = gpu.create_stream(), np.empty((number + 1 << 20) + 3, np.int32)
         buffers = [gpu.enqueue_create_buffer(values.size, np.int32) for _ in range(4)]

@@ -31,6 +31,6 @@ def disorder(monkeypatch):
     """Returns a function that takes the ordering out, to show that a test depends on it."""
 
     def take_out():
-        monkeypatch.setattr("nbgpu.cuda.queues.order", lambda *_: None)
+        monkeypatch.setattr("nbgpu.cuda.gpu.Gpu.order", lambda *_: None)
 
     return take_out

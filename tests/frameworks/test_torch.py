@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import nbgpu
+from nbgpu.runtime.interop import exchange
 
 torch = pytest.importorskip("torch")
 ONE = {"grid_dim": 1, "block_dim": 32}
@@ -26,6 +27,32 @@ def test_tensors_go_in(kernels, place, dtype):
             kernels.twice(x, y, 4, **ONE)
             kernels.twice(y, y, 3, **ONE)
         assert y.float().tolist() == [0, 4, 8, 6]
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="needs a newer PyTorch")
+def test_a_tensor_is_read_natively_only_if_it_is_plain(place):
+    whole, written = torch.zeros(4, 6, 8, device=place), []
+    if whole.data_ptr() < exchange.LOWEST_ADDRESS:
+        pytest.skip("this Python's heap lies where freed tensors seem to")
+    extract = exchange.native_extractor(whole, lambda tensor: None, lambda tensors: written.append(id(*tensors)))
+    key = exchange.native_layout_key(whole, lambda tensor: None)
+    plain = [
+        whole,
+        whole[1:3],
+        whole[2, 3, 1:],
+        whole[1, 1, 1],
+        whole[:1, :1],
+        whole.view(torch.int8),
+        whole.bfloat16(),
+    ]
+    assert [extract(tensor)[1:] for tensor in plain] == [(tensor.data_ptr(), tensor.nbytes) for tensor in plain]
+    assert written == [*map(id, plain)]
+    assert len({extract(tensor)[0] for tensor in [*plain, whole.half(), whole.int(), whole.to(torch.uint8)]}) == 6
+    strided = [whole.mT, whole[:, 1:], whole[..., :1].expand(4, 6, 8)]
+    odd = [whole.cfloat().conj(), whole[0, 0, :1].cfloat().conj().imag, whole.to_sparse(), whole.to("meta")]
+    assert [*map(extract, strided + odd), *map(key, odd)] == [None] * 11
+    assert len({*map(key, [*plain, *strided, whole[2, 3, :7]])}) == 11
+    assert key(whole[1]) == key(whole[2])
 
 
 def test_a_strided_tensor_is_refused_wherever_it_lives(kernels, place):

@@ -14,9 +14,10 @@ from nbgpu.compiler.assembler import Binary
 from nbgpu.faults import Extent
 from nbgpu.guarding.copies import GuardedCopy, assemble_like, survey_of
 from nbgpu.guarding.library import OUTPUT
+from nbgpu.guarding.log import LaunchLog
 from nbgpu.guarding.output import text_of
 from nbgpu.guarding.policy import GuardedPlan, LaunchHistory, Loaded
-from nbgpu.guarding.reports import LaunchLog, Reports
+from nbgpu.guarding.reports import Reports
 from nbgpu.ptx import relocation
 from nbgpu.ptx.guards.layout import FUNCTIONS, HOST, NOTE_COUNT, NOTE_WORDS, NOTES, Host
 

@@ -1,6 +1,7 @@
 """Reads and makes DLPack capsules."""
 
 import ctypes
+import functools
 import types
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetN
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_Describe = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
 
 
 class _Tensor(ctypes.Structure):
@@ -51,6 +53,26 @@ class _Header(ctypes.Structure):
     )
 
 
+class _ExchangeTable(ctypes.Structure):
+    """`DLPackExchangeAPI`."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("unused", ctypes.c_void_p * 4),
+        ("describe", ctypes.c_void_p),
+        ("find_stream", ctypes.c_void_p),
+    )
+
+
+class Exchange(NamedTuple):
+    """The addresses of a type's C functions that fill in a `DLTensor`, and give a device's current stream."""
+
+    describe: int
+    find_stream: int
+    device_kind: int
+
+
 class ExchangedArray(NamedTuple):
     """What any of the exchange protocols says of an array."""
 
@@ -69,18 +91,30 @@ def can_describe(dtype: DType) -> bool:
 def read(capsule: Any) -> ExchangedArray:
     """The capsule stays unconsumed: it keeps the memory alive, and releases it when it goes."""
     tensor, header = _open(capsule)
-    dtype = next((item for item, code in SMALL_FLOATS.items() if code == tensor.code), None)
-    kind = next((letter for letter, code in CODES.items() if code == tensor.code), None)
-    if kind and tensor.bits % 8 == 0:
-        dtype = np.dtype(f"{kind}{tensor.bits // 8}")
+    rank, bits, strides = tensor.rank, tensor.bits, tensor.strides
     return ExchangedArray(
         tensor.data + tensor.byte_offset,
-        tuple(tensor.shape[: tensor.rank]),
-        dtype if tensor.lanes == 1 else None,
-        tuple(step * tensor.bits // 8 for step in tensor.strides[: tensor.rank]) if tensor.strides else None,
+        tuple(tensor.shape[:rank]),
+        _numpy_type(tensor.code, bits) if tensor.lanes == 1 else None,
+        tuple([step * bits // 8 for step in strides[:rank]]) if strides else None,
         bool(header.flags & READ_ONLY),
         bool(header.flags & IS_COPIED),
     )
+
+
+def exchange_for(tensor: Any) -> Exchange | None:
+    """Returns the C functions of a PyTorch tensor's type, if it has any and they agree with Python about the tensor."""
+    try:
+        capsule = type(tensor).__dlpack_c_exchange_api__
+        table = _ExchangeTable.from_address(_pointer_in(capsule, b"dlpack_exchange_api"))
+        if table.major != VERSION[0] or not (table.describe and table.find_stream):
+            return None
+        _Describe(table.describe)(tensor, ctypes.addressof(found := _Tensor()))
+    except (AttributeError, ValueError, RuntimeError, BufferError):
+        return None
+    facts = found.data + found.byte_offset, found.bits // 8, found.shape[: found.rank], found.strides[: found.rank]
+    agrees = facts == (tensor.data_ptr(), tensor.element_size(), list(tensor.shape), list(tensor.stride()))
+    return Exchange(table.describe, table.find_stream, found.device_kind) if agrees else None
 
 
 def make(owner: object, array: ExchangedArray, device: tuple[int, int], max_version: Any) -> Any:
@@ -98,6 +132,14 @@ def make(owner: object, array: ExchangedArray, device: tuple[int, int], max_vers
     tensor.code = SMALL_FLOATS.get(array.dtype, tensor.code)
     header.flags |= IS_COPIED * array.is_copy
     return capsule
+
+
+@functools.cache
+def _numpy_type(code: int, bits: int) -> DType | None:
+    letter = next((letter for letter, own in CODES.items() if own == code), None)
+    if letter and bits % 8 == 0:
+        return np.dtype(f"{letter}{bits // 8}")
+    return next((dtype for dtype, own in SMALL_FLOATS.items() if own == code), None)
 
 
 def _open(capsule: Any) -> tuple[_Tensor, _Header]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from nbgpu.backend import DEFAULT_STREAM, Backend, Stream
 from nbgpu.dtypes import DLPACK_CUDA
+from nbgpu.runtime.interop.exchange import LOWEST_ADDRESS, WIDEST_ACCESS_BYTES, native_extractor, native_layout_key
 
 # Returns an array's kind, its address and its size in bytes. Arrays of one kind suit the same parameters, and go
 # on the same stream.
@@ -21,9 +22,7 @@ Extractor = Callable[[Any], tuple[object, Any, Any]]
 # For a parameter that takes strides: the kind, the address, the size of an element, the shape, and strides in elements.
 StridedExtractor = Callable[[Any], tuple[object, int, int, tuple[int, ...], tuple[int, ...] | None]]
 
-LOWEST_ADDRESS = 1 << 32  # A tensor whose storage was freed has its offset for an address.
 CONTIGUOUS_AND_WRITABLE = 0x401  # Among NumPy's flags.
-WIDEST_ACCESS_BYTES = 16
 
 TO_READ: dict[type, Extractor] = {
     types.NoneType: lambda _: (None, 0, 0),
@@ -101,8 +100,9 @@ def _version_incrementer(torch: Any) -> Callable[[tuple[Any]], None]:
     return torch._C._increment_version
 
 
-def add_torch(torch: Any, kind: type[Any]) -> None:
-    if kind in TO_READ:
+def add_torch(torch: Any, example: Any) -> None:
+    """Adds the extractors for the type of a tensor that is on a GPU."""
+    if (kind := type(example)) in TO_READ:
         return
     current_stream, note_writes = torch_stream_getter(torch), _version_incrementer(torch)
     complex_types = {torch.complex32, torch.complex64, torch.complex128}
@@ -140,11 +140,12 @@ def add_torch(torch: Any, kind: type[Any]) -> None:
             raise LookupError
         return dtype, tensor.shape, tensor.stride(), address % WIDEST_ACCESS_BYTES, index, current_stream(index)
 
-    TO_READ[kind], TO_WRITE[kind] = extractor(is_written=False), extractor(is_written=True)
     STRIDED_TO_READ[kind] = functools.partial(extract_strided, False)
     STRIDED_TO_WRITE[kind] = functools.partial(extract_strided, True)
-    LAYOUT_KEYS[kind] = layout_key
+    LAYOUT_KEYS[kind] = native_layout_key(example, layout_key)
     ADDRESS_TO_READ[kind], ADDRESS_TO_WRITE[kind] = kind.data_ptr, address_to_write
+    TO_WRITE[kind] = native_extractor(example, extractor(is_written=True), note_writes)
+    TO_READ[kind] = native_extractor(example, extractor(is_written=False), None)
 
 
 def add_cupy(cupy: Any, kind: type) -> None:

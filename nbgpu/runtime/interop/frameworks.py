@@ -52,14 +52,15 @@ def borrow(value: Any, *, strided: bool = False, strided_on_host: bool = True) -
         return None
     (address, shape, dtype, strides_bytes, is_read_only, is_copy), backend = export.description, export.backend
     assert dtype is not None
-    is_contiguous = not strides_bytes or is_dense((*shape, dtype.itemsize), (*strides_bytes, 1))
+    is_contiguous = not strides_bytes or is_dense(shape, strides_bytes, dtype.itemsize)
     if not (is_contiguous or (strided_on_host if backend is None else strided)):
         raise Mismatch(f"is {'a device' if backend else 'an'} array that is not contiguous", export.cure)
     if backend is None:
         host = array_at(address, shape, dtype, strides_bytes, export.owner, is_read_only) if all(shape) else None
         return Loan(np.empty(shape, dtype) if host is None else host, None, export.note_write, is_read_only or is_copy)
-    start, extent, strides = 0, shape, tuple(step // dtype.itemsize for step in strides_bytes or ())
+    start, extent = 0, shape
     if not is_contiguous:
+        strides = tuple(step // dtype.itemsize for step in strides_bytes or ())
         if any(step % dtype.itemsize for step in strides_bytes or ()):
             raise Mismatch("has strides that are not whole elements", export.cure)
         start, count = reach(shape, strides)
@@ -138,7 +139,7 @@ def _from_torch(torch: Any, tensor: Any) -> Export:
     if not tensor.is_cuda:
         return Export(array, tensor, None, cure, note_write=note_write)
     index, current_stream = tensor.get_device(), extractors.torch_stream_getter(torch)
-    extractors.add_torch(torch, type(tensor))
+    extractors.add_torch(torch, tensor)
     return Export(array, tensor, _gpu(index), cure, functools.partial(current_stream, index), note_write)
 
 
@@ -190,7 +191,7 @@ def _from_dlpack(value: Any) -> Export:
         capsule = value.__dlpack__(stream=stream)
     array, cure = dlpack.read(capsule), "Pass a contiguous copy."
     if _is_from(value, "jax", "Array"):  # It is immutable, but its capsule does not say so.
-        array = array._replace(is_read_only=True)
+        array = ExchangedArray(*array[:4], is_read_only=True)
     if stream is None:
         return Export(array, capsule, None, cure)
     return Export(array, capsule, _gpu(number), cure, lambda: stream, is_unordered=True)

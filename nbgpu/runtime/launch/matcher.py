@@ -298,10 +298,8 @@ def _run_match(matcher: _Matcher, repeats: Object, arguments: U64, positional_co
             cpython.release(kept)
             ret(result)
         cpython.release(kept)
-        with when(cpython.pending_error().exists):
-            with when(cpython.error_matches(matcher.exception) == 0):  # It is an interrupt.
-                ret(Object(0))
-            cpython.clear_error()
+        with when(~cpython.forgive_error(matcher.exception)):  # It is an interrupt.
+            ret(Object(0))
     return Object(0)
 
 
