@@ -1,5 +1,6 @@
 """Picks the overload, or the instance of a template, that suits a call's arguments."""
 
+import bisect
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -27,14 +28,17 @@ from nbgpu.runtime.tensor_map import TensorMap
 from nbgpu.wording import counted
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
+INTEGER_LIMITS = (-(2**63), INT_MIN, INT_MAX + 1, 2**63, 2**64)  # Where an integer's C++ type changes.
 
 
 def chooser(code: Code, backend: Backend, name: str, given: tuple[str, ...]) -> Callable[..., Entry]:
-    """Returns `choose` for a call's arguments and keywords. It chooses once for each combination of types."""
+    """Returns `choose` for a call's arguments and keywords. A template's is chosen once for each set of types."""
     chosen: dict[object, Entry] = {}
 
     def find(args: Sequence[Any], named: Mapping[str, Any]) -> Entry:
         by_name = split_keywords(named)[1]
+        if not code.is_template(name):  # An overload may refuse some values of a type that it takes.
+            return choose(code, backend, name, given, args, by_name)
         key = (*map(_key, args), *map(_key, by_name.values()), *by_name)
         if key not in chosen:
             chosen[key] = choose(code, backend, name, given, args, by_name)
@@ -74,7 +78,7 @@ def _key(value: Any) -> object:
     """Returns as much of an argument as the choice of a kernel depends on."""
     kind = type(value)
     if kind is int:
-        return kind if INT_MIN <= value <= INT_MAX else value < 2**63
+        return bisect.bisect(INTEGER_LIMITS, value)
     if kind is DeviceBuffer:
         return value.layout.kind
     if kind is TensorMap:
