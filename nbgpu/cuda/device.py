@@ -102,16 +102,13 @@ class CudaBackend:
             return self._gpu.read(source.address, source.size_bytes).tobytes()
 
     def copy(self, destination: Memory, source: Memory, stream: Stream = DEFAULT_STREAM) -> None:
-        if source.size_bytes:
-            self._gpu.enter_and_call(
-                api.cuMemcpyDtoDAsync, destination.address, source.address, source.size_bytes, stream or LEGACY_STREAM
-            )
+        if size_bytes := source.size_bytes:
+            gpu = self._gpu
+            gpu.enqueue(gpu.calls.copy, destination.address, source.address, size_bytes, stream or LEGACY_STREAM)
 
     def fill(self, destination: Memory, byte: int, stream: Stream = DEFAULT_STREAM) -> None:
-        if destination.size_bytes:
-            self._gpu.enter_and_call(
-                api.cuMemsetD8Async, destination.address, byte, destination.size_bytes, stream or LEGACY_STREAM
-            )
+        if size_bytes := destination.size_bytes:
+            self._gpu.enqueue(self._gpu.calls.fill, destination.address, byte, size_bytes, stream or LEGACY_STREAM)
 
     def load(self, binary: Binary, variables: Mapping[str, Memory] | None = None) -> GpuImage:
         return GpuImage(self._gpu, self._monitor, binary, variables or {})

@@ -55,6 +55,7 @@ class BareCalls:
 
     def __init__(self) -> None:
         self.upload, self.download = bound("cuMemcpyHtoDAsync_v2"), bound("cuMemcpyDtoHAsync_v2")
+        self.copy, self.fill = bound("cuMemcpyDtoDAsync_v2"), bound("cuMemsetD8Async")
         self.query, self.is_capturing = bound("cuStreamQuery"), bound("cuStreamIsCapturing")
         self.record_event, self.query_event = bound("cuEventRecord"), bound("cuEventQuery")
         self.await_event, self.describe_pointer = bound("cuStreamWaitEvent"), bound("cuPointerGetAttribute")

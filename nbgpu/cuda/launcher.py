@@ -189,9 +189,12 @@ class GpuPlan(GuardedPlan):
         self._monitor.report(stream, has_waited)
 
     def _mark(self, stream: Stream) -> GpuEvent:
-        event = GpuEvent(self._gpu, self._monitor)
-        event.record(stream)
-        return event
+        self._event.record(stream)
+        return self._event
+
+    @functools.cached_property
+    def _event(self) -> GpuEvent:
+        return GpuEvent(self._gpu, self._monitor)
 
     def _is_capturing(self, stream: Stream) -> bool:
         return self._gpu.is_capturing(stream)

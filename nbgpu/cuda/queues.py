@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from cuda.bindings import driver as api
 
 from nbgpu.backend import Step, Stream
-from nbgpu.cuda.gpu import LEGACY_STREAM, NOT_READY, RELAXED, Gpu
+from nbgpu.cuda.gpu import BUSY, LEGACY_STREAM, RELAXED, Gpu
 from nbgpu.cuda.monitor import Monitor
 
 GRAPH_WEIGHT_BYTES = 4 << 20
@@ -31,27 +31,27 @@ class GpuQueue:
 class GpuEvent:
     def __init__(self, gpu: Gpu, monitor: Monitor) -> None:
         self._gpu, self._monitor = gpu, monitor
-        event = self._event = gpu.enter_and_call(api.cuEventCreate, api.CUevent_flags.CU_EVENT_DEFAULT)
+        event = self._event = int(gpu.enter_and_call(api.cuEventCreate, api.CUevent_flags.CU_EVENT_DEFAULT))
         gpu.release_later(self, lambda: api.cuEventDestroy(event))
 
     def record(self, stream: Stream) -> None:
-        self._gpu.enter_and_call(api.cuEventRecord, self._event, stream or LEGACY_STREAM)
+        self._gpu.enqueue(self._gpu.calls.record_event, self._event, stream or LEGACY_STREAM)
 
     def hold_back(self, stream: Stream) -> None:
-        self._gpu.enter_and_call(api.cuStreamWaitEvent, stream or LEGACY_STREAM, self._event, 0)
+        self._gpu.enqueue(self._gpu.calls.await_event, stream or LEGACY_STREAM, self._event, 0)
 
     def is_done(self) -> bool:
         with self._gpu.current():
-            (status,) = api.cuEventQuery(self._event)
-        if status and status != NOT_READY:
-            raise self._gpu.failure(status, "asking after an event")
+            status = self._gpu.calls.query_event(self._event)
+        if status and status != BUSY:
+            raise self._gpu.failure(api.CUresult(status), "asking after an event")
         if not status and self._monitor.attention[0]:  # A download before the event may hold a faulted launch's data.
             self._monitor.report(has_waited=False)
         return not status
 
     def synchronize(self) -> None:
         with self._gpu.current():
-            self._gpu.wait_for_event(int(self._event))
+            self._gpu.wait_for_event(self._event)
         if self._monitor.attention[0]:
             self._monitor.report()
 

@@ -27,8 +27,9 @@ from nbgpu.guarding.reports import Reports
 from nbgpu.ptx.guards.survey import GuardSurvey
 
 WAITING_LAUNCHES = 32  # A kernel's first so many launches with new keys wait, and so raise at once.
-# While every key is new, looking them up is a waste. Then `SKIPPED` launches run every guard for each that looks.
-MOST_NEW_IN_A_ROW, SKIPPED = 64, 16
+# Judging a key takes longer than the launch, and most new keys never come back. So after each launch that has run
+# every guard without waiting, so many more whose keys are not settled do the same.
+UNJUDGED_LAUNCHES = 7
 STREAM_BYTES = 8
 
 # Of a launch that did not wait: a number drawn after it, its stream, and the count of failures before it.
@@ -98,7 +99,6 @@ class GuardedPlan(Plan):
         self._number = memoryview(self.record)[self.number_offset : self.sizes_offset].cast("Q")
         self._calls: dict[object, BoundCall] = {}  # By a copy's function, or None for the plain kernel.
         self._writers: dict[tuple[int, bool], Callable[[], int]] = {}  # By a tag, and whether it also starts the copy.
-        self._new_in_a_row = 0
         # An event after all the launches on one stream with lower numbers, until it is seen to have happened.
         self._marker: tuple[int, Stream, Event | None] = (0, DEFAULT_STREAM, None)
 
@@ -122,7 +122,6 @@ class GuardedPlan(Plan):
             self._report(stream, has_waited=False)
         whole_key = self._known.key()
         state = self._keys.get(key := whole_key[:-STREAM_BYTES])
-        self._new_in_a_row = 0 if state else self._new_in_a_row + 1
         if state and state is not CLEAN:
             state = self._examine(key, state, stream)
         copy = history.repeat if state is CLEAN and self._is_auto else history.first
@@ -152,8 +151,8 @@ class GuardedPlan(Plan):
                 self._remember(key, (next(reports.numbers), stream, failures))
             if state is CLEAN and not copy.looks_up:
                 self._known.add(whole_key, self._writer(copy, starts=True))
-            elif self._new_in_a_row >= MOST_NEW_IN_A_ROW and not copy.looks_up:
-                self._known.add_for_new_keys(self._writer(copy, starts=True), SKIPPED)
+            elif not copy.looks_up:
+                self._known.add_for_new_keys(self._writer(copy, starts=True), UNJUDGED_LAUNCHES)
 
     def _writer(self, copy: Loaded, *, is_captured: bool = False, starts: bool = False) -> Callable[[], int]:
         """Returns what logs a launch. One that `starts` it too is for a copy that has run before, and need not wait."""
@@ -214,7 +213,7 @@ class GuardedPlan(Plan):
 
     @abc.abstractmethod
     def _mark(self, stream: Stream) -> Event:
-        """Returns an event, recorded on the stream."""
+        """Returns an event, recorded on the stream. The one before is no longer needed."""
 
     @abc.abstractmethod
     def _is_capturing(self, stream: Stream) -> bool: ...

@@ -15,6 +15,7 @@ module, or finds it in the cache on disk. Called on [1, 2, 3], the machine code 
 `cpython`, a function takes Python's own objects, and is called as quickly as one of Python's.
 """
 
+from nbgpu.native import c_library, cpython  # The JIT must find all C functions declared when it starts.
 from nbgpu.native.control import Variable, count, loop, otherwise, ret, set_bits, when
 from nbgpu.native.functions import Function, function, inline, rare
 from nbgpu.native.records import Embedded, Field, Indirect, Inline, Items, Record, load, store
@@ -64,7 +65,9 @@ __all__ = [
     "Record",
     "Value",
     "Variable",
+    "c_library",
     "count",
+    "cpython",
     "function",
     "inline",
     "integer_type",

@@ -110,7 +110,22 @@ ROWS = [
         "a, b, n = next(pairs); b.add_(a, alpha=2.0)",
         0.9,
     ),
+    Row(
+        "The same, each size three times",
+        "a, b, n = next(thrice); saxpy(2.0, a, b, n, grid_dim=-(-n // 256), block_dim=256)",
+        "PyTorch",
+        "a, b, n = next(thrice); b.add_(a, alpha=2.0)",
+        0.9,
+    ),
     Row("Small NumPy arrays", f"saxpy(2.0, hx, hy, 1000, {SHAPE})", "CuPy", ON_HOST, 2, 500),
+    Row(
+        "NumPy arrays of a new size",
+        f"n = next(few_sizes); saxpy(2.0, hx[:n], hy[:n], n, {SHAPE})",
+        "CuPy",
+        "n = next(few_sizes); " + ON_HOST.replace("hx", "hx[:n]").replace("hy", "hy[:n]").replace("1000", "n"),
+        None,
+        500,
+    ),
     Row(
         "Tensors on the CPU",
         f"saxpy(2.0, ux, uy, 1000, {SHAPE})",
@@ -133,14 +148,15 @@ def make_scope(device):
     module, random = nbgpu.compile(SAXPY + OTHERS + TILED), np.random.default_rng()
     hx, hy = np.ones(SIZE, np.float32), np.zeros(SIZE, np.float32)
     wide_x, wide_y = torch.ones(1 << 17, device="cuda"), torch.zeros(1 << 17, device="cuda")
-    # Two rows take sizes. Each has more than it makes calls, so that none comes twice.
-    sizes, other_sizes = (1 + random.permutation(100_000)).reshape(2, -1).tolist()
+    # Three rows take sizes. Each has more than it makes calls, so that none comes back.
+    sizes, other_sizes, more_sizes = np.split(1 + random.permutation(120_000), [50_000, 100_000])
     scope = {name: module[name] for name in module} | {"np": np, "cupy": cupy, "device": device, "hx": hx, "hy": hy}
     scope |= {"x": device.to_device(hx), "y": device.to_device(hy), "cx": cupy.asarray(hx), "cy": cupy.asarray(hy)}
     scope |= {"tx": wide_x[:SIZE], "ty": wide_y[:SIZE], "wide_x": wide_x, "wide_y": wide_y}
     scope |= {
-        "sizes": itertools.cycle(sizes),
-        "pairs": itertools.cycle([(wide_x[:n], wide_y[:n], n) for n in other_sizes]),
+        "sizes": itertools.cycle(sizes.tolist()),
+        "pairs": itertools.cycle([(wide_x[:n], wide_y[:n], n) for n in other_sizes.tolist()]),
+        "thrice": itertools.cycle([item for n in more_sizes.tolist() for item in [(wide_x[:n], wide_y[:n], n)] * 3]),
     }
     scope |= {"ux": torch.from_numpy(hx), "uy": torch.from_numpy(hy), "jx": jax.numpy.ones(SIZE)}
     scope |= {"few_sizes": itertools.cycle(range(500, SIZE)), "places": device.to_device(np.arange(SIZE, dtype="i4"))}

@@ -25,33 +25,39 @@ class FastPath:
         self._choose, self._conditions, self._check, self._on_fault = choose, conditions, check, on_fault
         self._symbols: set[str] = set()
         self._matcher = Matcher(
-            unmatched=functools.partial(self._reporting, functools.partial(self._prepare, remembers=True)),
-            declined=functools.partial(self._reporting, functools.partial(self._prepare, remembers=False)),
-            failed=lambda error: functools.partial(self._reporting, functools.partial(_raise, [error])),
+            unmatched=functools.partial(self._launch_fully, True),
+            declined=functools.partial(self._launch_fully, False),
+            failed=lambda error: functools.partial(self._raise, [error]),
         )
         self.launch = self._matcher.launch
 
-    def _prepare(self, args: Sequence[Any], named: dict[str, Any], *, remembers: bool) -> None:
-        kernel = self._choose(args, named)
-        self._symbols.add(kernel.entry.symbol)
-        launch = PreparedLaunch(kernel, args, named, self._check)
-        run_with_sample(launch)
-        if remembers and not launch.route.is_captured:
-            with contextlib.suppress(LookupError, Mismatch):  # Such calls always take the general path.
-                self._matcher.add(repeat_of(launch, args, named, self._conditions))
-
-    def _reporting(self, action: Callable[..., None], /, *args: Any, **named: Any) -> None:
+    def _launch_fully(self, remembers: bool, /, *args: Any, **named: Any) -> None:
         try:
-            action(args, named)
+            kernel = self._choose(args, named)
+            self._symbols.add(kernel.entry.symbol)
+            launch = PreparedLaunch(kernel, args, named, self._check)
+            run_with_sample(launch)
+            if remembers and not launch.route.is_captured:
+                with contextlib.suppress(LookupError, Mismatch):  # Such calls always come here.
+                    self._matcher.add(repeat_of(launch, args, named, self._conditions))
         except STOPS as error:
-            is_own = isinstance(error, KernelFault) and error.origin and error.origin.symbol in self._symbols
-            if isinstance(error, KernelFault) and is_own and not error.reopen:
-                named.pop("stream", None)
-                self._on_fault(error, list(args), named)
-            trim_traceback(error)
+            self._note(error, args, named)
             raise
 
+    def _raise(self, errors: list[BaseException], /, *args: Any, **named: Any) -> None:
+        """Takes a repeat's error out of the list. Otherwise its traceback would hold it, and the arrays, in a cycle."""
+        try:
+            raise errors.pop()
+        except STOPS as error:
+            self._note(error, args, named)
+            raise
 
-def _raise(errors: list[BaseException], *_: object) -> None:
-    """The list lets go of the error. Otherwise its traceback would keep it, and the call's arrays, in a cycle."""
-    raise errors.pop()
+    def _note(self, error: BaseException, args: Sequence[Any], named: dict[str, Any]) -> None:
+        if (
+            isinstance(error, KernelFault)
+            and error.origin
+            and error.origin.symbol in self._symbols
+            and not error.reopen
+        ):
+            self._on_fault(error, list(args), {name: value for name, value in named.items() if name != "stream"})
+        trim_traceback(error)

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from nbgpu.backend import BEFORE
+from nbgpu.backend import BEFORE, Stream
 from nbgpu.compiler.cpp_types import ArrayView, CppType, FixedArray, Pointer, Scalar, Struct
 from nbgpu.native.cpython import address_of
 from nbgpu.ptx.tensor_maps import MAP_BYTES
 from nbgpu.runtime.arguments.aliasing import restrictions
+from nbgpu.runtime.arguments.device_copies import DeviceCopy
 from nbgpu.runtime.arguments.packing import LAUNCH_KEYWORDS, host_array_of
 from nbgpu.runtime.arguments.tensor_maps import map_extractors
 from nbgpu.runtime.arguments.textures import texture_uses
@@ -73,7 +74,7 @@ class _Arguments:
         self._on_host = {slot.offset: index for index, (slot, *_) in enumerate(self._packing.host_arguments)}
         self.kept_count = len(self._on_host)
         self._staged: dict[int, Any] = {}  # By offset, what the clause for each host array keeps.
-        self._loans: list[int] = []  # The places of those that are kept.
+        self._loans: list[int] = []  # Where those of unordered arrays lie among the kept values.
         self._pairs = self._pairs_to_keep_apart()
         self._span_numbers = {offset: number for number, offset in enumerate({*sum(self._pairs, ())})}
         self.spans = bytearray(SPAN_BYTES * (len(self._span_numbers) + 1))
@@ -102,20 +103,13 @@ class _Arguments:
     def runner(self) -> tuple[Callable[[], object] | None, Callable[..., object]]:
         """Returns a repeat's `unless` and its `run`."""
         launch, loans, host_count = self._launch, self._loans, len(self._on_host)
-        backend, route, work = launch.backend, launch.route, self._plan.relauncher()
-        copies, stream = launch.copies, route.stream
-        if any(copy.home is not backend for copy in copies) or len(loans) < route.unordered_count:
+        route, copies, relaunch = launch.route, launch.copies, self._plan.relauncher()
+        if any(copy.home is not launch.backend for copy in copies) or len(loans) < route.unordered_count:
             raise LookupError
-        if copies:
-            relaunch = work
-
-            def work() -> object:
-                for copy in copies:
-                    copy.fill(stream, ())
-                return relaunch()
-
         run: Callable[..., object]
-        unless, run = route.repeater(work)
+        unless, run = route.repeater(
+            functools.partial(_fill_and, relaunch, copies, route.stream) if copies else relaunch
+        )
         if launch.staging:
             run = host_repeater(launch, [self._staged[offset] for offset in self._on_host], run)
         if self.kept_count == host_count:
@@ -207,14 +201,20 @@ class _Arguments:
         return arrays if isinstance(kind, Pointer) else map_extractors(self._launch.backend, arrays)
 
 
+def _fill_and(launch: Callable[[], object], copies: Sequence[DeviceCopy], stream: Stream) -> object:
+    for copy in copies:
+        copy.fill(stream, ())
+    return launch()
+
+
 def _takes_whole(kind: CppType, value: Any) -> bool:
     return isinstance(kind, ArrayView) and not is_by_fields(value)
 
 
 def _element_bytes(kind: CppType) -> int:
     """A `float4*` takes floats only in fours."""
-    is_compound = isinstance(kind, Pointer) and kind.target and not isinstance(kind.target, Scalar)
-    return max(kind.target.size_bytes, 1) if is_compound else 1  # type: ignore[union-attr]
+    target = kind.target if isinstance(kind, Pointer) else None
+    return max(target.size_bytes, 1) if target and not isinstance(target, Scalar) else 1
 
 
 def _loan_traits(is_written: bool, loan: Loan) -> object:
