@@ -1,14 +1,18 @@
 """What only a long launch meets: the change to optimized code, the watch for livelocks, interrupts and huge grids."""
 
 import _thread
+import threading
+import uuid
 
 import numpy as np
 import pytest
 
 import nbgpu
+from nbgpu.native import jit
 from nbgpu.simulator import launch, limits
 from nbgpu.simulator.engine.progress import Progress
 from nbgpu.simulator.executable import Executable
+from nbgpu.simulator.settings import launch_settings
 
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 pytestmark = pytest.mark.usefixtures("simulator")
@@ -18,7 +22,8 @@ def compiled(body):
     return nbgpu.compile(f"__global__ void k(unsigned* x, int n) {{ int t = threadIdx.x;\n{body}\n}}", options=["-w"]).k
 
 
-def test_a_launch_goes_on_in_optimized_code_from_where_it_was():
+def test_a_launch_goes_on_in_optimized_code_from_where_it_was(monkeypatch):
+    monkeypatch.setattr(Executable, "optimize_in_background", lambda executable: True)  # The launch then waits for it.
     kernel = compiled(
         """__shared__ unsigned s[64];
         unsigned own = x[t], history[4] = {};
@@ -38,6 +43,25 @@ def test_a_launch_goes_on_in_optimized_code_from_where_it_was():
         history[i % 4] = own[lanes ^ 1]
     kernel(x, rounds, grid_dim=1, block_dim=64)
     np.testing.assert_array_equal(x, own)
+
+
+@pytest.mark.parametrize("is_in_program", [False, True])
+def test_only_a_program_waits_for_its_launchs_optimized_code(monkeypatch, is_in_program):
+    has_returned, has_built, optimize = threading.Event(), threading.Event(), jit._optimize
+
+    def held_back(*arguments):
+        has_returned.wait(0.3 if is_in_program else 60)
+        optimize(*arguments)
+        has_built.set()
+
+    kernel, x = compiled(f"x[blockIdx.x * 256 + t] = n * {uuid.uuid4().int % 10**9}u;"), np.ones(1 << 20, np.uint32)
+    compiled("")(x, 0, grid_dim=1, block_dim=1)  # Builds the library.
+    monkeypatch.setattr(jit, "_optimize", held_back)
+    with launch_settings(is_in_program=is_in_program):
+        kernel(x, 0, grid_dim=len(x) // 256, block_dim=256)
+    had_built = has_built.is_set()
+    has_returned.set()
+    assert has_built.wait(60) and had_built == is_in_program and not x.any()
 
 
 def test_many_short_launches_come_to_run_optimized_code(monkeypatch):
