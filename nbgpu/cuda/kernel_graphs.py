@@ -17,7 +17,7 @@ from nbgpu.cuda.driver import bound, find_driver
 from nbgpu.cuda.gpu import Gpu, Word
 from nbgpu.errors import DeviceError
 
-PLAIN_LAUNCHES = 256  # Before a graph is made, since fewer would not repay its cost.
+PLAIN_LAUNCHES = 128  # Before a graph is made, since fewer would not repay its cost.
 GRAPH_WEIGHT_BYTES = 64 << 10
 OLDEST_DRIVER = (13, 0)  # The gain has not been measured with earlier ones.
 # NVIDIA's profilers set these. Nsight Systems would show nameless graphs in place of kernels.

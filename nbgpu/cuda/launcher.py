@@ -17,7 +17,7 @@ from nbgpu.cuda.monitor import Monitor
 from nbgpu.cuda.queues import GpuEvent
 from nbgpu.errors import CompileError, LaunchError
 from nbgpu.guarding.copies import GuardedCopy, assemble_like, survey_of
-from nbgpu.guarding.known import KnownLaunches
+from nbgpu.guarding.known import KnownLaunches, Start
 from nbgpu.guarding.library import with_our_printf
 from nbgpu.guarding.log import LaunchLog
 from nbgpu.guarding.policy import GuardedPlan, LaunchHistory, Loaded
@@ -157,8 +157,8 @@ class GpuPlan(GuardedPlan):
         self._gpu, self._monitor, self._plain = image.gpu, image.monitor, plain
         self._question_count = -1  # The host's, when a launch last ran without asking any.
 
-    def _repeater(self, call: BoundCall) -> Callable[[], int]:
-        return self._plain.repeater(self, call)
+    def _repeater(self, function: GpuFunction | None) -> Start:
+        return (function or self._plain).repeater(self, self._calls[function])
 
     def _bind(self, function: GpuFunction | None) -> BoundCall:
         if function is None:

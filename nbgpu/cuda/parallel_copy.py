@@ -1,4 +1,4 @@
-"""A `memmove` by several threads at once, for copies of a few MiB and up.
+"""A `memmove` by several threads at once, for copies of a MiB and up.
 
 Waking a thread can take longer than such a copy, and so can handing it Python's lock. So the helpers run native code,
 and look for more work for about a millisecond before they sleep. The caller copies too, and never waits for a helper
@@ -32,7 +32,7 @@ from nbgpu.native.module import NONTEMPORAL, IrModule, compute, emit
 
 # A thread that is first to touch a huge page clears all of it, so no piece should share one with another.
 SMALLEST_PIECE_BYTES, HUGE_PAGE_BYTES = 64 << 10, 2 << 20
-PIECES_FOR_EACH_THREAD, BYTES_FOR_EACH_THREAD = 2, 256 << 10
+PIECES_FOR_EACH_THREAD, BYTES_FOR_EACH_THREAD = 2, 128 << 10
 LINE_BYTES, LINE = 64, "<8 x i64>"
 IDLE_LOOKS = 2000  # Each gives way to any other thread, and takes about half a microsecond.
 
@@ -149,7 +149,7 @@ class ParallelCopier:
     def copy(self, destination: int, source: int, size_bytes: int, *, is_for_gpu: bool) -> None:
         """The two must not overlap, or be empty."""
         share_bytes, piece_bytes = size_bytes // self._most_threads, HUGE_PAGE_BYTES
-        if share_bytes < HUGE_PAGE_BYTES:
+        if share_bytes < HUGE_PAGE_BYTES or is_for_gpu:
             piece_bytes = max(1 << (share_bytes // PIECES_FOR_EACH_THREAD).bit_length() >> 1, SMALLEST_PIECE_BYTES)
         self.wake(size_bytes)
         self._lead(destination, source, size_bytes, piece_bytes, is_for_gpu)

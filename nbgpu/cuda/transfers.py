@@ -18,7 +18,7 @@ from nbgpu.cuda.parallel_copy import ParallelCopier
 from nbgpu.dtypes import Array
 from nbgpu.host import core_count
 
-SMALLEST_BYTES = 2 << 20  # For less, the driver's own copy is as quick.
+SMALLEST_BYTES = 1 << 20  # For less, the driver's own copy is as quick.
 # Nothing overlaps the first chunk or the last. The largest has a huge page for each thread.
 SMALLEST_CHUNK_BYTES, LARGEST_CHUNK_BYTES, FEWEST_CHUNKS = 2 << 20, 32 << 20, 4
 MOST_THREADS = 16

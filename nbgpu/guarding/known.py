@@ -9,17 +9,20 @@ from nbgpu.native.cpython import Object
 
 MOST_KEYS = 1 << 14
 ANY_KEY = b""
+Start = Callable[
+    [], int
+]  # Makes the launch that a plan's record holds. A status other than zero means that nothing ran.
 
 
 class KnownLaunches:
-    """For each key of one plan's launches, a function that makes the launch and returns the driver's status."""
+    """For each key of one plan's launches, what starts them."""
 
     def __init__(self, record: bytearray, mask: bytes, attention: memoryview) -> None:
         """A key is the bits of the record that are set in `mask`, which is of whole words."""
         self._record, self._mask, self._attention = record, bytearray(mask), attention
         self._bits = int.from_bytes(mask, "little")
         self._new_keys_left = array.array("Q", [0])
-        self._starts: dict[bytes, Callable[[], int]] = {}
+        self._starts: dict[bytes, Start] = {}
 
     def key(self) -> bytes:
         """Returns that of the launch which the record holds."""
@@ -28,12 +31,12 @@ class KnownLaunches:
     def __contains__(self, key: bytes) -> bool:
         return key in self._starts
 
-    def add(self, key: bytes, start: Callable[[], int]) -> None:
+    def add(self, key: bytes, start: Start) -> None:
         if len(self._starts) >= MOST_KEYS:
             self._starts.clear()
         self._starts[key] = start
 
-    def add_for_new_keys(self, start: Callable[[], int], count: int) -> None:
+    def add_for_new_keys(self, start: Start, count: int) -> None:
         """Lets `start` make the next so many launches whose keys are not known."""
         self._starts[ANY_KEY], self._new_keys_left[0] = start, count
 

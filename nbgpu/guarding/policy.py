@@ -21,16 +21,17 @@ from nbgpu.backend import (
     Stream,
 )
 from nbgpu.faults import Dim
-from nbgpu.guarding.known import MOST_KEYS, KnownLaunches
+from nbgpu.guarding.known import MOST_KEYS, KnownLaunches, Start
 from nbgpu.guarding.log import Counters, LaunchLog
 from nbgpu.guarding.reports import Reports
 from nbgpu.ptx.guards.survey import GuardSurvey
+from nbgpu.recent import keep_latest
 
 WAITING_LAUNCHES = 32  # A kernel's first so many launches with new keys wait, and so raise at once.
 # Judging a key takes longer than the launch, and most new keys never come back. So after each launch that has run
 # every guard without waiting, so many more whose keys are not settled do the same.
 UNJUDGED_LAUNCHES = 7
-STREAM_BYTES = 8
+STREAM_BYTES, MOST_SHAPES = 8, 1024
 
 # Of a launch that did not wait: a number drawn after it, its stream, and the count of failures before it.
 Unproven = tuple[int, Stream, int]
@@ -98,7 +99,8 @@ class GuardedPlan(Plan):
         self._keys = history.keys.setdefault(shape.cluster_dim, {})
         self._number = memoryview(self.record)[self.number_offset : self.sizes_offset].cast("Q")
         self._calls: dict[object, BoundCall] = {}  # By a copy's function, or None for the plain kernel.
-        self._writers: dict[tuple[int, bool], Callable[[], int]] = {}  # By a tag, and whether it also starts the copy.
+        self._writers: dict[object, Start] = {}
+        self._settled_starts: dict[object, Start] = {}
         # An event after all the launches on one stream with lower numbers, until it is seen to have happened.
         self._marker: tuple[int, Stream, Event | None] = (0, DEFAULT_STREAM, None)
 
@@ -128,11 +130,11 @@ class GuardedPlan(Plan):
         if copy is None:
             self._start(None)
             if whole_key not in self._known:
-                self._known.add(whole_key, self._repeater(self._calls[None]))
+                self._known.add(whole_key, self._settled_start(None, whole_key))
             return
 
         is_captured = stream != DEFAULT_STREAM and self._is_capturing(stream)
-        self._writer(copy, is_captured=is_captured)()
+        self._writer(copy, None, is_captured)()
         failures, has_questions = reports.failures, copy.looks_up and self._prepare_lookups()
         if is_captured:
             copy.log.keep_for_ever(self._number[0])
@@ -150,21 +152,29 @@ class GuardedPlan(Plan):
             if not state:
                 self._remember(key, (next(reports.numbers), stream, failures))
             if state is CLEAN and not copy.looks_up:
-                self._known.add(whole_key, self._writer(copy, starts=True))
+                self._known.add(whole_key, self._settled_start(copy, whole_key))
             elif not copy.looks_up:
-                self._known.add_for_new_keys(self._writer(copy, starts=True), UNJUDGED_LAUNCHES)
+                self._known.add_for_new_keys(self._writer(copy, self._calls[copy.function]), UNJUDGED_LAUNCHES)
 
-    def _writer(self, copy: Loaded, *, is_captured: bool = False, starts: bool = False) -> Callable[[], int]:
-        """Returns what logs a launch. One that `starts` it too is for a copy that has run before, and need not wait."""
-        if (key := (copy.tag + is_captured, starts)) not in self._writers:
+    def _writer(self, copy: Loaded, call: Start | None, is_captured: bool = False) -> Start:
+        """Returns what logs a launch, and then makes any `call`. That is for a launch that need not wait."""
+        if (key := (copy.tag + is_captured, call)) not in self._writers:
             counters = Counters(self._reports.numbers, self._history.ordinals, copy.tag + is_captured)
-            start = (self._calls[copy.function], lambda: self._is_capturing(self.stream[0])) if starts else ()
-            self._writers[key] = copy.log.writer(self, counters, *start)
+            is_capturing = (lambda: self._is_capturing(self.stream[0])) if call else None
+            keep_latest(self._writers, key, copy.log.writer(self, counters, call, is_capturing), MOST_SHAPES)
         return self._writers[key]
 
-    def _repeater(self, call: BoundCall) -> Callable[[], int]:
-        """Returns what does the same as the plain kernel's call, while the record keeps its shape and stream."""
-        return call
+    def _settled_start(self, copy: Loaded | None, whole_key: bytes) -> Start:
+        """Returns what starts a repeat's copy, or the plain kernel. All keys with one shape and stream share it."""
+        function = copy.function if copy else None
+        if (key := (function, whole_key[self.shape_offset :])) not in self._settled_starts:
+            call = self._repeater(function)
+            keep_latest(self._settled_starts, key, self._writer(copy, call) if copy else call, MOST_SHAPES)
+        return self._settled_starts[key]
+
+    def _repeater(self, function: Any) -> Start:
+        """Returns what does the same as a function's bound call, while the record keeps its shape and stream."""
+        return self._calls[function]
 
     def _remember(self, key: bytes, state: Unproven) -> None:
         if len(self._keys) >= MOST_KEYS:

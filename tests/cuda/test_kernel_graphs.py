@@ -62,6 +62,16 @@ def test_it_raises_another_kernels_late_fault(gpu, module):
             module.add(total, 1, **ONE)
 
 
+def test_a_guard_that_stays_still_names_its_launch(gpu, module):
+    notes, count = gpu.to_device(np.zeros((MANY, 4), np.uint32)), gpu.to_device(np.uint32([0]))
+    for value in range(MANY):
+        module.note(notes, count, value, **ONE)
+    assert notes.to_numpy()[:, 0].tolist() == [*range(MANY)]
+    with pytest.raises(nbgpu.OutOfBounds, match=f"(?s)launch {MANY + 1} of note.*# The bad one"):
+        module.note(notes, count, 0, **ONE)  # The bad one.
+        gpu.synchronize()
+
+
 def test_it_keeps_its_place_among_other_streams_work(gpu, module):
     total, stream = gpu.to_device(np.int32([0])), gpu.create_stream()
     for _ in range(MANY):

@@ -104,6 +104,15 @@ def test_strided_and_repeated_host_arrays_need_none_either(device, module, gener
         module.saxpy(1, x[::-1], np.lib.stride_tricks.as_strided(y, [2], [0]), 2, **shape)
 
 
+def test_host_arrays_of_other_sizes_share_an_arena(device, module, monkeypatch):
+    monkeypatch.setattr(device.backend, "host_races", None)  # Otherwise the simulator gives each its own allocation.
+    larger = [120] * (device.api == "cuda")  # On the simulator, an arena's first arrays set its bounds.
+    for n in (100, 100, 70, 90, *larger, 128, 0, 70):
+        x, y = np.arange(n, dtype=np.float32), np.ones(n + 3, np.float32)
+        module.saxpy(2, x, y, n, grid_dim=4, block_dim=32)
+        assert y.tolist() == [*(1 + 2 * x), 1, 1, 1]
+
+
 def test_tensors_and_pointers_into_arrays_need_none_either(device, module, general_launches):
     for n in (5, 9, 7):
         for place in (device.to_device, np.copy, lambda x: np.repeat(x, 3)[::3], lambda x: x[::-1].copy()[::-1]):

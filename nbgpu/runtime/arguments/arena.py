@@ -1,5 +1,6 @@
 """Takes a launch's host arrays to the device and back. The small ones share one allocation, and one copy each way."""
 
+import operator
 import threading
 from collections.abc import Callable, Collection, Sequence
 
@@ -9,7 +10,9 @@ from nbgpu.backend import DEFAULT_STREAM, Backend, Memory
 from nbgpu.dtypes import Array, as_bytes
 
 SLOT_BYTES = 256  # Each array starts on such a boundary, as an allocation of its own would.
+ROOMY_BYTES = 32 << 10  # A smaller array's slot is a power of two, so that others of about its size fit it too.
 ARENA_BYTES = 1 << 20
+SHAPE_OF = operator.attrgetter("shape")
 
 Upload = Callable[[Memory, Array], None]
 
@@ -21,7 +24,7 @@ class _PinnedMemory(threading.local):
         self.halves: dict[Backend, tuple[Array, Array]] = {}
 
     def add(self, backend: Backend) -> tuple[Array, Array]:
-        outgoing, incoming = backend.allocate_host(2 * (ARENA_BYTES + SLOT_BYTES)).reshape(2, -1)
+        outgoing, incoming = backend.allocate_host(2 * ARENA_BYTES).reshape(2, -1)
         return self.halves.setdefault(backend, (outgoing, incoming))
 
 
@@ -38,34 +41,39 @@ class StagingArena:
         self._backend, self._upload = backend, upload or backend.upload
         # The simulator checks the reads of every allocation that a kernel may write, so there each array has its own.
         room_bytes = 0 if upload or backend.host_races else ARENA_BYTES
-        offsets: dict[int, int] = {}
+        self._slots: dict[int, range] = {}  # For the arrays that share an allocation.
         size_bytes = 0
         for index, array in enumerate(arrays):
-            if room_bytes and size_bytes + array.nbytes <= room_bytes:
-                offsets[index] = size_bytes
-                size_bytes += (array.nbytes | SLOT_BYTES - 1) + 1
-        self.memories: list[Memory] = []
+            if (end := size_bytes + _slot_bytes(array.nbytes)) <= room_bytes:
+                self._slots[index], size_bytes = range(size_bytes, end), end
+        self._wanted = [index for index in self._slots if index in wanted]
+        self._to_device: tuple[Memory, Array] | None = None
+        self._to_host: tuple[Array, Memory] | None = None
+        if self._slots:
+            whole = backend.allocate(size_bytes)
+            self._halves = outgoing, incoming = _PINNED.halves.get(backend) or _PINNED.add(backend)
+            self._to_device = whole, outgoing[:size_bytes]
+        if self._wanted:
+            start, end = self._slots[self._wanted[0]].start, self._slots[self._wanted[-1]].stop
+            self._to_host = incoming[start:end], whole.view(start, end - start)
+        self.memories = [
+            whole.view(slot.start, array.nbytes) if (slot := self._slots.get(index)) else backend.allocate(array.nbytes)
+            for index, array in enumerate(arrays)
+        ]
         # Each array's place in pinned memory, on its way out and on its way back. None for one that is on its own.
         self._outgoing: list[Array | None] = [None] * len(arrays)
         self._incoming = self._outgoing.copy()
-        self._to_device: tuple[Memory, Array] | None = None
-        self._to_host: tuple[Array, Memory] | None = None
-        if offsets:
-            whole = backend.allocate(size_bytes)
-            outgoing, incoming = _PINNED.halves.get(backend) or _PINNED.add(backend)
-            self._to_device = whole, outgoing[:size_bytes]
-        start = end = -1
-        for index, array in enumerate(arrays):
-            if (offset := offsets.get(index)) is None:
-                self.memories.append(backend.allocate(array.nbytes))
-                continue
-            self.memories.append(whole.view(offset, array.nbytes))
-            self._outgoing[index] = np.ndarray(array.shape, array.dtype, outgoing, offset)
-            if index in wanted:
-                self._incoming[index] = np.ndarray(array.shape, array.dtype, incoming, offset)
-                start, end = offset if start < 0 else start, offset + array.nbytes
-        if start < end:
-            self._to_host = incoming[start:end], whole.view(start, end - start)
+        self._shapes: list[tuple[int, ...]] = []
+        self._place(arrays)
+
+    def refit(self, arrays: Sequence[Array]) -> bool:
+        """Makes it serve other arrays of the same types, if they fit. Of `memories`, only the addresses stay true."""
+        if [*map(SHAPE_OF, arrays)] == self._shapes:
+            return True
+        if any(array.nbytes >= len(self._slots.get(index, ())) for index, array in enumerate(arrays)):
+            return False
+        self._place(arrays)
+        return True
 
     def send(self, arrays: Sequence[Array]) -> None:
         """The device sees their elements in C order."""
@@ -94,6 +102,20 @@ class StagingArena:
         else:
             destination[...] = self.read(index, np.empty(destination.shape, destination.dtype))
         return destination
+
+    def _place(self, arrays: Sequence[Array]) -> None:
+        self._shapes = []  # An interrupt may come between these steps.
+        for index, slot in self._slots.items():
+            shape, dtype = arrays[index].shape, arrays[index].dtype
+            self._outgoing[index] = np.ndarray(shape, dtype, self._halves[0], slot.start)
+            if index in self._wanted:
+                self._incoming[index] = np.ndarray(shape, dtype, self._halves[1], slot.start)
+        self._shapes = [*map(SHAPE_OF, arrays)]
+
+
+def _slot_bytes(size_bytes: int) -> int:
+    size_bytes |= SLOT_BYTES - 1
+    return 1 << size_bytes.bit_length() if size_bytes < ROOMY_BYTES else size_bytes + 1
 
 
 def uninterrupted(action: Callable[[], object]) -> None:

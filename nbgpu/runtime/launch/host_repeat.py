@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +19,6 @@ from nbgpu.runtime.host_arrays import bool_fields, device_form, overlaps_itself
 from nbgpu.runtime.launch.prepare import PreparedLaunch
 from nbgpu.runtime.pointer import ArrayPointer
 
-SHAPE_OF = operator.attrgetter("shape")
 ADDRESS = struct.Struct("<Q")
 KEPT_BYTES, MOST_KEPT = 64 << 10, 16
 
@@ -69,8 +67,8 @@ def host_repeater(launch: PreparedLaunch, given: Sequence[Any], run: Callable[[]
                 return True
         if strided_outputs and any(overlaps_itself(arrays[index]) for index in strided_outputs):
             return True
-        key = (*written, *map(SHAPE_OF, contents))
-        if (arena := kept.get(key)) is None:
+        key = (*written, *[content.nbytes.bit_length() for content in contents])
+        if not ((arena := kept.get(key)) and arena.refit(contents)):
             arena = StagingArena(backend, contents, written, upload)
             if upload is None and sum(content.nbytes for content in contents) < kept_bytes:
                 keep_latest(kept, key, arena, MOST_KEPT)
