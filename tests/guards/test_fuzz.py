@@ -32,7 +32,11 @@ def changed(values, sizes, rng):
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.filterwarnings("ignore::nbgpu.CompileWarning")
-def test_each_bad_launch_raises_and_no_good_one_does(guarded_device, seed):
+def test_each_bad_launch_raises_and_no_good_one_does(guarded_device, monkeypatch, seed):
+    if seed % 2:  # As in a kernel's later life: no launch waits, only some are judged, and repeats go by graphs.
+        monkeypatch.setattr("nbgpu.guarding.policy.WAITING_LAUNCHES", 0)
+        monkeypatch.setattr("nbgpu.guarding.policy.UNJUDGED_LAUNCHES", 1)
+        monkeypatch.setattr("nbgpu.cuda.kernel_graphs.PLAIN_LAUNCHES", 1)
     device, rng, outcome = guarded_device, np.random.default_rng(seed), None
     while not outcome:
         twin, usual = RandomKernel(rng), usual_values(rng)
@@ -42,7 +46,7 @@ def test_each_bad_launch_raises_and_no_good_one_does(guarded_device, seed):
     data, reals = device.to_device(usual.data), device.to_device(usual.reals)
 
     for number in range(LAUNCHES):
-        values, sizes = changed(usual, tight, rng) if number and rng.random() < 0.7 else (usual, tight)
+        values, sizes = changed(usual, tight, rng) if number and rng.random() < (0.4 if seed % 2 else 0.7) else (usual, tight)
         data[:], reals[:] = values.data, values.reals
         hosts = {name: np.full(sizes[name] + 2 * MARGIN, CANARY, dtype) for name, dtype in DTYPES.items()}
         hosts["a"][MARGIN:-MARGIN] = 3 * np.arange(sizes["a"])
