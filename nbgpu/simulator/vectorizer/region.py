@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 from nbgpu.ptx.analysis.control_flow import BasicBlock, ordered
@@ -23,6 +24,13 @@ class DominatorNode:
     parent: "DominatorNode | None" = None
     depth: int = 0
     children: list["DominatorNode"] = dataclasses.field(default_factory=list)
+
+    def ancestors(self, below: "DominatorNode | None") -> "Iterator[DominatorNode]":
+        """Yields the node itself first."""
+        node: DominatorNode | None = self
+        while node and node is not below:
+            yield node
+            node = node.parent
 
 
 class ResumeRegion:
@@ -95,7 +103,21 @@ def _dominator_tree(blocks: list[BasicBlock], is_loop: bool = False) -> Dominato
                 if successor is not target.block:
                     raise NotVectorizable
                 target.parent = _common_ancestor(node, target.parent or node)
+    if not is_loop:
+        _put_waits_last(nodes)
     return root
+
+
+def _put_waits_last(nodes: dict[BasicBlock, DominatorNode]) -> None:
+    """A thread that waits saves its registers, and stores need no undo log if no abort can follow them."""
+    waiting, feeding = set[Any](), set[Any]()  # Some block under it waits; some leads to a later sibling.
+    for block, node in nodes.items():
+        if any(statement.opcode == "keep" for statement in block.instructions):
+            waiting.update(node.ancestors(below=None))
+        for target in (nodes[successor] for successor in block.successors if nodes[successor] is not node):
+            feeding.update(node.ancestors(below=target.parent))
+    for node in set(nodes.values()):
+        node.children.sort(key=lambda child: child in waiting and child not in feeding)
 
 
 def _common_ancestor(first: Any, second: Any) -> DominatorNode:
