@@ -33,7 +33,8 @@ class Exemption(enum.Enum):
     )
     PEEK = (
         "A plain load comes before a compare-and-swap in the same array; before a minimum or maximum at the same "
-        "address; or before any atomic there but an addition, and only decides whether to run it.",
+        "address, and is only compared or passed to it; or before any atomic there but an addition, and only decides "
+        "whether to run it.",
         "The CUDA guide's `atomicAdd` of doubles does so. The atomic corrects a stale value.",
     )
     COUNTER_RESET = (

@@ -58,6 +58,7 @@ PLANTED = {
     "volatile_convergence": (DataRace, 1, 64, f"""int left = t + y[0]; do {{ {SYNC} if (!t) v[0] = 0;  // BUG
           __syncthreads(); if (left > 1) left /= 2, v[0] = 1; __syncthreads();
         }} while (v[0]);  // BUG"""),
+    "stale_maximum": (DataRace, 1, 64, "y[1 + t] = BAD ? y[0] : atomicMax(y, 0); atomicMax(y, t);  // BUG"),
     "volatile_scan": (DataRace, 1, 64, f"""v[t] = t + 1;
         for (int gap = 1; gap < 64; gap *= 2) {{ __syncthreads(); int before = t >= gap ? v[t - gap] : 0; {SYNC}  // BUG
           v[t] += before; }}  // BUG

@@ -209,6 +209,19 @@ def test_a_ticket_orders_its_thread_after_every_fenced_one_before(simulator, unf
         nbgpu.compile(COUNTED).k(x, np.zeros(1, np.uint32), order, out, grid_dim=16, block_dim=64)
 
 
+@pytest.mark.parametrize("is_optimized", [False, True])
+@pytest.mark.parametrize("touch", ["out[i] = *x", "atomicAdd(x, 1)"])
+def test_any_one_of_many_may_be_the_one_that_is_not_ordered(simulator, optimize, is_optimized, touch):
+    optimize(is_optimized)
+    kernel = nbgpu.compile(f"""__global__ void k(int* x, int* count, int* out, int unfenced) {{
+      int i = blockIdx.x * blockDim.x + threadIdx.x; {touch};
+      if (i != unfenced) __threadfence();
+      if (atomicAdd(count, 1) == 4095) *x = 1; }}""").k
+    for unfenced in (-1, 0, 5, 1000, 4000):
+        with pytest.raises(nbgpu.DataRace) if unfenced >= 0 else contextlib.nullcontext():
+            kernel(*np.zeros((2, 1), np.int32), np.zeros(4096, np.int32), unfenced, grid_dim=16, block_dim=256)
+
+
 BINS = """__global__ void k(int* bins, const int* seen, int** table, int* out) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i == 100) *out = %s;

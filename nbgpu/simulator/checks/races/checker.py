@@ -66,7 +66,7 @@ from nbgpu.simulator.state.instrumentation import Fence, InlineAccess, Step
 from nbgpu.simulator.state.records import TLB_ENTRIES, Block, Launch, Thread, Warp
 
 FEWEST_EPOCH_BITS = 16
-SPARE_ACCESSES = 1 << 18  # See `Races.spare_accesses`.
+SPARE_ACCESSES, SPARE_IF_STRICT = 1 << 16, 1 << 24  # See `Races.spare_accesses`.
 KINDS = {
     Mode.WRITES: AccessKind.WRITES,
     Mode.STRONG: AccessKind.STRONG,
@@ -93,7 +93,7 @@ class RaceChecker(Plugin):
         races.block_bits = -1 << races.block_shift
         races.shared_cell_shift = facts.shared_cell_shift
         races.near = LANE_BITS if facts.has_warp_barriers or facts.has_volatile_data else 0
-        races.spare_accesses = 0 if facts.is_hierarchical else -1 if self.is_strict else SPARE_ACCESSES
+        races.spare_accesses = 0 if facts.is_hierarchical else SPARE_IF_STRICT if self.is_strict else SPARE_ACCESSES
         races.is_hierarchical, races.has_private_shared_memory = facts.is_hierarchical, facts.has_private_shared_memory
         races.has_narrow_acquires, races.has_granules = facts.has_narrow_acquires, facts.has_granules
         self._list_written_storages(machine)

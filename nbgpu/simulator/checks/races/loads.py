@@ -81,11 +81,13 @@ class Uses:
                 seen.update(writer.reads)
         return False
 
-    def only_decide(self, load: Instruction) -> bool:
-        """Says whether the loaded value goes into nothing but branches."""
+    def only_decide(self, load: Instruction, atomic: Instruction | None = None) -> bool:
+        """Says whether the loaded value goes into nothing but branches; or else comparisons and such an atomic."""
         pending, seen = list(load.writes), set(load.writes)
         for name in pending:
             for reader in self.readers.get(name, ()):
+                if atomic and (reader.decoded.name == "setp" or reader.opcode == atomic.opcode):
+                    continue
                 if reader.decoded.name not in DECIDERS and not reader.decoded.is_pure:
                     return False
                 pending += (item for item in reader.writes if item not in seen)
@@ -136,7 +138,10 @@ def with_modifier(instruction: Instruction, modifier: str) -> Instruction:
 
 
 def _is_peek(load: Instruction, atomic: Instruction | None, uses: Uses) -> bool:
-    return atomic is not None and (not SELF_CORRECTING.isdisjoint(atomic.decoded.modifiers) or uses.only_decide(load))
+    if atomic is None:
+        return False
+    is_self_correcting = not SELF_CORRECTING.isdisjoint(atomic.decoded.modifiers)
+    return "cas" in atomic.decoded.modifiers or uses.only_decide(load, atomic if is_self_correcting else None)
 
 
 def _is_far_peek(load: Instruction, ahead: set[Ahead], provenance: Provenance, uses: Uses) -> bool:

@@ -64,7 +64,7 @@ def _free_value(instruction: Instruction, uses: Uses) -> float | None:
     first, last = (_constant(instruction.operands[index], uses) for index in (2, -1))
     if "cas" in opcode.modifiers:
         return first if first != last else None
-    return 0 if first and ("exch" in opcode.modifiers or "or" in opcode.modifiers) else None
+    return 0 if (first and "exch" in opcode.modifiers) or (first != 0 and "or" in opcode.modifiers) else None
 
 
 def _takes_or_releases(taker: Instruction, free: float, uses: Uses, other: Instruction) -> bool:

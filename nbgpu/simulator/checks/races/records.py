@@ -73,7 +73,17 @@ class History(Record):
 
     length = Field(U32)
     has_lost_subsuming = Field(U32)
+    # The head of a list of the accesses beyond two of each kind, or zero; and the kinds of them all, as one.
+    spilled = Field(U32)
+    spilled_kinds = Field(U32)
     accesses = Inline(U64, MOST_ACCESSES + 1)
+
+
+class SpilledAccess(Record):
+    """An item of a `History`'s list. Items never change, so cells may share them. They count from 1."""
+
+    access = Field(U64)
+    previous = Field(U32)
 
 
 class Overflow(Record):
@@ -159,7 +169,7 @@ class Races(Record):
     block_bits = Field(U64, is_constant=True)
     shared_cell_shift = Field(U64)
     other_cell_shift = Field(U64)  # For storages that are not in `written`.
-    spare_accesses = Field(U64)  # Keeping a third access of one kind, or more, uses up as many of these as it keeps.
+    spare_accesses = Field(U64)  # How often an access may still be spilled, or a spilled one checked again.
     near = Field(U64)  # How far apart two threads may be that a warp's barrier, or lockstep, can order.
     is_hierarchical = Field(U64)
     has_private_shared_memory = Field(U64)
@@ -190,4 +200,5 @@ class Races(Record):
     findings = Embedded(Vector)
     found_pairs = Embedded(Map)
     scratch = Embedded(History)
+    spilled = Embedded(Vector)
     verdict = Embedded(CachedCheck)

@@ -36,6 +36,7 @@ ATOMIC_CURES = {
 }
 IN_PLACE_ACROSS_BLOCKS = "No barrier reaches other blocks: write to a second array."
 SET_BEFORE = "No barrier reaches other blocks: give it its first value before the launch."
+READ_AFTER = "No barrier reaches other blocks: use what the atomic returns, or read it in a second launch."
 IN_LOCKSTEP = "`volatile` counts on a warp's lanes running in step, which GPUs since Volta do not promise."
 EACH_STEP = " A step such as `s[t] += s[t + 8]` needs two: `x = s[t + 8]; __syncwarp(); s[t] += x; __syncwarp();`"
 NOT_A_FLAG = "`volatile` orders nothing, and makes no update atomic."
@@ -129,10 +130,11 @@ class Race(Conflict):
                 return ALL_WRITE
             if self.pattern in ATOMIC_CURES:
                 return ATOMIC_CURES[self.pattern]
+            verbs = [self.later.verb, self.earlier.verb]
+            if self.relation == "grid" and verbs.count("updates") == 1:
+                return SET_BEFORE if "writes" in verbs else READ_AFTER
             if is_one_line and self.relation == "grid":
                 return IN_PLACE_ACROSS_BLOCKS
-            if self.relation == "grid" and {self.later.verb, self.earlier.verb} == {"writes", "updates"}:
-                return SET_BEFORE
         if self.relation in CURES:
             return CURES[self.relation]
         barrier = "`__syncwarp()`" if self.is_only_in_warps else "`__syncthreads()`"

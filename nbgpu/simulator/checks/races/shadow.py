@@ -6,6 +6,7 @@ its `Overflow`; and with `HAS_HISTORY` they all lie in a `History`. This is the 
 """
 
 import functools
+from collections.abc import Iterator
 
 from nbgpu.native import (
     U32,
@@ -15,8 +16,8 @@ from nbgpu.native import (
     count,
     function,
     inline,
+    loop,
     maximum,
-    minimum,
     otherwise,
     rare,
     ret,
@@ -56,12 +57,15 @@ from nbgpu.simulator.checks.races.records import (
     Races,
     Relation,
     Shadow,
+    SpilledAccess,
     pc_bits,
 )
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.memory.transfers import is_unchanged
 from nbgpu.simulator.state.access import Mode, Space
 from nbgpu.simulator.state.records import Thread
+
+PLAIN = 1  # In `History.spilled_kinds`: one of them is not strong.
 
 
 def stamp(races: Races, thread: Thread, pc: U32) -> U64:
@@ -215,7 +219,8 @@ def _drop_before_barrier(races: Races, history: History) -> None:
         earlier = history.accesses[length.value] = history.accesses[index]
         length.value += ~is_before_barrier(races, earlier)
     history.length = length.value
-    history.has_lost_subsuming &= U32(length.value != 0)
+    with when(length.value == 0):
+        history.has_lost_subsuming = history.spilled = 0
 
 
 @inline
@@ -282,13 +287,40 @@ def _is_same_value_write(races: Races, thread: Thread, history: History, mine: U
     return Bool(False)
 
 
+def _newest_first(races: Races, history: History, mine: U64) -> Iterator[U64]:
+    """Yields a history's own accesses, and then those that it has spilled, if they are of a kind that may conflict."""
+    kinds, place, earlier = U64(history.spilled_kinds), Variable(history.length), Variable(U64)
+    are_strong = mine.has(AccessKind.STRONG) & ~kinds.has(PLAIN) & ~(kinds | mine).has(AccessKind.BLOCK_SCOPED)
+    item = Variable(select((kinds | mine).has(AccessKind.WRITES) & ~are_strong, history.spilled, 0))
+    with when(races.spare_accesses == 0):  # The cell may then go back to the fast path.
+        history.spilled = 0
+    with loop() as accesses:
+        with when(place.value != 0):
+            place.value -= 1
+            earlier.value = history.accesses[place.value]
+        with otherwise():
+            accesses.leave_if(item.value == 0)
+            spilled = SpilledAccess(races.spilled.data).after(item.value - 1)
+            earlier.value, item.value = spilled.access, spilled.previous
+            races.spare_accesses -= U64((races.spare_accesses != 0) & ~_is_plain_write(mine))
+        yield earlier.value
+
+
+def _spill(races: Races, thread: Thread, history: History, access: U64) -> None:
+    arena = thread.launch.arena
+    item = SpilledAccess(push(arena, races.spilled, SpilledAccess.stride))
+    with when(arena.is_exhausted == 0):
+        item.access, item.previous, history.spilled = access, history.spilled, races.spilled.length
+        history.spilled_kinds |= U32(access & KIND_BITS) | select(access.has(AccessKind.STRONG), U32(0), PLAIN)
+        races.spare_accesses -= 1
+
+
 @inline
 def _find_conflicts(races: Races, thread: Thread, history: History, offset: U64, mine: U64) -> None:
     """Reports the accesses that race with `mine`. It goes newest first, so it meets a subsuming access first."""
     is_plain_write = _is_plain_write(mine)
     subsumed = Variable(select(history.has_lost_subsuming != 0, U64(AccessKind.STRONG | AccessKind.WRITES), 0))
-    for age in count(history.length):
-        earlier = history.accesses[history.length - 1 - age]
+    for earlier in _newest_first(races, history, mine):
         either, are_strong = earlier | mine, (earlier & mine).has(AccessKind.STRONG)
         is_block_scoped = either.has(AccessKind.BLOCK_SCOPED) & ~either.has(AccessKind.ASYNC)
         is_beyond_scope = is_block_scoped & (earlier ^ mine).has(races.block_bits)
@@ -322,10 +354,12 @@ def _remember(races: Races, thread: Thread, history: History, mine: U64) -> None
     subsumes, updates = mine.has(AccessKind.SUBSUMES), AccessKind.STRONG | AccessKind.WRITES | AccessKind.SUBSUMES
 
     def keep(access: U64, is_alike: Bool) -> None:
-        """Keeps two accesses of one kind, as the inline check does; or more, while `spare_accesses` lasts."""
-        has_room = (races.spare_accesses != 0) & ~subsumes
-        with when(is_alike & (alike.value >= 2) & ~has_room):
-            accesses[second.value] = further(races, first.value, accesses[second.value], access)
+        """Keeps two accesses of one kind, as the inline check does, and spills others while `spare_accesses` lasts."""
+        with when(is_alike & (alike.value >= 2)):
+            rival = accesses[second.value]
+            kept = accesses[second.value] = further(races, first.value, rival, access)
+            with when((races.spare_accesses != 0) & ~subsumes):
+                _spill(races, thread, history, select(kept == rival, access, rival))
         with otherwise():
             first.value = select(is_alike & (alike.value == 0), access, first.value)
             second.value = select(is_alike, length.value, second.value)
@@ -353,7 +387,6 @@ def _remember(races: Races, thread: Thread, history: History, mine: U64) -> None
         keep(earlier, is_alike.value)
         place(end)
     keep(new.value, ~subsumes)
-    races.spare_accesses -= minimum(races.spare_accesses, select(alike.value > 2, alike.value, 0))
     with when(length.value > MOST_ACCESSES):
         history.has_lost_subsuming |= U32(accesses[1].has(AccessKind.SUBSUMES))
         memmove(accesses.address + 8, accesses.address + 16, 8 * (MOST_ACCESSES - 1))
@@ -366,7 +399,7 @@ def _load_history(races: Races, thread: Thread, shadow: Shadow, cell: U64) -> Hi
     with when(shadow.cells[cell].has(HAS_HISTORY)):
         ret(_overflow(thread, shadow, cell).history)
     history = races.scratch
-    history.length = history.has_lost_subsuming = 0
+    history.length = history.has_lost_subsuming = history.spilled = history.spilled_kinds = 0
     for word in _words(thread, shadow, cell):
         history.accesses[history.length] = word & ~CELL_FLAGS
         history.length += U32((word > CELL_FLAGS) & ~is_settled(word))
@@ -376,7 +409,7 @@ def _load_history(races: Races, thread: Thread, shadow: Shadow, cell: U64) -> Hi
 @inline
 def _store_history(thread: Thread, shadow: Shadow, cell: U64, history: History) -> None:
     length = history.length
-    with when((length > 3) | (history.has_lost_subsuming != 0)):
+    with when((length > 3) | (history.has_lost_subsuming | history.spilled != 0)):
         overflow = _overflow(thread, shadow, cell)
         with when(overflow.history == 0):
             overflow.history = allocate(thread.launch.arena, History.stride)
