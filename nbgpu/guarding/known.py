@@ -8,10 +8,9 @@ from nbgpu.native.builtins import builtin
 from nbgpu.native.cpython import Object
 
 MOST_KEYS = 1 << 14
-ANY_KEY = b""
-Start = Callable[
-    [], int
-]  # Makes the launch that a plan's record holds. A status other than zero means that nothing ran.
+ANY_KEY = b""  # Stands for the keys that are not known.
+# Makes the launch that a plan's record holds. A status other than zero means that nothing ran.
+Start = Callable[[], int]
 
 
 class KnownLaunches:

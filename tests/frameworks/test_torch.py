@@ -209,6 +209,19 @@ def test_launches_keep_their_place_among_a_side_streams_work(kernels, gpu, disor
     assert result() == 0
 
 
+def test_a_repeat_follows_the_current_stream_and_tells_autograd(kernels, gpu):
+    x, y, side = torch.zeros(32, device="cuda"), torch.zeros(32, device="cuda"), torch.cuda.Stream()
+    for number, stream in enumerate([torch.cuda.default_stream(), side] * 2, 1):
+        with torch.cuda.stream(stream):
+            for _ in range(200):  # Enough for a graph.
+                kernels.twice(x, y, 32, **ONE)
+            torch.cuda._sleep(SLEEP_CYCLES)
+            x += 1
+            versions = x._version, y._version + 1
+            kernels.twice(x, y, 32, **ONE)
+            assert (x._version, y._version, float(y[0])) == (*versions, 2 * number)
+
+
 def test_an_exported_buffer_is_ready_on_the_consumers_stream(kernels, gpu, disorder):
     def result(convert):
         ones, buffer = (gpu.to_device(np.full(32, value, np.float32)) for value in (1, 0))

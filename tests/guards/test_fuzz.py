@@ -46,7 +46,9 @@ def test_each_bad_launch_raises_and_no_good_one_does(guarded_device, monkeypatch
     data, reals = device.to_device(usual.data), device.to_device(usual.reals)
 
     for number in range(LAUNCHES):
-        values, sizes = changed(usual, tight, rng) if number and rng.random() < (0.4 if seed % 2 else 0.7) else (usual, tight)
+        values, sizes = (
+            changed(usual, tight, rng) if number and rng.random() < (0.4 if seed % 2 else 0.7) else (usual, tight)
+        )
         data[:], reals[:] = values.data, values.reals
         hosts = {name: np.full(sizes[name] + 2 * MARGIN, CANARY, dtype) for name, dtype in DTYPES.items()}
         hosts["a"][MARGIN:-MARGIN] = 3 * np.arange(sizes["a"])

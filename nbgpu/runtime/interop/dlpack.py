@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from nbgpu.dtypes import DType
+from nbgpu.native import U8, U16, U32, U64, Field, Indirect, Record
 
 VERSION = (1, 0)
 CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
@@ -26,19 +27,19 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 _Describe = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
 
 
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_uint64),
-        ("device_kind", ctypes.c_int32),
-        ("device_number", ctypes.c_int32),
-        ("rank", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
+class DLTensor(Record):
+    """An array's description. Its strides count elements, and their address may be zero for C order."""
+
+    data = Field(U64)
+    device_kind = Field(U32)
+    device_number = Field(U32)
+    rank = Field(U32)
+    code = Field(U8)
+    element_bits = Field(U8)
+    lanes = Field(U16)
+    shape = Indirect(U64)
+    strides = Indirect(U64)
+    byte_offset = Field(U64)
 
 
 class _Header(ctypes.Structure):
@@ -91,15 +92,7 @@ def can_describe(dtype: DType) -> bool:
 def read(capsule: Any) -> ExchangedArray:
     """The capsule stays unconsumed: it keeps the memory alive, and releases it when it goes."""
     tensor, header = _open(capsule)
-    rank, bits, strides = tensor.rank, tensor.bits, tensor.strides
-    return ExchangedArray(
-        tensor.data + tensor.byte_offset,
-        tuple(tensor.shape[:rank]),
-        _numpy_type(tensor.code, bits) if tensor.lanes == 1 else None,
-        tuple([step * bits // 8 for step in strides[:rank]]) if strides else None,
-        bool(header.flags & READ_ONLY),
-        bool(header.flags & IS_COPIED),
-    )
+    return _described(tensor, header.flags)
 
 
 def exchange_for(tensor: Any) -> Exchange | None:
@@ -109,11 +102,12 @@ def exchange_for(tensor: Any) -> Exchange | None:
         table = _ExchangeTable.from_address(_pointer_in(capsule, b"dlpack_exchange_api"))
         if table.major != VERSION[0] or not (table.describe and table.find_stream):
             return None
-        _Describe(table.describe)(tensor, ctypes.addressof(found := _Tensor()))
+        _Describe(table.describe)(tensor, ctypes.addressof(found := DLTensor.struct()))
     except (AttributeError, ValueError, RuntimeError, BufferError):
         return None
-    facts = found.data + found.byte_offset, found.bits // 8, found.shape[: found.rank], found.strides[: found.rank]
-    agrees = facts == (tensor.data_ptr(), tensor.element_size(), list(tensor.shape), list(tensor.stride()))
+    address, shape, _, strides_bytes, *_ = _described(found, 0)
+    own_strides = tuple(step * tensor.element_size() for step in tensor.stride())
+    agrees = (address, shape, strides_bytes or ()) == (tensor.data_ptr(), tensor.shape, own_strides)
     return Exchange(table.describe, table.find_stream, found.device_kind) if agrees else None
 
 
@@ -134,6 +128,18 @@ def make(owner: object, array: ExchangedArray, device: tuple[int, int], max_vers
     return capsule
 
 
+def _described(tensor: Any, flags: int) -> ExchangedArray:
+    numbers, bits = ctypes.c_int64 * tensor.rank, tensor.element_bits
+    return ExchangedArray(
+        tensor.data + tensor.byte_offset,
+        tuple(numbers.from_address(tensor.shape)[:]),
+        _numpy_type(tensor.code, bits) if tensor.lanes == 1 else None,
+        tuple([step * bits // 8 for step in numbers.from_address(tensor.strides)[:]]) if tensor.strides else None,
+        bool(flags & READ_ONLY),
+        bool(flags & IS_COPIED),
+    )
+
+
 @functools.cache
 def _numpy_type(code: int, bits: int) -> DType | None:
     letter = next((letter for letter, own in CODES.items() if own == code), None)
@@ -142,14 +148,14 @@ def _numpy_type(code: int, bits: int) -> DType | None:
     return next((dtype for dtype, own in SMALL_FLOATS.items() if own == code), None)
 
 
-def _open(capsule: Any) -> tuple[_Tensor, _Header]:
+def _open(capsule: Any) -> tuple[Any, _Header]:
     name = _name_of(capsule)
     address = _pointer_in(capsule, name)
     if name == b"dltensor":
-        return _Tensor.from_address(address), _Header()
+        return DLTensor.struct.from_address(address), _Header()
     if name != b"dltensor_versioned":
         raise BufferError(f"its DLPack capsule is called {name!r}, so it is used up or is not DLPack's")
     header = _Header.from_address(address)
     if header.major != VERSION[0]:  # The rest may be laid out differently.
         raise BufferError(f"it speaks DLPack {header.major}.{header.minor}, and nbgpu reads only version {VERSION[0]}")
-    return _Tensor.from_address(address + ctypes.sizeof(_Header)), header
+    return DLTensor.struct.from_address(address + ctypes.sizeof(_Header)), header

@@ -1,6 +1,6 @@
-"""Reads a PyTorch tensor natively, through the table of C functions that DLPack 1.2 lets a type offer.
+"""Reads a PyTorch tensor natively, through the table of C functions that DLPack lets a type offer.
 
-That takes a third as long as asking the tensor in Python. Each function here hands any tensor that is not quite plain
+That takes half as long as asking the tensor in Python. Each function here hands any tensor that is not quite plain
 to the Python function that it stands in for.
 """
 
@@ -9,14 +9,11 @@ from typing import Any
 
 from nbgpu.native import (
     S32,
-    U8,
-    U16,
     U32,
     U64,
     Bool,
     Field,
     Function,
-    Indirect,
     Items,
     Record,
     Variable,
@@ -31,6 +28,7 @@ from nbgpu.native.builtins import builtin
 from nbgpu.native.cpython import ABSENT, Object
 from nbgpu.native.records import scratch
 from nbgpu.runtime.interop import dlpack
+from nbgpu.runtime.interop.dlpack import DLTensor
 
 LOWEST_ADDRESS = 1 << 32  # A tensor whose storage was freed has its offset for an address.
 WIDEST_ACCESS_BYTES = 16
@@ -70,23 +68,8 @@ class _Reader(Record):
     exception = Field(Object)
 
 
-class _Tensor(Record):
-    """DLPack's `DLTensor`."""
-
-    data = Field(U64)
-    device_kind = Field(U32)
-    device_number = Field(U32)
-    rank = Field(U32)
-    code = Field(U8)
-    element_bits = Field(U8)
-    lanes = Field(U16)
-    shape = Indirect(U64)
-    strides = Indirect(U64)
-    byte_offset = Field(U64)
-
-
 @function
-def _read(reader: _Reader, value: Object, tensor: _Tensor, stream: U64) -> Bool:
+def _read(reader: _Reader, value: Object, tensor: DLTensor, stream: U64) -> Bool:
     """Says whether the tensor is plain: it has storage, and that holds its values as they are."""
     with when(DESCRIBE.call_at(reader.describe, value, tensor) != 0):
         ret(Bool(False))
@@ -106,7 +89,7 @@ def _ask_python(reader: _Reader, value: Object) -> Object:
     return cpython.call_with(reader.in_python, value)
 
 
-def _new_key(tensor: _Tensor, stream: U64, more_words: U64) -> tuple[Object, Items[U64]]:
+def _new_key(tensor: DLTensor, stream: U64, more_words: U64) -> tuple[Object, Items[U64]]:
     """Returns new bytes that start with the tensor's kind, and the words that follow that."""
     key = cpython.new_bytes(0, 8 * (more_words + KIND_WORDS))
     with when(~key.exists):
@@ -121,7 +104,7 @@ def _new_key(tensor: _Tensor, stream: U64, more_words: U64) -> tuple[Object, Ite
 @function
 def _extract(owned: Object, arguments: U64, argument_count: U64, keywords: Object) -> Object:
     reader, value = cpython.record_of(_Reader, owned), load(Object, arguments)
-    tensor, stream = _Tensor(scratch(_Tensor.stride)), scratch(8)
+    tensor, stream = DLTensor(scratch(DLTensor.stride)), scratch(8)
     with when(~_read(reader, value, tensor, stream)):
         ret(_ask_python(reader, value))
     size = Variable(U64(1))
@@ -147,7 +130,7 @@ def _extract(owned: Object, arguments: U64, argument_count: U64, keywords: Objec
 @function
 def _layout_key(owned: Object, arguments: U64, argument_count: U64, keywords: Object) -> Object:
     reader, value = cpython.record_of(_Reader, owned), load(Object, arguments)
-    tensor, stream = _Tensor(scratch(_Tensor.stride)), scratch(8)
+    tensor, stream = DLTensor(scratch(DLTensor.stride)), scratch(8)
     with when(~_read(reader, value, tensor, stream)):
         ret(_ask_python(reader, value))
     key, words = _new_key(tensor, stream, 2 * U64(tensor.rank) + 1)
