@@ -423,3 +423,33 @@ def test_random_work_races_exactly_where_no_path_of_waits_orders_it(t, seed):
                 t.device.enqueue_copy(t.a[to : to + 1], t.a[source : source + 1], stream=stream)
             if races:
                 before["host"] = set(range(len(copies)))
+
+
+STRIDED = """template <typename T> __global__ void touch(T* x, T* out, int first, int step, int count, bool writes) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i >= count) return;
+  if (writes) x[first + i * step] = 1; else out[i] = x[first + i * step];
+}"""
+
+
+@pytest.mark.parametrize("is_optimized", [False, True])
+def test_two_launches_race_just_where_their_elements_meet(simulator, optimize, is_optimized):
+    optimize(is_optimized)
+    kernel, generator, verdicts = nbgpu.compile(STRIDED).touch, np.random.default_rng(0), []
+    x, out = (simulator.to_device(np.zeros(1 << 16, np.int16)) for _ in range(2))
+    streams = [simulator.create_stream() for _ in range(2)]
+    for _ in range(60):
+        (step, other_step), (count, other_count) = generator.choice([1, 1, 2, 3], 2), generator.integers(1, 9000, 2)
+        first = generator.choice([0, 8191, 8192, 5])
+        other_first = first + generator.choice([1, (count - 1) * step, (count - 1) * step + 1])
+        walks = [(int(first), int(step), int(count)), (int(other_first), int(other_step), int(other_count))]
+        shared = np.intersect1d(*(start + stride * np.arange(length) for start, stride, length in walks))
+        expected = (
+            pytest.raises(nbgpu.DataRace, match=rf"x\[{shared[0]}\]") if shared.size else contextlib.nullcontext()
+        )
+        with expected:
+            for stream, walk, writes in zip(streams, walks, generator.permutation([True, False]).tolist()):
+                kernel(x, out, *walk, writes, grid_dim=36, block_dim=256, stream=stream)
+        simulator.synchronize()
+        verdicts.append(shared.size > 0)
+    assert 0.2 < np.mean(verdicts) < 0.8
