@@ -5,7 +5,7 @@ So a wide write merges its cells into one of a coarse shadow, and a narrow acces
 """
 
 from nbgpu.native import U64, Bool, Variable, count, function, ret, when
-from nbgpu.simulator.checks.races import shadow
+from nbgpu.simulator.checks.races import history, shadow
 from nbgpu.simulator.checks.races.records import CELL_FLAGS, HAS_HISTORY, HAS_OVERFLOW, AccessKind, Races
 from nbgpu.simulator.state.records import Thread
 
@@ -25,7 +25,7 @@ def check_access(races: Races, thread: Thread, mine: U64) -> None:
     for touched in count((access.offset + access.type.width - 1 >> GRANULE_SHIFT) + 1, start=granule):
         with when(fine.cells[touched << ratio] == MERGED):
             for cell in count(touched + 1 << ratio, start=touched << ratio):
-                shadow.copy_cell(races, thread, coarse, touched, fine, cell)
+                history.copy_cell(races, thread, coarse, touched, fine, cell)
     shadow.check_access(races, thread, fine, mine)
     with when(is_wide & mine.has(AccessKind.WRITES)):
         word, are_alike = fine.cells[first], Variable(Bool(True))

@@ -1,12 +1,10 @@
 """Checks each access against the earlier ones to the same cell, and remembers it.
 
-A cell is as wide as the narrowest write to its storage. Its word holds one access. With `HAS_OVERFLOW`, two more lie in
-its `Overflow`; and with `HAS_HISTORY` they all lie in a `History`. This is the general check, for all that
-`common_cases` leaves to the slow path. Throughout, `mine` is the new access's shadow word.
+A cell is as wide as the narrowest write to its storage. This is the general check, for all that `common_cases`
+leaves to the slow path. Throughout, `mine` is the new access's shadow word.
 """
 
 import functools
-from collections.abc import Iterator
 
 from nbgpu.native import (
     U32,
@@ -16,7 +14,6 @@ from nbgpu.native import (
     count,
     function,
     inline,
-    loop,
     maximum,
     otherwise,
     rare,
@@ -26,10 +23,10 @@ from nbgpu.native import (
     when,
 )
 from nbgpu.native.c_library import memmove
-from nbgpu.native.containers import allocate, entry_for, push
+from nbgpu.native.containers import entry_for, push
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import new_label, place
-from nbgpu.simulator.checks.races.common_cases import UPDATE, ShadowCell, further, is_settled, race_key
+from nbgpu.simulator.checks.races.common_cases import UPDATE, ShadowCell, further, race_key
 from nbgpu.simulator.checks.races.happens_before import (
     clock_of,
     covers,
@@ -38,34 +35,38 @@ from nbgpu.simulator.checks.races.happens_before import (
     is_in_same_warp,
     is_ordered,
 )
+from nbgpu.simulator.checks.races.history import (
+    drop_before_barrier,
+    is_plain_write,
+    load_history,
+    newest_first,
+    overflow_of,
+    set_words,
+    spill,
+    store_history,
+    words_of,
+)
 from nbgpu.simulator.checks.races.records import (
-    CELL_FLAGS,
     HAS_HISTORY,
-    HAS_OVERFLOW,
     IS_GENERAL,
     KIND_BITS,
     LANE_BITS,
     MOST_ACCESSES,
-    PAGE_SHIFT,
     PC_SHIFT,
     THREAD_BITS,
     THREAD_SHIFT,
     AccessKind,
     History,
     LoggedRace,
-    Overflow,
     Races,
     Relation,
     Shadow,
-    SpilledAccess,
     pc_bits,
 )
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.memory.transfers import is_unchanged
 from nbgpu.simulator.state.access import Mode, Space
 from nbgpu.simulator.state.records import Thread
-
-PLAIN = 1  # In `History.spilled_kinds`: one of them is not strong.
 
 
 def stamp(races: Races, thread: Thread, pc: U32) -> U64:
@@ -77,21 +78,6 @@ def keep_if_write(cell_address: U64, mine: U64) -> None:
     """All that a strong access does to a shadow that `is_all_strong`. The checks between launches read the writes."""
     with when(mine.has(AccessKind.WRITES)):
         store(cell_address, mine | IS_GENERAL)
-
-
-def _is_plain_write(word: U64) -> Bool:
-    return word & (AccessKind.WRITES | AccessKind.STRONG) == AccessKind.WRITES
-
-
-@function
-def _overflow(thread: Thread, shadow: Shadow, cell: U64) -> Overflow:
-    arena = thread.launch.arena
-    with when(shadow.overflows.address != 0):
-        ret(shadow.overflows[cell])
-    with when(shadow.pages[cell >> PAGE_SHIFT] == 0, unlikely=True):
-        shadow.pages[cell >> PAGE_SHIFT] = allocate(arena, Overflow.stride << PAGE_SHIFT)
-    page = shadow.pages[cell >> PAGE_SHIFT]
-    return Overflow(select(page != 0, Overflow(page).after(cell % (1 << PAGE_SHIFT)), arena.discard.address))
 
 
 @function
@@ -116,15 +102,15 @@ def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> Non
         with when((U64(kind.width) <= U64(1) << shift) & ~mine.has(AccessKind.ASYNC)):
             _check_cell(races, thread, shadow, cell, mine)
             jump(end)
-        words = _words(thread, shadow, cell)
+        words = words_of(thread, shadow, cell)
         is_alike = verdict.mine == mine
         for index, word in enumerate(words):
             is_alike &= word == verdict.old[index]
         with when(is_alike):
-            _set_words(thread, shadow, cell, [verdict.new[index] for index in range(3)])
+            set_words(thread, shadow, cell, [verdict.new[index] for index in range(3)])
         with otherwise():
             _check_cell(races, thread, shadow, cell, mine)
-            after = _words(thread, shadow, cell)
+            after = words_of(thread, shadow, cell)
             for index in range(3):
                 verdict.old[index], verdict.new[index] = words[index], after[index]
             # A write that leaves the cell as it was is a same-value write, and the next may not be.
@@ -135,7 +121,7 @@ def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> Non
 
 def _try_common_cases(races: Races, thread: Thread, shadow: Shadow, index: U64, mine: U64, general: str) -> None:
     access, span = thread.launch.access, races.warps[thread.warp.number].ordered_span
-    overflow = functools.partial(_overflow, thread, shadow, index)
+    overflow = functools.partial(overflow_of, thread, shadow, index)
     address, clock = shadow.cells.address + index * 8, functools.partial(clock_of, races, thread)
     cell = ShadowCell(races, address, overflow, span, clock, True, pc_bits(races.epoch_shift), general)
     is_special = mine.has(AccessKind.ASYNC) | access.has(Mode.MBARRIER)
@@ -146,47 +132,24 @@ def _try_common_cases(races: Races, thread: Thread, shadow: Shadow, index: U64, 
             cell.update(mine, variant, is_private)
         with when(~mine.has(KIND_BITS) & (is_private == variant)):
             cell.read(mine, is_private=variant)
-    with when(_is_plain_write(mine)):
+    with when(is_plain_write(mine)):
         with when(access.has(Mode.ENDS_COPY)):
             cell.end_copy(mine)
         with otherwise():
             cell.write(mine, U64(mine.has(AccessKind.COPYING)) * IS_GENERAL)
 
 
-def _words(thread: Thread, shadow: Shadow, cell: U64) -> list[U64]:
-    word, first, second = shadow.cells[cell], Variable(U64(0)), Variable(U64(0))
-    with when(word.has(HAS_OVERFLOW)):
-        overflow = _overflow(thread, shadow, cell)
-        first.value, second.value = overflow.first, overflow.second
-    return [word, first.value, second.value]
-
-
-def _set_words(thread: Thread, shadow: Shadow, cell: U64, words: list[U64]) -> None:
-    shadow.cells[cell] = words[0]
-    with when(words[0].has(HAS_OVERFLOW)):
-        overflow = _overflow(thread, shadow, cell)
-        overflow.first, overflow.second = words[1:]
-
-
-@inline
-def copy_cell(races: Races, thread: Thread, source: Shadow, index: U64, target: Shadow, cell: U64) -> None:
-    with when(source.cells[index].has(HAS_HISTORY)):
-        _store_history(thread, target, cell, _load_history(races, thread, source, index))
-    with otherwise():
-        _set_words(thread, target, cell, _words(thread, source, index))
-
-
 @function
 def _check_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U64) -> None:
-    access, history = thread.launch.access, _load_history(races, thread, shadow, cell)
+    access, history = thread.launch.access, load_history(races, thread, shadow, cell)
     is_private = (access.space == Space.SHARED) & (races.has_private_shared_memory != 0)
     with when(is_private & is_before_barrier(races, history.accesses[0])):
-        _drop_before_barrier(races, history)
+        drop_before_barrier(races, history)
     oldest, own = select(history.length != 0, history.accesses[0], 0), Variable(mine)
-    has_write = _is_plain_write(oldest)
-    replaces = _is_plain_write(mine)
+    has_write = is_plain_write(oldest)
+    replaces = is_plain_write(mine)
     with when(_follows_own_warp(races, thread, history, mine)):
-        _store_history(thread, shadow, cell, history)
+        store_history(thread, shadow, cell, history)
         ret()
     is_checked = Variable(~access.has(Mode.ENDS_COPY))
     with when(has_write & replaces & ~(access.has(Mode.ENDS_COPY) & oldest.has(AccessKind.COPYING))):
@@ -205,22 +168,11 @@ def _check_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U
             _report(races, thread, mine, oldest, cell << shadow.cell_shift, Relation.NO_PROXY_FENCE)
         with when(replaces & (oldest.has(AccessKind.ASYNC) | (not Exemption.FIRST_FILL.applies))):
             _check_refill(races, thread, history, cell << shadow.cell_shift, mine)
-    with when(_is_plain_write(own.value)):  # A plain write replaces the history.
+    with when(is_plain_write(own.value)):  # A plain write replaces the history.
         shadow.cells[cell] = mine | U64(mine.has(KIND_BITS & ~AccessKind.WRITES))
         ret()
     _remember(races, thread, history, own.value)
-    _store_history(thread, shadow, cell, history)
-
-
-def _drop_before_barrier(races: Races, history: History) -> None:
-    """In memory that only the block's threads reach, nothing can race with what came before their last barrier."""
-    length = Variable(U32(0))
-    for index in count(history.length):
-        earlier = history.accesses[length.value] = history.accesses[index]
-        length.value += ~is_before_barrier(races, earlier)
-    history.length = length.value
-    with when(length.value == 0):
-        history.has_lost_subsuming = history.spilled = 0
+    store_history(thread, shadow, cell, history)
 
 
 @inline
@@ -229,7 +181,7 @@ def _follows_own_warp(races: Races, thread: Thread, history: History, mine: U64)
     access, place, kind = thread.launch.access, maximum(history.length, 1) - 1, mine & KIND_BITS
     oldest = history.accesses[0]
     may_be_out_of_scope = (races.has_narrow_acquires != 0) & (access.space == Space.GLOBAL)
-    may_conflict = _is_plain_write(oldest) & ~is_before_barrier(races, oldest) | may_be_out_of_scope
+    may_conflict = is_plain_write(oldest) & ~is_before_barrier(races, oldest) | may_be_out_of_scope
     with when(access.has(Mode.MBARRIER) & (kind == UPDATE) & ~may_conflict):
         for index in count(history.length):
             earlier = history.accesses[index]
@@ -287,40 +239,11 @@ def _is_same_value_write(races: Races, thread: Thread, history: History, mine: U
     return Bool(False)
 
 
-def _newest_first(races: Races, history: History, mine: U64) -> Iterator[U64]:
-    """Yields a history's own accesses, and then those that it has spilled, if they are of a kind that may conflict."""
-    kinds, place, earlier = U64(history.spilled_kinds), Variable(history.length), Variable(U64)
-    are_strong = mine.has(AccessKind.STRONG) & ~kinds.has(PLAIN) & ~(kinds | mine).has(AccessKind.BLOCK_SCOPED)
-    item = Variable(select((kinds | mine).has(AccessKind.WRITES) & ~are_strong, history.spilled, 0))
-    with when(races.spare_accesses == 0):  # The cell may then go back to the fast path.
-        history.spilled = 0
-    with loop() as accesses:
-        with when(place.value != 0):
-            place.value -= 1
-            earlier.value = history.accesses[place.value]
-        with otherwise():
-            accesses.leave_if(item.value == 0)
-            spilled = SpilledAccess(races.spilled.data).after(item.value - 1)
-            earlier.value, item.value = spilled.access, spilled.previous
-            races.spare_accesses -= U64((races.spare_accesses != 0) & ~_is_plain_write(mine))
-        yield earlier.value
-
-
-def _spill(races: Races, thread: Thread, history: History, access: U64) -> None:
-    arena = thread.launch.arena
-    item = SpilledAccess(push(arena, races.spilled, SpilledAccess.stride))
-    with when(arena.is_exhausted == 0):
-        item.access, item.previous, history.spilled = access, history.spilled, races.spilled.length
-        history.spilled_kinds |= U32(access & KIND_BITS) | select(access.has(AccessKind.STRONG), U32(0), PLAIN)
-        races.spare_accesses -= 1
-
-
 @inline
 def _find_conflicts(races: Races, thread: Thread, history: History, offset: U64, mine: U64) -> None:
     """Reports the accesses that race with `mine`. It goes newest first, so it meets a subsuming access first."""
-    is_plain_write = _is_plain_write(mine)
     subsumed = Variable(select(history.has_lost_subsuming != 0, U64(AccessKind.STRONG | AccessKind.WRITES), 0))
-    for earlier in _newest_first(races, history, mine):
+    for earlier in newest_first(races, history, mine):
         either, are_strong = earlier | mine, (earlier & mine).has(AccessKind.STRONG)
         is_block_scoped = either.has(AccessKind.BLOCK_SCOPED) & ~either.has(AccessKind.ASYNC)
         is_beyond_scope = is_block_scoped & (earlier ^ mine).has(races.block_bits)
@@ -329,7 +252,7 @@ def _find_conflicts(races: Races, thread: Thread, history: History, offset: U64,
             # What can subsume it: a strong one for a strong access, and a same-value write for a write.
             wanted = select(earlier.has(AccessKind.STRONG), U64(AccessKind.STRONG), AccessKind.WRITES)
             can_be_subsumed = select(
-                earlier.has(AccessKind.STRONG), ~are_strong, earlier.has(AccessKind.WRITES) & ~is_plain_write
+                earlier.has(AccessKind.STRONG), ~are_strong, earlier.has(AccessKind.WRITES) & ~is_plain_write(mine)
             )
             is_subsumed = (
                 can_be_subsumed & subsumed.value.has(wanted) & ~earlier.has(AccessKind.ASYNC | AccessKind.COPYING)
@@ -359,7 +282,7 @@ def _remember(races: Races, thread: Thread, history: History, mine: U64) -> None
             rival = accesses[second.value]
             kept = accesses[second.value] = further(races, first.value, rival, access)
             with when((races.spare_accesses != 0) & ~subsumes):
-                _spill(races, thread, history, select(kept == rival, access, rival))
+                spill(races, thread, history, select(kept == rival, access, rival))
         with otherwise():
             first.value = select(is_alike & (alike.value == 0), access, first.value)
             second.value = select(is_alike, length.value, second.value)
@@ -392,42 +315,6 @@ def _remember(races: Races, thread: Thread, history: History, mine: U64) -> None
         memmove(accesses.address + 8, accesses.address + 16, 8 * (MOST_ACCESSES - 1))
         length.value = MOST_ACCESSES
     history.length = length.value
-
-
-@inline
-def _load_history(races: Races, thread: Thread, shadow: Shadow, cell: U64) -> History:
-    with when(shadow.cells[cell].has(HAS_HISTORY)):
-        ret(_overflow(thread, shadow, cell).history)
-    history = races.scratch
-    history.length = history.has_lost_subsuming = history.spilled = history.spilled_kinds = 0
-    for word in _words(thread, shadow, cell):
-        history.accesses[history.length] = word & ~CELL_FLAGS
-        history.length += U32((word > CELL_FLAGS) & ~is_settled(word))
-    return history
-
-
-@inline
-def _store_history(thread: Thread, shadow: Shadow, cell: U64, history: History) -> None:
-    length = history.length
-    with when((length > 3) | (history.has_lost_subsuming | history.spilled != 0)):
-        overflow = _overflow(thread, shadow, cell)
-        with when(overflow.history == 0):
-            overflow.history = allocate(thread.launch.arena, History.stride)
-        with when(overflow.history != 0):
-            with when(overflow.history != history):
-                memmove(overflow.history, history, History.stride)
-            shadow.cells[cell] = IS_GENERAL | HAS_HISTORY
-        ret()
-    oldest, middle, newest = (select(length > index, history.accesses[index], 0) for index in range(3))
-    are_reads = ~(middle | newest).has(KIND_BITS)
-    with when(are_reads & ~oldest.has(KIND_BITS) & (length == 2)):
-        _set_words(thread, shadow, cell, [U64(HAS_OVERFLOW), oldest, middle])
-        ret()
-    is_single = length == 1
-    is_plain = select(is_single, ~oldest.has(KIND_BITS & ~AccessKind.WRITES), oldest & KIND_BITS == AccessKind.WRITES)
-    is_common = are_reads & is_plain
-    flags = select(is_common, U64(0), IS_GENERAL) | select(length > 1, U64(HAS_OVERFLOW), 0)
-    _set_words(thread, shadow, cell, [oldest | flags, middle, newest])
 
 
 @rare
