@@ -141,8 +141,8 @@ def test_the_first_third_of_a_grid_takes_over_the_rest(simulator, cluster_dim):
 
 
 @pytest.mark.parametrize("blocks", [1, 2])
-def test_a_barrier_is_not_offered_as_the_whole_cure_where_other_blocks_may_race_too(simulator, blocks):
+def test_a_barrier_is_not_offered_where_other_blocks_race_too(simulator, blocks):
     source = "__global__ void shift(int* x) {\n int i = blockIdx.x * 8 + threadIdx.x, next = x[i + 1];\n x[i] = next; }"
-    with pytest.raises(nbgpu.DataRace, match="__syncthreads") as caught:
+    with pytest.raises(nbgpu.DataRace, match="second array" if blocks > 1 else "__sync") as caught:
         nbgpu.compile(source).shift(np.arange(17, dtype=np.int32), grid_dim=blocks, block_dim=8)
-    assert ("second array" in str(caught.value)) == (blocks > 1)
+    assert ("__sync" in str(caught.value)) != ("second array" in str(caught.value))

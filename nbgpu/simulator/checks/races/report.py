@@ -8,6 +8,7 @@ from nbgpu import errors
 from nbgpu.faults import Names, Place, Site, Thread, element
 from nbgpu.ptx.syntax import Instruction, SourceLine
 from nbgpu.simulator.analysis.linking import LinkedKernel
+from nbgpu.simulator.checks.races.facts import KernelFacts
 from nbgpu.simulator.checks.races.patterns import Pattern
 from nbgpu.simulator.checks.races.placement import PartialBarrier, Placement, SourceAccess, Split, place_barrier
 from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity
@@ -34,9 +35,7 @@ ATOMIC_CURES = {
     Pattern.SAME_ELEMENT: "Both update it: use an atomic, such as `atomicAdd`.",
     Pattern.TEST_AND_SET: "Both test it, and then may set it: do that in one step, with `atomicCAS` or `atomicMax`.",
 }
-IN_PLACE_ACROSS_BLOCKS = "No barrier reaches other blocks: write to a second array."
-SET_BEFORE = "No barrier reaches other blocks: give it its first value before the launch."
-READ_AFTER = "No barrier reaches other blocks: use what the atomic returns, or read it in a second launch."
+NO_BARRIER = "No barrier reaches other blocks: "
 IN_LOCKSTEP = "`volatile` counts on a warp's lanes running in step, which GPUs since Volta do not promise."
 EACH_STEP = " A step such as `s[t] += s[t + 8]` needs two: `x = s[t + 8]; __syncwarp(); s[t] += x; __syncwarp();`"
 NOT_A_FLAG = "`volatile` orders nothing, and makes no update atomic."
@@ -130,11 +129,8 @@ class Race(Conflict):
                 return ALL_WRITE
             if self.pattern in ATOMIC_CURES:
                 return ATOMIC_CURES[self.pattern]
-            verbs = [self.later.verb, self.earlier.verb]
-            if self.relation == "grid" and verbs.count("updates") == 1:
-                return SET_BEFORE if "writes" in verbs else READ_AFTER
-            if is_one_line and self.relation == "grid":
-                return IN_PLACE_ACROSS_BLOCKS
+            if self.relation == "grid":
+                return self._cure_between_blocks(is_one_line)
         if self.relation in CURES:
             return CURES[self.relation]
         barrier = "`__syncwarp()`" if self.is_only_in_warps else "`__syncthreads()`"
@@ -145,6 +141,18 @@ class Race(Conflict):
         if self.counts_on_lockstep:
             return cure + EACH_STEP
         return cure + ONLY_IN_WARPS * self.is_only_in_warps + OTHER_BLOCKS * self.has_other_blocks
+
+    def _cure_between_blocks(self, is_one_line: bool) -> str:
+        verbs = [self.later.verb, self.earlier.verb]
+        if sorted(verbs) == ["updates", "writes"]:
+            return f"{NO_BARRIER}give it its first value before the launch."
+        if sorted(verbs) == ["reads", "updates"]:
+            return f"{NO_BARRIER}use what the atomic returns, or read it in a second launch."
+        if is_one_line:
+            return f"{NO_BARRIER}write to a second array."
+        if "reads" in verbs and not self.kernel.derived(KernelFacts).has_strong_accesses:
+            return f"{NO_BARRIER}write to a second array, or read it in a second launch."
+        return CURES["grid"]
 
     def _placement(self, names: Names) -> Placement | Split | PartialBarrier | None:
         def access(side: RaceSide) -> SourceAccess:
