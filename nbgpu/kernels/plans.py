@@ -28,7 +28,7 @@ from nbgpu.runtime.scalars import Mismatch
 from nbgpu.runtime.tensor_map import TensorMap
 from nbgpu.sizes import PORTABLE_CLUSTER_SIZE
 
-MOST_PLANS = 256
+MOST_PLANS = 1024
 GROUP_ROWS, WARP_ROWS = 64, 16  # Of a product, in a warpgroup and in each of its warps.
 BARRIER_BYTES = 1024  # Of shared memory. A kernel's barriers come after its tiles, and are padded to their alignment.
 
@@ -94,7 +94,7 @@ def plan_of(planner: Callable[..., Plan], arrays: tuple[Any, ...], options: tupl
     key: Any = (planner, options, SESSION.get().launch_key)
     try:
         for array in arrays:
-            key += (type(array), LAYOUT_KEYS[type(array)](array))
+            key += (LAYOUT_KEYS[type(array)](array),)
     except Exception:  # It is on the host, or unusual. What follows will say what is wrong, if anything.
         key = None
     return _plans.get(key) or _new_plan(planner, arrays, options, key)
@@ -111,7 +111,7 @@ def _new_plan(
     arguments, operands = zip(
         *(_in_place(array, item) if item else _uploaded(device, array) for array, item in zip(arrays, facts))
     )
-    plan = _plan(planner, Target(device, device.check, stream), options, operands, tuple(map(type, arguments)))
+    plan = _plan(planner, Target(device, device.check, stream), options, operands)
     if key and all(facts):
         if len(_plans) >= MOST_PLANS:
             _plans.clear()
@@ -165,9 +165,8 @@ def power_of_two(count: int) -> int:
 
 @functools.lru_cache(maxsize=MOST_PLANS)
 def _plan(
-    planner: Callable[..., Plan], target: Target, options: tuple[Any, ...], operands: tuple[Operand, ...], _: object
+    planner: Callable[..., Plan], target: Target, options: tuple[Any, ...], operands: tuple[Operand, ...]
 ) -> Plan:
-    """The last argument only tells plans apart: a launch keeps to the Python types of its first arrays."""
     return planner(target, *options, *operands)
 
 
