@@ -66,26 +66,6 @@ struct Scales {
   }
 };
 
-// Returns the 16 bytes that start `skip` elements into `low`, and go on in `high`. Registers have no index, so the
-// words move by each bit of `skip` in turn.
-template <typename T, int Width>
-__device__ gpu::Vector<T, Width> joined(gpu::Vector<T, Width> low, gpu::Vector<T, Width> high, unsigned skip) {
-  unsigned words[8], skip_bytes = skip * sizeof(T);
-  memcpy(words, &low, 16), memcpy(words + 4, &high, 16);
-#pragma unroll
-  for (int i = 0; i < 6; i++) words[i] = skip_bytes & 8 ? words[i + 2] : words[i];
-#pragma unroll
-  for (int i = 0; i < 5; i++) words[i] = skip_bytes & 4 ? words[i + 1] : words[i];
-#pragma unroll
-  for (int i = 0; i < 4; i++) words[i] = __funnelshift_r(words[i], words[i + 1], 8 * skip_bytes);
-  memcpy(&low, words, 16);
-  return low;
-}
-
-// Whether a tile's rows are longer than a line. Shorter ones would be mostly ends.
-template <typename Out, int Columns>
-constexpr bool is_worth_realigning = Columns * sizeof(Out) > 128;
-
 // The C that a tile belongs to. It `IsTransposed` where A and B have changed places. Rows and columns are those in
 // memory, and what lies outside C is dropped.
 template <typename Out, bool IsTransposed = false>
@@ -115,54 +95,30 @@ class Result {
   // `Threads` threads copy a tile from shared memory, row by row. `Width` divides C's rows.
   template <int Width, int Threads, int Rows, int Columns, int SwizzleBytes>
   __device__ void copy(int top, int left, const gpu::SharedTile<Out, Rows, Columns, SwizzleBytes>& tile,
-                       int thread) const {
+                       unsigned thread) const {
     constexpr int across = Columns / Width < Threads ? Columns / Width : Threads, step = Threads / across;
-    int first = thread / across, height = min(rows_ - top, Rows) - first;
+    constexpr int batch = Rows / step < 8 ? Rows / step : 8;  // A branch around each load and store would cost more.
+    static_assert(Rows % (batch * step) == 0);
+    unsigned first = thread % Threads / across;
+    int height = min(rows_ - top, Rows) - first;
 #pragma unroll
     for (int done = 0; done < Columns; done += across * Width) {
       int column = done + thread % across * Width;
       if (left + column >= columns_) break;
       Out* place = at(top + first, left + column);
 #pragma unroll
-      for (int row = 0; row < Rows; row += step, place += 1LL * step * columns_) {
-        if (row < height) gpu::store<Width>(place, gpu::load<Width>(&tile(first + row, column)));
+      for (int row = 0; row < Rows; row += batch * step) {
+        gpu::Vector<Out, Width> held[batch];
+#pragma unroll
+        for (int i = 0; i < batch; i++) held[i] = gpu::load<Width>(&tile(first + row + i * step, column));
+#pragma unroll
+        for (int i = 0; i < batch; i++, place += 1LL * step * columns_) {
+          asm("" : "+l"(place));  // Or the compiler works each address out from the start.
+          __builtin_assume(__isGlobal(place));
+          if (row + i * step < height) gpu::store<Width>(place, held[i]);
+        }
       }
     }
-  }
-
-  // The same where C's rows are not aligned. A store that covers only part of a sector costs many whole ones, so each
-  // row goes out in aligned pieces of 16 bytes, and only its ends as single elements. The tile comes in panels:
-  // `fill(column)` brings one, and `element(row, column)` must find that and the one before. It starts at `begin`.
-  template <int Threads, int Rows, int Columns, int Panel, typename Fill, typename Element>
-  __device__ void copy_realigned(int top, int left, int begin, int thread, Fill fill, Element element) const {
-    constexpr unsigned width = widest<Out>, across = Panel / width;
-    int height = min(rows_ - top, Rows), end = min(columns_ - left, Columns);
-    auto past = [&](int row, int column, unsigned unit) {  // How many elements this one lies past a boundary.
-      return int(unsigned(reinterpret_cast<size_t>(at(top + row, left + column)) / sizeof(Out)) % unit);
-    };
-    auto copy_end = [&](int inside) {  // What there is of the piece that this column lies in, unless it is whole.
-#pragma unroll 2
-      for (int row = thread / width; row < height; row += Threads / width) {
-        int first = inside - past(row, inside, width), column = first + thread % width;
-        bool is_whole = first >= begin && first + int(width) <= end;
-        if (!is_whole && column >= begin && column < end) *at(top + row, left + column) = element(row, column);
-      }
-    };
-#pragma unroll
-    for (int panel = 0; panel <= Columns; panel += Panel) {
-      if (panel < begin || panel >= end + Panel) continue;
-      if (panel < Columns && panel < end) fill(panel);
-      if (panel == begin) copy_end(begin);
-#pragma unroll
-      for (int done = 0; done < Rows; done += Threads / across) {
-        int row = done + thread / across, column = panel - past(row, panel, Panel) + thread % across * width;
-        if (row >= height || column < begin || column + int(width) > end) continue;
-        auto piece = [&](unsigned inside) { return gpu::load<width>(&element(row, inside / width * width)); };
-        auto values = joined(piece(column), piece(column + width - 1), column % width);
-        gpu::store<width>(at(top + row, left + column), values);
-      }
-    }
-    copy_end(end - 1);
   }
 
  private:

@@ -168,12 +168,5 @@ __global__ void __launch_bounds__(Threads)
     }
   }
   gpu::barrier();
-  Result result(c, work, p);
-  if constexpr (sizeof(Out) == 2 && WidthC < widest<Out> && is_worth_realigning<Out, Columns>) {
-    auto element = [&](int row, int column) -> Out& { return staged(row, column); };
-    auto fill = [](int) {};  // All its panels are there.
-    result.template copy_realigned<Threads, Rows, Columns, 64>(work.top, work.left, 0, threadIdx.x, fill, element);
-  } else {
-    result.template copy<WidthC, Threads>(work.top, work.left, staged, threadIdx.x);
-  }
+  Result(c, work, p).template copy<WidthC, Threads>(work.top, work.left, staged, threadIdx.x);
 }

@@ -1,8 +1,8 @@
 // One pass: each block sums a tile, tells later blocks the total, and learns the total of all earlier tiles.
 //
-// Where all the blocks run at once, they simply meet as a grid. Otherwise totals form a tree with 32 children to a node.
-// What precedes a tile is its earlier siblings, its parent's earlier siblings, and so on: one warp fetches each level.
-// No block waits on a long chain, and the order of the additions is fixed, so the bits are the same on every run.
+// Where all the blocks run at once, they simply meet as a grid. Otherwise totals form a tree with 32 children to a
+// node. What precedes a tile is its earlier siblings, its parent's earlier siblings, and so on: one warp fetches each
+// level. No block waits on a long chain, and the additions have a fixed order, so the bits are the same on every run.
 #include <cooperative_groups.h>
 
 #include "common.cuh"

@@ -1,15 +1,18 @@
 """Picks a matrix product's kernel and tiles: lists the designs that could make it, and takes the cheapest."""
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbgpu.info import Info
 from nbgpu.kernels import product_costs
 from nbgpu.kernels.operand import FLOAT, HALF, WIDEST_BYTES, Operand
 from nbgpu.kernels.plans import power_of_two
-from nbgpu.kernels.product_costs import Costs, ProductTiling, Side, Sizes, copies_us, count_tiles, estimate_us
+from nbgpu.kernels.product_costs import Costs, ProductTiling, Side, Sizes, count_launches, count_tiles, estimate_us
 from nbgpu.kernels.product_designs import (
     SWIZZLE_BYTES,
     Blackwell,
@@ -26,7 +29,7 @@ from nbgpu.kernels.product_designs import (
 )
 from nbgpu.kernels.product_vectors import MOST_VECTORS, choose_vectors
 from nbgpu.kernels.staging import with_aligned_rows
-from nbgpu.sizes import LINE_BYTES, ceil_div
+from nbgpu.sizes import LINE_BYTES, WARP_SIZE, ceil_div
 
 # What the host takes for each launch, and how many it makes in the time of a call of cuBLAS from PyTorch.
 HOST_LAUNCH_US, FREE_LAUNCHES = 7.0, 1.8
@@ -34,13 +37,10 @@ SHORTEST_SLICE_STEPS = 2
 SLICED_WAVES = np.array([[0], [0.25], [0.5], [1], [2], [3]])  # What slices of K may bring the grid to.
 THIN_N, SHALLOW_K = 64, 8
 
-# Rows, columns and blocks on an SM. More than two warpgroups have too few registers for the widest tiles.
-HOPPER_COLUMNS = (256, 224, 192, 160, 144, 128, 112, 96, 80, 64, 48, 32, 16)
-HOPPER_TILES = [
-    *((rows, columns, 1) for rows in (128, 64) for columns in HOPPER_COLUMNS),
-    *((192, columns, 1) for columns in HOPPER_COLUMNS if 32 <= columns <= 192),
-    *((256, columns, 1) for columns in (128, 64, 32)),
-    *[(128, 128, 2), (128, 64, 2), (128, 16, 3), (64, 256, 2), (64, 128, 3), (64, 64, 4), (64, 32, 4), (64, 16, 6)],
+HOPPER_TILES = [  # Rows, columns and blocks on an SM.
+    *itertools.product((128, 64, 192), range(256, 0, -16), [1]),
+    *[(128, 128, 2), (128, 64, 2), (128, 32, 3), (128, 16, 3)],
+    *[(64, 256, 2), (64, 128, 3), (64, 64, 4), (64, 32, 4), (64, 16, 6)],
 ]
 # Each design, and about how many of its blocks an SM holds.
 MMA_DESIGNS = {
@@ -57,6 +57,7 @@ DOUBLE_DESIGNS = {
     Mma(128, 64, 16, 3, 4, 2): 2,
     Mma(64, 64, 32, 3, 2, 2): 4,
     Mma(64, 64, 16, 3, 2, 2): 4,
+    Mma(128, 32, 16, 3, 4, 1): 4,
     Mma(32, 64, 32, 3, 2, 2): 5,
     Mma(32, 32, 32, 4, 2, 2): 6,
     Mma(128, 16, 32, 3, 4, 1): 5,
@@ -68,9 +69,11 @@ FLOAT_DESIGNS = {
     Floats(64, 64, 16, 8, 4): 4,
     Floats(64, 64, 8, 8, 4): 4,
     Floats(128, 32, 16, 8, 4): 4,
+    Floats(128, 32, 8, 8, 4): 4,
+    Floats(32, 128, 8, 8, 4): 4,
     Floats(32, 32, 16, 4, 4): 8,
 }
-THIN_TILES = {(16, 8): 32, (32, 8): 24, (16, 16): 24, (32, 16): 20, (32, 32): 12}  # The warps that an SM holds.
+THIN_TILES = {(16, 8): 32, (32, 8): 20, (16, 16): 24, (32, 16): 16, (32, 32): 12}  # The warps that an SM holds.
 
 
 class Family(NamedTuple):
@@ -85,12 +88,8 @@ class Family(NamedTuple):
         product = self.product
         a, b = product.a, product.b
         types = a.dtype.itemsize, product.out_type.itemsize
-        return Sizes(product.batches, _side(a), _side(b), product.k, *types, product.is_swapped)
-
-    @property
-    def copied_megabytes(self) -> float:
-        copies = (x.copy for x in (self.product.a, self.product.b) if x.copy)
-        return sum(math.prod(copy.shape) * copy.dtype.itemsize for copy in copies) / 1e6
+        megabytes = sum(math.prod(x.copy.shape) * x.copy.dtype.itemsize for x in (a, b) if x.copy) / 1e6
+        return Sizes(product.batches, _side(a), _side(b), product.k, *types, product.is_swapped, megabytes)
 
     def estimates(self) -> tuple[Any, Any]:
         """Returns slices of K and the GPU's time, with a column for each design."""
@@ -99,12 +98,12 @@ class Family(NamedTuple):
         room = (SLICED_WAVES * tiling.blocks_per_sm * product_costs.usable_sms(info, tiling.cluster)).astype(int)
         most_slices = np.maximum(sizes.k // tiling.depth // SHORTEST_SLICE_STEPS, 1)
         slices = np.clip(room // count_tiles(sizes, tiling), 1, most_slices)
-        return slices, estimate_us(self.costs, sizes, tiling, slices, info) + copies_us(self.copied_megabytes)
+        return slices, estimate_us(self.costs, sizes, tiling, slices, info)
 
     def best(self) -> tuple[float, Product, Design]:
         """Two kinds of caller count equally, by ratio: one replays a graph, and the other may wait for the host."""
         slices, gpu_us = self.estimates()
-        host_us = HOST_LAUNCH_US * np.maximum(1 + (slices > 1) + (self.copied_megabytes > 0), FREE_LAUNCHES)
+        host_us = HOST_LAUNCH_US * np.maximum(count_launches(self.sizes, slices), FREE_LAUNCHES)
         totals = gpu_us * np.maximum(gpu_us, host_us)
         best = np.unravel_index(totals.argmin(), totals.shape)
         return totals[best], self.product._replace(slices=int(slices[best])), list(self.tilings)[best[1]]
@@ -152,20 +151,35 @@ def _has_wide_loads(x: Operand) -> bool:
 
 
 def _for_hopper(product: Product) -> Family:
-    element_bytes, designs = product.a.dtype.itemsize, []
+    element_bytes = product.a.dtype.itemsize
+    deepest_bytes = min(max(power_of_two(product.k * element_bytes), 32), 2 * SWIZZLE_BYTES)
+    sizes_bytes = element_bytes, product.out_type.itemsize, deepest_bytes
+    tilings = _hopper_tilings(product.target.info, *sizes_bytes, is_along_k(product.b))
+    return Family(product, product_costs.HOPPER, tilings)
+
+
+@functools.cache
+def _hopper_tilings(
+    info: Info, element_bytes: int, out_bytes: int, deepest_bytes: int, is_b_along_k: bool
+) -> dict[Hopper, ProductTiling]:
+    designs = []
     for rows, columns, blocks_per_sm in HOPPER_TILES:
-        if product.is_scaled and columns > 64 and (rows > 128 or blocks_per_sm > 1):  # It has two sets of sums.
+        if not is_b_along_k and columns > 16 and columns % 32:  # TMA is slow with boxes of only 32 bytes.
             continue
         # A step is no deeper than K, but a small tile's must be deep enough to hide its barriers.
-        depth_bytes = 2 * SWIZZLE_BYTES if rows + columns <= 160 and blocks_per_sm == 1 else SWIZZLE_BYTES
-        depth_bytes = min(depth_bytes, max(power_of_two(product.k * element_bytes), 32))
-        shared_rows = columns if is_along_k(product.b) else depth_bytes // element_bytes  # Each block fetches eights.
+        is_small = rows + columns <= 160 and blocks_per_sm == 1
+        depth_bytes = deepest_bytes if is_small else min(deepest_bytes, SWIZZLE_BYTES)
+        shared_rows = columns if is_b_along_k else depth_bytes // element_bytes  # Each block fetches eights.
         # Pairs of small tiles gain little, and on some shapes lose a quarter.
         sizes = (1,) if blocks_per_sm > 1 else (1, 4) if rows * columns < 128 * 128 else (1, 2, 4)
         clusters = [size for size in sizes if shared_rows % (8 * size) == 0]
         designs += [Hopper(rows, columns, depth_bytes, cluster, blocks_per_sm) for cluster in clusters]
-    costs = product_costs.HOPPER_FP8 if product.is_scaled else product_costs.HOPPER
-    return Family(product, costs, {design: design.tiling(product) for design in designs})
+    sets_of_sums = 3 if element_bytes == 1 else 1
+    return {
+        design: design.tiling(info, element_bytes, out_bytes)
+        for design in designs
+        if design.has_registers_for(sets_of_sums)
+    }
 
 
 def _for_blackwell(product: Product) -> Family:
@@ -188,7 +202,9 @@ def _for_mma(product: Product) -> Family:
         is_wide = narrowest == 8 and design.rows >= 64 and design.columns == 128
         return design._replace(stages=4, warps_across=2 if is_wide else design.warps_across)
 
-    return _from_table(product, product_costs.MMA, {fitted(design): count for design, count in MMA_DESIGNS.items()})
+    # Narrow loads take a thread too long for a tile that has an SM to itself.
+    designs = {fitted(design): count for design, count in MMA_DESIGNS.items() if narrowest == 8 or count > 1}
+    return _from_table(product, product_costs.MMA, designs)
 
 
 def _for_thin(product: Product) -> Family:
@@ -205,9 +221,9 @@ def _for_thin(product: Product) -> Family:
 
 
 def _for_shallow(product: Product) -> Family:
-    depth = power_of_two(product.k)
-    designs = (Shallow(depth, 4096 // columns, columns) for columns in (32, 64, 128))
-    return Family(product, product_costs.SHALLOW, {design: design.tiling() for design in designs})
+    columns = min(max(power_of_two(product.n), WARP_SIZE), 128)
+    design = Shallow(power_of_two(product.k), 4096 // columns, columns)
+    return Family(product, product_costs.SHALLOW, {design: design.tiling()})
 
 
 def _from_table(product: Product, costs: Costs, table: Mapping[Mma, int] | Mapping[Floats, int]) -> Family:

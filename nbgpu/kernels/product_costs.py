@@ -2,6 +2,9 @@
 
 A block goes through steps along K, and then stores its tile. A step takes as long as its products, its loads or its
 latency, whichever is longest. All the blocks together can be no quicker than memory.
+
+Times are in microseconds, and an extra is a share of the usual cost. The floats here are fitted to times on an H100
+and an H200, by tests/benchmarks/fit_costs.py.
 """
 
 from typing import Any, NamedTuple
@@ -14,38 +17,57 @@ from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES, ceil_div
 
 
 class Costs(NamedTuple):
-    """One kernel's. Times are in microseconds, and an extra is a share of the usual cost."""
+    """One kernel's, on one SM."""
 
-    launch: float
-    multiply: float  # Of a million multiply-adds of 16-bit elements, on one SM.
-    narrowest: float  # Below twice as many columns, the products wait for A.
-    one_group: float  # The extra for a lone warpgroup, whose pauses no other fills.
-    load: float  # Of a million bytes, to one SM, while all are loading.
-    lone_load: float  # The share of that which is left when few are.
-    # The extras for rows that are not aligned to 128, 32 and 16 bytes, and to two elements. They add up.
-    off_line: float
-    off_sector: float
-    off_piece: float
-    off_pair: float
-    across: float  # The extra for an operand that does not run along K.
-    outside: float  # Of filling in rows outside a matrix, as a share of loading them.
-    ragged: float  # Of a thousand rows that end within TMA's box.
-    narrow: float  # The extra for TMA's boxes of only 32 bytes.
-    short_run: float  # The extra in memory's time where a step takes only one line from each row.
-    crowd: float  # Of a thousand requests for one line of L2, which must take turns.
-    step: float  # The least that a step along K takes.
-    latency: float  # Of a load from L2, which the stages share.
-    slow_latency: float  # What that grows by where elements are loaded one at a time.
-    store: float  # Of a million bytes, from one SM.
-    narrow_store: float  # The extra for panels of only 16 elements, as a transposed tile has.
-    half_sector: float  # The extra where every other row of C starts in the middle of a sector.
-    odd_store: float  # The extra where C's rows are not aligned even to 16 bytes.
-    odd_swapped: float  # What that grows by for a transposed tile.
-    odd_column: float  # What a warp waits for a thousand such columns, however few the rows.
-    panel: float  # To fence and send each panel of results.
+    multiply: float  # Of a million multiply-adds of 16-bit elements, half as many floats, or twice as many of fp8.
+    load: float  # Of a million bytes.
+    store: float  # Of a million bytes.
     tile: float  # What a tile's start and end add to its own time.
-    block: float  # What they take from the SM's other blocks.
-    cluster: float
+    block: float = 0  # What they take from the SM's other blocks.
+    unaligned_load: float = 0  # The extra for rows that do not start on a sector.
+    single_load: float = 0  # The extra where a load takes only one element.
+    unaligned_store: float = 0  # The extra where C's rows are not multiples of 16 bytes.
+    uses_tma: bool = False
+
+
+HOPPER = Costs(
+    multiply=0.293, load=6.52, store=17.7, tile=0.404, unaligned_load=1.42, unaligned_store=3.48, uses_tma=True
+)
+MMA = Costs(
+    multiply=0.527,
+    load=8.65,
+    store=37.2,
+    tile=0.0463,
+    block=0.224,
+    unaligned_load=1.08,
+    single_load=2.32,
+    unaligned_store=0.679,
+)
+DOUBLES = Costs(multiply=2.24, load=20.0, store=50.1, tile=0.123, block=0.106)
+FLOATS = Costs(multiply=3.04, load=27.0, store=20.9, tile=0.00917, block=0.0499, unaligned_store=0.566)
+THIN = Costs(multiply=3.44, load=15.1, store=65.8, tile=0.0622, block=0.022, single_load=1.64)
+SHALLOW = Costs(multiply=14.0, load=0, store=3.32, tile=1.36, block=0.319)
+
+LAUNCH_US = 1.86  # Of each kernel.
+CLUSTER_US = 0.234  # What a launch in clusters adds.
+PARTS_US = 0.324  # To store and add up a million bytes of slices' sums.
+COPY_US = 0.574  # To copy a million bytes of an operand.
+LATENCY_US = 0.403  # Of a load from L2, which the stages share.
+MISS_LATENCY = 1.85  # The extra for one from memory.
+L2_US = 0.147  # Of a million bytes.
+FULL_L2 = 0.72  # The share of L2 at which half of the loads miss.
+SHARED_OPERAND = 0.358  # The extra room that an operand takes if SMs near both halves of L2 read it.
+SPLIT_SECTOR_US = 0.0326  # Of a thousand sectors of C that two blocks each write a part of, if they miss L2.
+# For TMA and wgmma.
+NARROWEST = 44.6  # Below twice as many columns, the products wait for A.
+NARROW_BOX = 0.663  # The extra for boxes of half the full width.
+OUTSIDE = 3.62  # What it takes to fill in rows outside a matrix, over loading them.
+RAGGED_US = 1.35  # Of a thousand rows that end within a box.
+PANEL_US = 0.0989  # To fence and send each panel of results.
+NARROW_PANEL = 0.409  # The extra for panels of only 16 elements, as a transposed tile has.
+HALF_SECTOR = 0.345  # The extra where every other row of C starts within a sector. A narrow panel's is fourfold.
+OVERLAP = 3  # The higher, the better one kind of work hides another.
+MEMORY_PERCENT = 85  # Of the peak bandwidth.
 
 
 class Side(NamedTuple):
@@ -64,6 +86,12 @@ class Sizes(NamedTuple):
     element_bytes: Any
     out_bytes: Any
     is_swapped: Any
+    copied_megabytes: Any
+
+    @property
+    def row_size(self) -> Any:
+        """Of C, as it lies in memory."""
+        return np.where(self.is_swapped, self.a.size, self.b.size)
 
 
 class ProductTiling(NamedTuple):
@@ -75,65 +103,17 @@ class ProductTiling(NamedTuple):
     stages: Any
     blocks_per_sm: Any
     cluster: Any = 1
-
-
-# All the constants are fitted to some 30,000 times on an H100 and an H200. See tests/benchmarks/fit_costs.py.
-# fmt: off
-FITS = {
-    #                 wgmma   fp8     mma     doubles floats  thin    shallow
-    "launch":        (1.89,   1.68,   1.37,   1.93,   1.43,   1.81,   1.77),
-    "multiply":      (0.289,  0.332,  0.696,  2.22,   3.04,   2.76,   7.17),
-    "narrowest":     (42.7,   41.4,   32.0,   7.89,   17.3,   3.85,   1.0),
-    "one_group":     (0.0135, 0.446,  0,      0,      0,      0,      0),
-    "load":          (6.56,   7.64,   8.56,   11.7,   6.87,   14.4,   6.83),
-    "lone_load":     (0.531,  0.113,  0.749,  1.57,   3.84,   0.81,   0.298),
-    "off_line":      (0.609,  0.242,  0.539,  0.0399, 0.0308, 0.0244, 0),
-    "off_sector":    (0.999,  1.09,   0.843,  0.0272, 0.0228, 0.0978, 0),
-    "off_piece":     (0,      0,      0.0757, 0.0256, 0.142,  0.0702, 0.734),
-    "off_pair":      (0,      0,      3.77,   0.241,  0.0172, 1.48,   0),
-    "across":        (0.0217, 0,      0.00516,0.001,  0.00539,2.49,   0.0981),
-    "outside":       (3.61,   3.65,   1.12,   1.37,   2.02,   0.641,  0.873),
-    "ragged":        (1.37,   1.44,   0,      0,      0,      0,      0),
-    "narrow":        (2.75,   0.215,  0,      0,      0,      0,      0),
-    "short_run":     (0.0772, 0.134,  0.0603, 0.0118, 0.0508, 0.395,  0),
-    "crowd":         (1.03,   1.57,   0.4,    0.302,  0.00997,0,      0),
-    "step":          (0.001,  0.174,  0.0352, 0.213,  0.0935, 0,      0),
-    "latency":       (0.438,  0.00264,0.262,  0.157,  0.253,  0.439,  0.0598),
-    "slow_latency":  (0,      0,      0.73,   0.0287, 0.201,  0.00432,0),
-    "store":         (17.1,   18.1,   31.0,   54.4,   23.4,   73.6,   1.08),
-    "narrow_store":  (0.449,  0.185,  0.0243, 0.0505, 0,      0.0225, 0),
-    "half_sector":   (0.334,  0.334,  0.169,  0.306,  0.0416, 0.00303,0.0557),
-    "odd_swapped":   (1.06,   1.06,   0,      0,      0,      0.0705, 0),
-    "odd_store":     (1.09,   1.09,   2.62,   0.366,  1.68,   0.0551, 0.26),
-    "odd_column":    (6.16,   6.16,   0.358,  0.133,  0.198,  0.163,  0.3),
-    "panel":         (0.0611, 0.149,  0,      0,      0,      0,      0),
-    "tile":          (0.251,  0.448,  0.59,   0.00276,0.401,  0.28,   2.32),
-    "block":         (0.00125,0.00185,0.318,  0.0618, 0.0286, 0.0083, 0.39),
-    "cluster":       (0.297,  0.338,  0,      0,      0,      0,      0),
-}
-# fmt: on
-HOPPER, HOPPER_FP8, MMA, DOUBLES, FLOATS, THIN, SHALLOW = (
-    Costs(**dict(zip(FITS, column))) for column in zip(*FITS.values())
-)
-ADD_US = 2.07  # The least that adding up slices of K takes.
-PARTS_US = 0.305  # To store and add up a million bytes of them.
-COPY_LAUNCH_US = 1.67  # The least that copying operands takes.
-COPY_US = 0.678  # To copy a million bytes.
-L2_US = 0.155  # Of a million bytes.
-MEMORY_SHARE = 0.855  # Of the peak bandwidth.
-MEMORY_LATENCY = 1.86  # The extra over L2's.
-FULL_L2 = 0.738  # The share of L2 at which half of the loads miss.
-SHARED_OPERAND = 0.0888  # The extra room that an operand takes if SMs near both halves of L2 read it.
-SPLIT_SECTOR_US = 0.0398  # Of a thousand sectors that two blocks each write a part of, if they miss L2.
-PAIR_LOAD = 0.501  # What is left of the cost of a tile that two blocks multicast to each other.
-QUAD_LOAD = 0.256  # The same for four.
-OVERLAP = 3.15  # The higher, the better one kind of work hides another.
+    defers_stores: Any = False
 
 
 def count_tiles(sizes: Sizes, tiling: ProductTiling) -> Any:
     """Returns how many blocks' worth of work there is, before K is split."""
     down = ceil_div(sizes.a.size, tiling.rows * tiling.cluster) * tiling.cluster
     return sizes.batches * down * ceil_div(sizes.b.size, tiling.columns)
+
+
+def count_launches(sizes: Sizes, slices: Any) -> Any:
+    return 1 + (sizes.copied_megabytes > 0) + (slices > 1)
 
 
 def usable_sms(info: Info, cluster: Any) -> Any:
@@ -144,26 +124,24 @@ def usable_sms(info: Info, cluster: Any) -> Any:
 def estimate_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, slices: Any, info: Info) -> Any:
     tiles, steps = count_tiles(sizes, tiling) * slices, ceil_div(ceil_div(sizes.k, tiling.depth), slices)
     tiles_per_sm = ceil_div(tiles, usable_sms(info, tiling.cluster))
-    busy_share = tiles / (tiles_per_sm * info.sm_count)
     results = sizes.batches * sizes.a.size * sizes.b.size / 1e6
-    memory_us, miss_share = _memory_us(costs, sizes, tiling, results * sizes.out_bytes, info)
+    memory_us, miss_share = _memory_us(sizes, tiling, results * sizes.out_bytes, info)
+    store_us = _store_us(costs, sizes, tiling, np.where(slices > 1, 4, sizes.out_bytes))
+    if costs.uses_tma:
+        step_us = _tma_step_us(costs, sizes, tiling, steps, busy_share=tiles / (tiles_per_sm * info.sm_count))
+    else:
+        step_us = _step_us(costs, sizes, tiling)
 
-    step = _longer(_multiply_us(costs, sizes, tiling), _load_us(costs, sizes, tiling, steps, busy_share))
-    store = _store_us(costs, sizes, tiling, np.where(slices > 1, 4, sizes.out_bytes))
-    is_off_pair = np.minimum(sizes.a.alignment_bytes, sizes.b.alignment_bytes) < 2 * sizes.element_bytes
-    latency = (costs.latency + costs.slow_latency * is_off_pair) * (1 + MEMORY_LATENCY * miss_share)
     # An SM is either busy or, with too few blocks, waiting for each one's latencies.
-    lone_tile = steps * _longer(step, costs.step + latency / tiling.stages) + store + costs.tile
-    waiting = ceil_div(tiles_per_sm, tiling.blocks_per_sm) * lone_tile
-    busy = tiles_per_sm * (steps * step + store + costs.block) * (tiling.blocks_per_sm > 1)
-    crowded = costs.crowd * steps * _requests_per_line(sizes, tiling) / 1e3
+    busy_us = tiles_per_sm * (steps * step_us + store_us + costs.block) * (tiling.blocks_per_sm > 1)
+    loop_us = steps * _longer(step_us, LATENCY_US * (1 + MISS_LATENCY * miss_share) / tiling.stages)
+    later_us = np.where(tiling.defers_stores * (slices == 1), _longer(loop_us, store_us), loop_us + store_us)
+    waves = ceil_div(tiles_per_sm, tiling.blocks_per_sm)
+    waiting_us = loop_us + store_us + (waves - 1) * later_us + waves * costs.tile
 
-    adding = (slices > 1) * (ADD_US + PARTS_US * results * slices * 4)
-    return costs.launch + costs.cluster * (tiling.cluster > 1) + _longer(waiting, busy, memory_us, crowded) + adding
-
-
-def copies_us(megabytes: Any) -> Any:
-    return COPY_LAUNCH_US * (megabytes > 0) + COPY_US * megabytes
+    launches_us = LAUNCH_US * count_launches(sizes, slices) + CLUSTER_US * (tiling.cluster > 1)
+    others_us = COPY_US * sizes.copied_megabytes + PARTS_US * 4 * results * slices * (slices > 1)
+    return launches_us + others_us + _longer(waiting_us, busy_us, memory_us)
 
 
 def _longer(*times: Any) -> Any:
@@ -171,76 +149,61 @@ def _longer(*times: Any) -> Any:
     return sum(time**OVERLAP for time in times) ** (1 / OVERLAP)
 
 
-def _memory_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, out_megabytes: Any, info: Info) -> tuple[Any, Any]:
+def _memory_us(sizes: Sizes, tiling: ProductTiling, out_megabytes: Any, info: Info) -> tuple[Any, Any]:
     """Returns how long all the bytes take, and the share of them that L2 has not kept from the call before."""
-    a, b = (sizes.batches * side.size * sizes.k * sizes.element_bytes / 1e6 for side in (sizes.a, sizes.b))
-    shared = a * (sizes.b.size > tiling.columns) + b * (sizes.a.size > tiling.rows * tiling.cluster)
-    megabytes = a + b + out_megabytes
+    m, n = sizes.a.size, sizes.b.size
+    a, b = (sizes.batches * size * sizes.k * sizes.element_bytes / 1e6 for size in (m, n))
+    megabytes, shared = a + b + out_megabytes, a * (n > tiling.columns) + b * (m > tiling.rows * tiling.cluster)
     miss_share = 1 / (1 + (FULL_L2 * info.l2_bytes / 1e6 / (megabytes + SHARED_OPERAND * shared)) ** 8)
-    scattered = (a * sizes.a.is_along_k + b * sizes.b.is_along_k) * (sizes.k > tiling.depth)
-    wasted = costs.short_run * scattered * LINE_BYTES / (tiling.depth * sizes.element_bytes)
-    missing_us = (megabytes + wasted) * 1e3 / (MEMORY_SHARE * info.peak_bandwidth)
-    missing_us = missing_us + SPLIT_SECTOR_US * _split_sectors(sizes, tiling)
+    seams = sizes.batches * np.where(sizes.is_swapped, n * (m // tiling.rows), m * (n // tiling.columns))
+    split_sectors = seams * (sizes.row_size * sizes.out_bytes % SECTOR_BYTES > 0)
+    missing_us = megabytes * 1e5 / (MEMORY_PERCENT * info.peak_bandwidth) + SPLIT_SECTOR_US * split_sectors / 1e3
     return miss_share * missing_us + (1 - miss_share) * megabytes * L2_US, miss_share
 
 
-def _multiply_us(costs: Costs, sizes: Sizes, tiling: ProductTiling) -> Any:
-    """For one step."""
-    columns = np.maximum(tiling.columns, costs.narrowest + tiling.columns / 2)
-    millions = tiling.rows * columns * tiling.depth * sizes.element_bytes / 2e6
-    return costs.multiply * millions * (1 + costs.one_group * (tiling.rows * tiling.blocks_per_sm == 64))
+def _step_us(costs: Costs, sizes: Sizes, tiling: ProductTiling) -> Any:
+    def load_us(side: Side, extent: Any) -> Any:
+        # A kernel with one stage loads straight to registers, and can take several elements only along K.
+        is_single = (side.alignment_bytes == sizes.element_bytes) | (side.is_along_k < (tiling.stages == 1))
+        return costs.load * extent * (1 + costs.unaligned_load * _misalignment(side) + costs.single_load * is_single)
+
+    loads_us = load_us(sizes.a, tiling.rows) + load_us(sizes.b, tiling.columns)
+    multiply_us = costs.multiply * tiling.rows * tiling.columns / 2
+    return _longer(multiply_us, loads_us) * tiling.depth * sizes.element_bytes / 1e6
 
 
-def _load_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, steps: Any, busy_share: Any) -> Any:
+def _tma_step_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, steps: Any, busy_share: Any) -> Any:
     """For one of a tile's `steps`, while that share of the SMs is at work."""
-    depth, rate = tiling.depth, costs.load * _longer(busy_share, costs.lone_load)
+    row_megabytes = tiling.depth * sizes.element_bytes / 1e6
 
-    def side_us(side: Side, extent: Any) -> Any:
-        inside = np.minimum(side.size / extent, 1) * np.where(side.is_along_k, 1, np.minimum(sizes.k / depth, 1))
-        extras = costs.off_line, costs.off_sector, costs.off_piece, costs.off_pair
-        units_bytes = LINE_BYTES, SECTOR_BYTES, WIDEST_BYTES, 2 * sizes.element_bytes
-        extra = sum(cost * (side.alignment_bytes < unit) for cost, unit in zip(extras, units_bytes))
-        extra = extra + (costs.across + costs.narrow * _narrowness(extent)) * np.logical_not(side.is_along_k)
-        megabytes = extent * depth * sizes.element_bytes / 1e6 * (inside + costs.outside * (1 - inside)) * (1 + extra)
-        ragged_rows = np.minimum(side.size, extent) * side.is_along_k * (sizes.k % depth > 0) / steps
-        return rate * megabytes + costs.ragged * ragged_rows / 1e3
+    def load_us(side: Side, extent: Any, sharers: Any) -> Any:
+        inside = np.minimum(side.size / extent, 1) * np.where(side.is_along_k, 1, np.minimum(sizes.k / tiling.depth, 1))
+        narrowness = np.where(side.is_along_k, 0, 64 / np.gcd(extent, 64) - 1)
+        # The SMs share L2, but each has its own TMA.
+        own = inside * (busy_share + costs.unaligned_load * _misalignment(side)) + OUTSIDE * (1 - inside)
+        ragged_rows = np.minimum(side.size, extent) * side.is_along_k * (sizes.k % tiling.depth > 0) / steps
+        ragged_us = RAGGED_US * ragged_rows / 1e3
+        return costs.load * extent * row_megabytes * (own / sharers + NARROW_BOX * narrowness) + ragged_us / sharers
 
-    own_share = np.select([tiling.cluster == 2, tiling.cluster == 4], [PAIR_LOAD, QUAD_LOAD], 1)
-    return side_us(sizes.a, tiling.rows) + side_us(sizes.b, tiling.columns) * own_share
+    columns = np.maximum(tiling.columns, NARROWEST + tiling.columns / 2)
+    loads_us = load_us(sizes.a, tiling.rows, 1) + load_us(sizes.b, tiling.columns, tiling.cluster)
+    return _longer(costs.multiply * tiling.rows * columns * row_megabytes / 2, loads_us)
 
 
-def _requests_per_line(sizes: Sizes, tiling: ProductTiling) -> Any:
-    """Blocks that share an operand all want the same lines of it at once, and ask for each short row separately."""
-
-    def rows_per_line(side: Side) -> Any:
-        return np.maximum(LINE_BYTES / (np.where(side.is_along_k, sizes.k, side.size) * sizes.element_bytes), 1)
-
-    a, b = sizes.a, sizes.b
-    return rows_per_line(a) * b.size / tiling.columns + rows_per_line(b) * a.size / (tiling.rows * tiling.cluster)
+def _misalignment(side: Side) -> Any:
+    """Returns 0 for rows that start on a line, and 1 for those that do not even start on a sector."""
+    return ((side.alignment_bytes < LINE_BYTES) + 2 * (side.alignment_bytes < SECTOR_BYTES)) / 3
 
 
 def _store_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, out_bytes: Any) -> Any:
     """For one tile."""
-    rows, columns = np.minimum(sizes.a.size, tiling.rows), np.minimum(sizes.b.size, tiling.columns)
-    row_bytes = np.where(sizes.is_swapped, sizes.a.size, sizes.b.size) * out_bytes
+    inside = np.minimum(sizes.a.size, tiling.rows) * np.minimum(sizes.b.size, tiling.columns)
+    is_unaligned, element_us = sizes.row_size * out_bytes % WIDEST_BYTES > 0, costs.store * out_bytes / 1e6
+    if not costs.uses_tma:  # Half of the work is done for the whole tile, however little of it is inside C.
+        return element_us * (inside * (1 + 2 * costs.unaligned_store * is_unaligned) + tiling.rows * tiling.columns) / 2
     panel = np.gcd(tiling.columns, 64)
-    narrowness = np.where(sizes.is_swapped, 1, _narrowness(tiling.columns))
-    extra = np.where(
-        row_bytes % WIDEST_BYTES > 0,
-        costs.odd_store + costs.odd_swapped * sizes.is_swapped,
-        costs.narrow_store * narrowness + costs.half_sector * (row_bytes % SECTOR_BYTES > 0) * (1 + 3 * narrowness),
-    )
-    waits = costs.odd_column * columns / 1e3 * (row_bytes % WIDEST_BYTES > 0)
-    return costs.store * rows * columns * out_bytes / 1e6 * (1 + extra) + waits + costs.panel * tiling.columns / panel
-
-
-def _split_sectors(sizes: Sizes, tiling: ProductTiling) -> Any:
-    """Returns how many thousand sectors of C lie partly in one tile, and partly in another."""
-    m, n = sizes.a.size, sizes.b.size
-    runs = np.where(sizes.is_swapped, n * (m // tiling.rows), m * (n // tiling.columns))
-    return sizes.batches * runs / 1e3 * (np.where(sizes.is_swapped, m, n) * sizes.out_bytes % SECTOR_BYTES > 0)
-
-
-def _narrowness(extent: Any) -> Any:
-    """Returns 0 if an extent is cut into TMA's widest boxes, and 1 if into its narrowest."""
-    return (64 / np.gcd(extent, 64) - 1) / 3
+    narrowness = np.where(sizes.is_swapped, 1, (64 / panel - 1) / 3)
+    splits_sectors = sizes.row_size * out_bytes % SECTOR_BYTES > 0
+    tma_extra = NARROW_PANEL * narrowness + HALF_SECTOR * splits_sectors * (1 + 3 * narrowness)
+    extra = np.where(is_unaligned, costs.unaligned_store, tma_extra)
+    return element_us * inside * (1 + extra) + PANEL_US * tiling.columns / panel

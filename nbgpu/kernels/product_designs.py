@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple, Protocol, Self
 
 from nbgpu.dtypes import DType
+from nbgpu.info import Info
 from nbgpu.kernels.operand import FLOAT, Operand
 from nbgpu.kernels.plans import (
     BARRIER_BYTES,
@@ -26,6 +27,8 @@ from nbgpu.sizes import WARP_SIZE, WARPGROUP_SIZE, ceil_div
 
 SWIZZLE_BYTES = 128
 MOST_STAGES = 8
+CONSUMER_REGISTERS = {1: 255, 2: 232, 3: 160}  # By the number of warpgroups, as `become_consumer` gives them.
+OTHER_REGISTERS = 32  # What a thread needs besides its sums.
 ADD_THREADS = 256
 
 
@@ -131,37 +134,50 @@ class Hopper(NamedTuple):
     cluster: int = 1
     blocks_per_sm: int = 1
 
-    def panel_columns(self, product: Product) -> int:
-        return math.gcd(self.columns, SWIZZLE_BYTES // product.written_type.itemsize)
+    @property
+    def groups(self) -> int:
+        return self.rows // GROUP_ROWS
 
-    def shared_bytes(self, product: Product, stages: int) -> int:
-        panel_bytes = self.rows * self.panel_columns(product) * product.written_type.itemsize
+    @property
+    def threads(self) -> int:
+        moves_registers = self.groups > 1 and self.blocks_per_sm == 1
+        return self.groups * WARPGROUP_SIZE + (WARPGROUP_SIZE if moves_registers else WARP_SIZE)
+
+    def has_registers_for(self, sets_of_sums: float) -> bool:
+        """The assembler wants one set to fit in the registers that a thread starts with."""
+        at_start = 512 // ceil_div(self.blocks_per_sm * self.threads, WARPGROUP_SIZE)
+        later = CONSUMER_REGISTERS[self.groups] if self.blocks_per_sm == 1 else at_start
+        return self.columns / 2 + OTHER_REGISTERS <= min(at_start, later - (sets_of_sums - 1) * self.columns / 2)
+
+    def panel_columns(self, out_bytes: int) -> int:
+        return math.gcd(self.columns, SWIZZLE_BYTES // out_bytes)
+
+    def shared_bytes(self, out_bytes: int, stages: int) -> int:
+        panel_bytes = self.rows * self.panel_columns(out_bytes) * out_bytes
         return stages * (self.rows + self.columns) * self.depth_bytes + 2 * panel_bytes + BARRIER_BYTES
 
-    def stages(self, product: Product) -> int:
-        info, stage_bytes = product.target.info, (self.rows + self.columns) * self.depth_bytes
-        room_bytes = info.shared_memory_per_multiprocessor // self.blocks_per_sm - info.reserved_shared_bytes
-        return min((room_bytes - self.shared_bytes(product, 0)) // stage_bytes, MOST_STAGES)
-
-    def tiling(self, product: Product) -> ProductTiling:
+    def tiling(self, info: Info, element_bytes: int, out_bytes: int) -> ProductTiling:
         rows, columns, depth_bytes, cluster, blocks_per_sm = self
-        depth = depth_bytes // product.a.dtype.itemsize
-        return ProductTiling(rows, columns, depth, self.stages(product), blocks_per_sm, cluster)
+        room_bytes = info.shared_memory_per_multiprocessor // blocks_per_sm - info.reserved_shared_bytes
+        stages = min((room_bytes - self.shared_bytes(out_bytes, 0)) // ((rows + columns) * depth_bytes), MOST_STAGES)
+        defers = element_bytes == out_bytes == 2 and blocks_per_sm == 1 and self.has_registers_for(1.5)
+        return ProductTiling(rows, columns, depth_bytes // element_bytes, stages, blocks_per_sm, cluster, defers)
 
     def bind(self, product: Product) -> Launch:
-        (rows, columns, depth, stages, blocks_per_sm, cluster), (target, a, b, *_) = self.tiling(product), product
-        out, groups, panel = product.out, rows // GROUP_ROWS, self.panel_columns(product)
+        (target, a, b, *_), out = product, product.out
+        tiling = self.tiling(target.info, a.dtype.itemsize, out.dtype.itemsize)
+        rows, columns, depth, stages, blocks_per_sm, cluster, defers = tiling
+        panel, store_width = self.panel_columns(out.dtype.itemsize), out.width(out.shape[3])
         maps = {0: _tile_map(a, rows, depth), 1: _tile_map(b, columns, depth, cluster)}
-        if stores_by_tma := out.width(out.shape[3]) == out.width():
+        if store_width == out.width():
             maps[2] = tensor_map(out, panel, WARP_ROWS) if product.is_swapped else tensor_map(out, WARP_ROWS, panel)
-        types = a.dtype, b.dtype, _order(a), _order(b), out.dtype, product.is_swapped, stores_by_tma
-        design = template("Design", *types, groups, columns, depth, stages, cluster, blocks_per_sm)
+        types = a.dtype, b.dtype, _order(a), _order(b), out.dtype, product.is_swapped, store_width
+        design = template("Design", *types, self.groups, columns, depth, stages, cluster, blocks_per_sm, defers)
         kernel = instance("matmul_hopper.cu", "matmul_hopper", design)
         most_clusters = max(blocks_per_sm * usable_sms(target.info, cluster) // cluster, 1)
         blocks = cluster * min(product.tiles(cluster * rows, columns), most_clusters)
-        threads = groups * WARPGROUP_SIZE + (WARP_SIZE if blocks_per_sm > 1 else WARPGROUP_SIZE)
-        shared_bytes = self.shared_bytes(product, stages)
-        return product.launcher(kernel, blocks, threads, maps=maps, shared_bytes=shared_bytes, cluster=cluster)
+        shared_bytes = self.shared_bytes(out.dtype.itemsize, stages)
+        return product.launcher(kernel, blocks, self.threads, maps=maps, shared_bytes=shared_bytes, cluster=cluster)
 
 
 class Blackwell(NamedTuple):
@@ -172,7 +188,7 @@ class Blackwell(NamedTuple):
         return ProductTiling(128, self.columns, SWIZZLE_BYTES // product.a.dtype.itemsize, 6, 1, self.cluster)
 
     def bind(self, product: Product) -> Launch:
-        (rows, columns, depth, stages, _, cluster), (target, a, b, *_) = self.tiling(product), product
+        (rows, columns, depth, stages, _, cluster, _), (target, a, b, *_) = self.tiling(product), product
         types = a.dtype, b.dtype, _order(a), _order(b), product.out.dtype
         kernel = instance("matmul_blackwell.cu", "matmul_blackwell", *types, columns, stages, cluster)
         maps = {0: _tile_map(a, rows, depth), 1: _tile_map(b, columns // cluster, depth)}
@@ -218,9 +234,9 @@ class Floats(NamedTuple):
 
     def bind(self, product: Product) -> Launch:
         a, b = product.a, product.b
-        layouts = _order(a), _order(b), width_of(a), width_of(b), product.n % 4 == 0
-        kernel = instance("matmul_float.cu", "matmul_float", *layouts, *self)
         threads = self.rows // self.down * self.columns // self.across
+        widths = (min(width_of(x), extent * self.depth // threads) for x, extent in zip((a, b), self))
+        kernel = instance("matmul_float.cu", "matmul_float", _order(a), _order(b), *widths, product.n % 4 == 0, *self)
         return product.launcher(kernel, product.tiles(self.rows, self.columns), threads, takes_scales=False)
 
 

@@ -32,7 +32,7 @@ def with_choice(contest, choose):
 
 
 def time_designs(contest):
-    """Yields the family's name, the arguments of the estimate, the megabytes copied, and the time."""
+    """Yields the family's name, the arguments of the estimate, and the time."""
     spy = mock.Mock(wraps=product_choice.choose)
     with_choice(contest, spy)
     estimates = [(family, *family.estimates()) for family in product_choice.families(*spy.call_args.args)]
@@ -43,7 +43,7 @@ def time_designs(contest):
         for _, count, index in ranked[:DESIGNS_PER_FAMILY]:
             with_choice(contest, mock.Mock(return_value=(family.product._replace(slices=count), designs[index])))
             seconds = min(contests.seconds_per_call(contest.ours, CALLS)[1] for _ in range(3))
-            yield name, family.sizes, family.tilings[designs[index]], count, family.copied_megabytes, 1e6 * seconds
+            yield name, family.sizes, family.tilings[designs[index]], count, 1e6 * seconds
 
 
 def stacked(items):
@@ -58,6 +58,9 @@ def fit(records, info):
         by_family[name].append((number, *rest))
     columns = {name: list(map(stacked, zip(*rows))) for name, rows in by_family.items()}
     numbers, times = (np.concatenate([family[index] for family in columns.values()]) for index in (0, -1))
+    least = np.full(numbers.max() + 1, np.inf)
+    np.minimum.at(least, numbers, times)
+    weights = least[numbers] / times  # Only the designs near a product's best can change its choice.
     old = {("", name): value for name, value in SHARED.items()}
     for name in columns:  # Whole numbers are facts, or mechanisms that a kernel lacks.
         old |= {(name, field): value for field, value in FAMILIES[name]._asdict().items() if isinstance(value, float)}
@@ -73,12 +76,11 @@ def fit(records, info):
         with mock.patch.multiple(product_costs, **new[""]):
             estimates = [
                 product_costs.estimate_us(FAMILIES[name]._replace(**new[name]), sizes, tiling, slices, info)
-                + product_costs.copies_us(megabytes)
-                for name, (_, sizes, tiling, slices, megabytes, _) in columns.items()
+                for name, (_, sizes, tiling, slices, _) in columns.items()
             ]
         errors = np.log(np.concatenate(estimates) / times)
-        common = np.bincount(numbers, errors)[numbers] / np.bincount(numbers)[numbers]
-        return np.append(errors - COMMON_ERROR_IGNORED * common, PULL * logarithms)
+        common = np.bincount(numbers, weights * errors)[numbers] / np.bincount(numbers, weights)[numbers]
+        return np.append(weights * (errors - COMMON_ERROR_IGNORED * common), PULL * logarithms)
 
     return constants(optimize.least_squares(residuals, np.zeros(len(old)), loss="soft_l1", f_scale=0.06, max_nfev=20).x)
 

@@ -119,15 +119,30 @@ def test_fp8_sums_keep_small_terms_after_large_ones(device, force):
     ("design", "is_swapped", "slices", "n"),
     [
         (Hopper(128, 256, 128, 2), False, 1, 264),
+        *more((Hopper(128, 256, 128, 1), False, 1, 262), (Hopper(192, 160, 128, 1), True, 1, 264)),
         (Hopper(192, 80, 64, 2), True, 2, 264),
         (Hopper(64, 64, 32, 1, 4), False, 1, 261),
-        *more((Hopper(256, 64, 128, 4), False, 1, 261), (Floats(64, 64, 8, 8, 4), False, 1, 261)),
+        *more((Hopper(192, 64, 128, 4), False, 1, 261), (Floats(64, 64, 8, 8, 4), False, 1, 261)),
+        (Floats(128, 32, 8, 8, 4), False, 1, 264),
         *more((Floats(128, 128, 16, 8, 8), False, 2, 261), (Hopper(64, 32, 32, 1, 4), True, 1, 263)),
     ],
 )
 def test_designs_that_only_large_products_would_choose(device, two_sms, force, design, is_swapped, slices, n):
     force(design, is_swapped, slices)
     check(280, n, 130 + design.rows, np.float32 if isinstance(design, Floats) else np.float16)
+
+
+@pytest.mark.parametrize("k", [64, 136, 400])
+def test_a_tile_is_stored_during_the_next_whether_that_has_fewer_steps_than_panels_or_more(device, two_sms, force, k):
+    force(Hopper(128, 256, 128, 2))
+    check(280, 520, k, np.float16)
+
+
+@pytest.mark.parametrize("k", [128, 256, 384, 528])
+def test_fp8_takes_an_odd_or_an_even_number_of_steps(device, two_sms, force, k):
+    force(Hopper(64, 64))
+    a, b = draw((130, k), E4M3), draw((k, 64), E4M3, is_transposed=True)
+    assert_equal(kernels.matmul(a, b, dtype=np.float32), product(a, b, np.float32))
 
 
 @pytest.mark.parametrize(
@@ -140,7 +155,7 @@ def test_designs_that_only_large_products_would_choose(device, two_sms, force, d
 )
 def test_unaligned_rows_of_the_result_may_end_anywhere_in_a_piece_or_panel(device, force, design, dtype):
     force(design)
-    for n in (3, 63, 65, 129, 135, 201):
+    for n in (3, 63, 65, 129, 201, *more(66, 132)):
         check(19, n, 72, dtype, "NT")
 
 

@@ -70,6 +70,14 @@ __device__ __forceinline__ void pin_operand(Operand (&operands)[Count]) {
 
 __device__ __forceinline__ int first_wgmma_row() { return warp_id() % 4 * 16 + lane_id() / 4; }
 
+template <bool Transpose, int Rows, int Columns, int N>
+__host__ __device__ constexpr int warp_tile_length() {
+  constexpr int length = Transpose ? Rows : Columns;
+  static_assert(Rows * Columns == 16 * length && length % 16 == 0 && length <= N,
+                "a warp's tile is 16 by a multiple of 16 up to N, or with Transpose the other way round");
+  return length;
+}
+
 }  // namespace gpu::detail
 
 namespace gpu::wgmma {
@@ -129,29 +137,39 @@ template <typename T, int N>
   return fragment;
 }
 
-/// Writes the calling warp's 16 rows of `d`, from `column` on, to a tile of `float`, or rounds them to one of `__half`
-/// or `__nv_bfloat16`. With `Transpose`, they become the tile's 16 columns.
-template <bool Transpose = false, typename T, int Rows, int Columns, int SwizzleBytes, int N>
-__device__ __forceinline__ void store(SharedTile<T, Rows, Columns, SwizzleBytes>& tile, const Accumulator<float, N>& d,
-                                      int column = 0) {
-  constexpr int length = Transpose ? Rows : Columns;
-  static_assert(Rows * Columns == 16 * length && length % 16 == 0 && length <= N,
-                "a warp's tile is 16 by a multiple of 16 up to N, or with Transpose the other way round");
+/// Writes the calling warp's 16 rows of some fragments, from `column` on, to a tile of `__half` or `__nv_bfloat16`.
+/// With `Transpose`, they become the tile's 16 columns.
+template <bool Transpose = false, typename T, int Rows, int Columns, int SwizzleBytes, int Count>
+__device__ __forceinline__ void store(SharedTile<T, Rows, Columns, SwizzleBytes>& tile,
+                                      const Fragment<T> (&fragments)[Count], int column = 0) {
+  constexpr int length = detail::warp_tile_length<Transpose, Rows, Columns, 16 * Count>();
+  static_assert(sizeof(T) == 2, "wgmma::store takes fragments of __half or __nv_bfloat16");
   int lane = lane_id();
 #pragma unroll
   for (int done = 0; done < length; done += 16) {
-    if constexpr (detail::is_same<T, float>) {
+    auto words = detail::copy_bits<Vector<unsigned, 4>>(fragments[(column + done) / 16]);
+    if constexpr (Transpose) mma::store_matrix<true>(&tile(done + lane / 16 * 8 + lane % 8, lane & 8), words);
+    else mma::store_matrix(&tile(lane % 16, done + lane / 16 * 8), words);
+  }
+}
+
+/// The same for the sums in `d`. The tile is of `float`, or they are rounded to `__half` or `__nv_bfloat16`.
+template <bool Transpose = false, typename T, int Rows, int Columns, int SwizzleBytes, int N>
+__device__ __forceinline__ void store(SharedTile<T, Rows, Columns, SwizzleBytes>& tile, const Accumulator<float, N>& d,
+                                      int column = 0) {
+  constexpr int length = detail::warp_tile_length<Transpose, Rows, Columns, N>();
+  if constexpr (detail::is_same<T, float>) {
 #pragma unroll
-      for (int i = 0; i < 8; i += 2) {
-        int first = (column + done) / 2 + i, row = lane / 4 + i / 2 % 2 * 8, place = done + d.column(i);
-        if constexpr (Transpose) tile(place, row) = d[first], tile(place + 1, row) = d[first + 1];
-        else reinterpret_cast<float2&>(tile(row, place)) = {d[first], d[first + 1]};
-      }
-    } else {
-      auto words = detail::copy_bits<Vector<unsigned, 4>>(to_fragment<T>(d, column + done));
-      if constexpr (Transpose) mma::store_matrix<true>(&tile(done + lane / 16 * 8 + lane % 8, lane & 8), words);
-      else mma::store_matrix(&tile(lane % 16, done + lane / 16 * 8), words);
+    for (int i = 0; i < length / 2; i += 2) {
+      int first = column / 2 + i, row = lane_id() / 4 + i / 2 % 2 * 8, place = d.column(i);
+      if constexpr (Transpose) tile(place, row) = d[first], tile(place + 1, row) = d[first + 1];
+      else reinterpret_cast<float2&>(tile(row, place)) = {d[first], d[first + 1]};
     }
+  } else {
+    Fragment<T> fragments[length / 16];
+#pragma unroll
+    for (int done = 0; done < length; done += 16) fragments[done / 16] = to_fragment<T>(d, column + done);
+    store<Transpose>(tile, fragments);
   }
 }
 
