@@ -162,6 +162,15 @@ UNSYNCHRONIZED = {
         "__syncthreads",
         (X ^ 1) + (X ^ 64),
     ),
+    "a copy that refills a tile": (
+        128,
+        "int sum = 0;\nfor (int i = 0; i < blockDim.x / 64; i++) {\n"
+        'asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(int(__cvta_generic_to_shared(s + t))), '
+        '"l"(y + t) : "memory");\n'
+        'asm volatile("cp.async.wait_all;" ::: "memory"); __syncthreads();\nsum += s[127 - t];\n}\ny[t] = sum;',
+        "__syncthreads",
+        2 * X[::-1],
+    ),
     "a lambda": (
         128,
         "auto flip = [&](int (&own)[256]) -> int {\nown[t] = y[t];\nreturn own[127 - t];\n};\ny[t] = flip(s);",

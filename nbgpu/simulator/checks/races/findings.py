@@ -86,7 +86,9 @@ def _is_reversed_on_gpu(machine: Machine, later: ShadowAccess, earlier: ShadowAc
     facts = machine.kernel.derived(KernelFacts)
     is_same_epoch = later.epoch == earlier.epoch or (facts.has_volatile_data and not _are_in_one_warp(later, earlier))
     is_side_by_side = is_same_epoch and (later.block == earlier.block or not facts.has_strong_accesses)
-    if not is_side_by_side or (later.word | earlier.word) & IN_FLIGHT:
+    # A `cp.async` may refill what another thread has yet to read. With no barrier at all, a wait is likelier missing.
+    may_be_refill = barrier_pc and later.thread != earlier.thread and not later.word & AccessKind.WRITES
+    if not is_side_by_side or (later.word | earlier.word) & (AccessKind.ASYNC if may_be_refill else IN_FLIGHT):
         return False
     return (earlier.pc < barrier_pc, earlier.pc) > (later.pc < barrier_pc, later.pc)
 
