@@ -22,7 +22,8 @@ from nbgpu.sizes import SECTOR_BYTES, WARP_SIZE
 MI = 1 << 20
 UNROLLED = 32  # As in probes.cu.
 ADDRESS_CYCLES = 6  # In a chain of loads, from a result to the next load's issue.
-LOOP_STALLS = 23  # In the machine code of `branch`.
+CODE_KIBIBYTES = (15, 31, 47, 63, 127)  # As in probes.cu.
+LOOP_STALLS, CALL_STALLS = 23, 38  # In the machine code of `branch`, and of `call`.
 EMPTY_WARP_CYCLES = 15
 RUNS = 9
 
@@ -70,7 +71,7 @@ def save(constants: Constants, path: Path) -> Path:
 def work_out(info: Info, stopwatch: Stopwatch) -> Constants:
     """What this GPU has no instruction for keeps the value that it had."""
     meter = _Meter(info, stopwatch)
-    groups = (_launches, _pipes, _uniform_cache, _tensor_cores, _sm_units, _l2, _dram)
+    groups = (_launches, _control_flow, _pipes, _uniform_cache, _tensor_cores, _sm_units, _l2, _dram)
     fields = {name: max(value, 0) for group in groups for name, value in group(meter).items()}
     return dataclasses.replace(constants_for(info), **fields, is_calibrated=True)
 
@@ -114,7 +115,24 @@ def _launches(meter: _Meter) -> dict[str, float]:
         "block_start_cycles": meter.cycles(Probe("empty", many)) / many,
         "block_latency": meter.cycles(Probe("empty", 100 * meter.sms, 256, shared_bytes=alone)) / 100
         - EMPTY_WARP_CYCLES,
-        "branch_latency": meter.cycles(Probe("branch", rounds=10_000)) / 10_000 - LOOP_STALLS,
+    }
+
+
+def _control_flow(meter: _Meter) -> dict[str, float]:
+    def each_round(kernel: str, a: int = 0, b: int = 0, threads: int = WARP_SIZE, rounds: int = 2000) -> float:
+        return meter.cycles(Probe(kernel, meter.sms, threads, rounds, a, b)) / rounds
+
+    def each_instruction(kibibytes: int, warps: int = 1) -> float:
+        return each_round(f"code_{kibibytes}", threads=warps * WARP_SIZE, rounds=32) / (64 * kibibytes)
+
+    branch_latency, fitting = each_round("branch") - LOOP_STALLS, each_instruction(CODE_KIBIBYTES[0])
+    return {
+        "branch_latency": branch_latency,
+        "return_latency": each_round("call") - CALL_STALLS - 3 * branch_latency,
+        "divergence_latency": (each_round("diverge", a=7) - each_round("diverge", b=7)) / 7,
+        "instruction_cache_bytes": max(n + 1 for n in CODE_KIBIBYTES if each_instruction(n) < 1.5 * fitting) << 10,
+        "fetch_cycles": max(each_instruction(CODE_KIBIBYTES[-1], 4 * SCHEDULERS) / 4, 1),
+        "fetch_latency": each_instruction(CODE_KIBIBYTES[-1]),
     }
 
 
@@ -136,7 +154,7 @@ def _uniform_cache(meter: _Meter) -> dict[str, float]:
     most, warps = 64, meter.info.max_blocks_per_multiprocessor // SCHEDULERS  # In the table; and for each scheduler.
     latency = cycles(most // 2) - cycles(1)
     lines = max(lines for lines in (1, 2, 4, 8, 16) if cycles(lines) - cycles(1) <= abs(latency) / 2)
-    misses = 8 * max(warps - lines, 1)  # A line takes eight reads.
+    misses = 8 * warps * (1 - lines / most)  # A line takes eight reads.
     crowded = cycles(most, SCHEDULERS * warps * meter.sms) / misses
     return {"uniform_cache_lines": lines, "uniform_miss_latency": latency, "uniform_miss_cycles": crowded}
 

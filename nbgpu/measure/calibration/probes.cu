@@ -91,11 +91,40 @@ PROBE(uniform_table) {
   keep(data, sum);
 }
 
-// Code that runs once, and so must be fetched as it goes.
-PROBE(straight) {
-  float value = a;
+// A loop of so many KiB of code, with four chains of arithmetic.
+template <int KiB>
+__device__ void run_long_loop(unsigned* data, int rounds) {
+  float values[4] = {1, 2, 3, float(threadIdx.x)};
+#pragma unroll 1
+  for (int round = 0; round < rounds; round++) {
 #pragma unroll
-  for (int i = 0; i < 2048; i++) value = value * value + 0.5f;
+    for (int i = 0; i < 64 * KiB; i++) values[i % 4] = values[i % 4] * values[i % 4] + 0.5f;
+  }
+  for (float value : values) keep(data, value);
+}
+
+#define LONG_LOOP(KiB) PROBE(code_##KiB) { run_long_loop<KiB>(data, rounds); }
+LONG_LOOP(15) LONG_LOOP(31) LONG_LOOP(47) LONG_LOOP(63) LONG_LOOP(127)
+
+__device__ __noinline__ float square_and_add(float value) { return value * value + 0.5f; }
+
+PROBE(call) {
+  float value = a;
+#pragma unroll 1
+  for (int round = 0; round < rounds; round++) value = square_and_add(value);
+  keep(data, value);
+}
+
+// Each round has an inner loop of eight passes. With `a` of 7 and `b` of 0, some lanes leave it in each of them.
+PROBE(diverge) {
+  float value = a;
+#pragma unroll 1
+  for (int round = 0; round < rounds; round++, value++) {
+    unsigned pass = 0;
+#pragma unroll 1
+    do value = value * value + 0.5f;
+    while (pass++ < (b | threadIdx.x & a));
+  }
   keep(data, value);
 }
 

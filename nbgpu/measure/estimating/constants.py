@@ -23,6 +23,11 @@ class Constants:
     block_start_cycles: float  # For each block of the grid, whichever SM takes it.
     block_latency: float  # From a block's end until another runs in its place.
     branch_latency: float  # Of a branch that is taken, beyond its stall.
+    return_latency: float  # Beyond a branch's.
+    divergence_latency: float  # For each path that a branch adds.
+    instruction_cache_bytes: float
+    fetch_cycles: float  # These two are for each instruction of code that does not fit there.
+    fetch_latency: float
 
     # A scheduler's pipes.
     fp32_cycles: float

@@ -103,11 +103,12 @@ def _describe(
     lines, blocks = touches >> 4, trace.request_blocks[owners]
     starts = np.flatnonzero(np.diff(blocks, prepend=-1))
     spans = np.maximum.reduceat(lines, starts) - np.minimum.reduceat(lines, starts) + 1
-    block_span, seen = LINE_BYTES * float(np.median(spans)), LINE_BYTES * int(np.ptp(lines) + 1)
-    # If a trace was cut short, the rest widens the span as its second half did.
-    steps = trace.requests["step"][owners]
-    growth = min(math.log2(seen / LINE_BYTES / (np.ptp(lines[steps <= np.median(steps)]) + 1)), 1)
-    seen *= max(weights.sum() / trace.weights[trace.request_blocks[is_own]].sum(), 1) ** growth
+    block_span = LINE_BYTES * float(np.median(spans))
+    # A fast-forwarded loop widens the span as the second half of its trace did.
+    steps, traced = trace.requests["step"][owners], np.ptp(lines) + 1
+    growth = min(math.log2(traced / (np.ptp(lines[steps <= np.median(steps)]) + 1)), 1)
+    scale = max(weights.sum() / trace.weights[trace.request_blocks[is_own]].sum(), 1)
+    seen = max(LINE_BYTES * traced * scale**growth, trace.spans.get((array, is_write), 0))
     # The sample may lack the grid's first and last blocks, so a wide span stands for the whole array.
     is_whole = 2 * seen > trace.array_bytes[array] or len(trace.places) < min(FEWEST_BLOCKS, placement.blocks)
     extent, waves = trace.array_bytes[array] if is_whole else seen, placement.blocks / placement.wave_blocks

@@ -11,7 +11,7 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.info import Info
-from nbgpu.measure.estimating import operations
+from nbgpu.measure.estimating import fetching, operations
 from nbgpu.measure.estimating.constants import Constants
 from nbgpu.measure.estimating.machine_code import MachineCode, MachineInstruction
 from nbgpu.measure.estimating.multiprocessor import HardwareUnit, Pipe, Schedule, Workload, schedule
@@ -50,7 +50,7 @@ SHARED_BY_SMS = (UNIT_NAMES[HardwareUnit.DRAM], UNIT_NAMES[HardwareUnit.L2], UNI
 _NAMES_BY_WAIT = {
     "global memory": (*operations.GLOBAL_ACCESSES, *operations.BULK_COPIES),
     "shared memory and shuffles": (*operations.SHARED_ACCESSES, *operations.LANE_EXCHANGES),
-    "constant memory": ("LDC", *operations.UNIFORM_READS),
+    "constant memory": ("LDC", *fetching.UNIFORM_READS),
     "barriers": ("BAR", "UCGABAR_WAIT", "MEMBAR"),
     "asynchronous copies and mbarriers": ("DEPBAR", "LDGDEPBAR", "SYNCS"),
     "tensor cores": ("WARPGROUP",),

@@ -46,6 +46,7 @@ PRODUCT_SCOREBOARD = 6  # Counts the groups of `wgmma`.
 REMEMBERED = 16  # Of the operations that a scoreboard counts.
 NEVER = 1e30
 QUEUE_CYCLES = 64  # How far L1 may fall behind before a warp cannot issue to it.
+REGISTER_BANKS, BANK_SLACK = 2, 3  # Each bank reads one register a cycle, and may be so many cycles behind.
 READ_CYCLES = 6  # For a unit to fetch an instruction's registers.
 
 
@@ -100,6 +101,8 @@ class MachineOperation(Record):
     reaches_dram = Field(U8)  # It waits for DRAM.
     amount = Field(U32)
     origin = Field(U32)  # Its place in the machine code.
+    bank_reads = Inline(F32, REGISTER_BANKS)
+    issue_cycles = Field(F32)
     stall = Field(F32)
     pipe_cycles = Field(F32)
     latency = Field(F32)
@@ -140,6 +143,7 @@ class BlockSlot(Record):
 
 class Scheduler(Record):
     free = Field(F64)
+    banks_free = Inline(F64, REGISTER_BANKS)
     pipes_free = Inline(F64, len(Pipe))
     pipes_busy = Inline(F64, len(Pipe))
     issued = Field(F64)
@@ -314,7 +318,11 @@ def _issue(sm: Multiprocessor, number: U32) -> None:
     kind, target, pipe_cycles = operation.kind, U32(operation.target), F64(operation.pipe_cycles)
     sm.waited[warp.cause] += maximum(warp.ready - warp.issued_at, F64(0))
     sm.waited[operation.origin] += maximum(now - warp.ready, F64(0))
-    scheduler.free, scheduler.issued, sm.issued = now + 1, scheduler.issued + 1, sm.issued + 1
+    scheduler.free, sm.issued = now + F64(operation.issue_cycles), sm.issued + 1
+    for bank in range(REGISTER_BANKS):
+        scheduler.banks_free[bank] = maximum(scheduler.banks_free[bank], now) + F64(operation.bank_reads[bank])
+        scheduler.free = maximum(scheduler.free, scheduler.banks_free[bank] - BANK_SLACK)
+    scheduler.issued += scheduler.free - now
     scheduler.pipes_free[operation.pipe] = now + pipe_cycles
     scheduler.pipes_busy[operation.pipe] += pipe_cycles
     left, passed = _pass_units(sm, operation)

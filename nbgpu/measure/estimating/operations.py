@@ -1,7 +1,7 @@
 """What each machine instruction asks of an SM, as far as that does not depend on its addresses."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -11,14 +11,13 @@ from nbgpu.measure.estimating.machine_code import MachineCode, MachineInstructio
 from nbgpu.measure.estimating.multiprocessor import (
     BARRIERS,
     PRODUCT_SCOREBOARD,
+    REGISTER_BANKS,
     REMEMBERED,
-    SCHEDULERS,
     HardwareUnit,
     MachineOperation,
     OperationKind,
     Pipe,
 )
-from nbgpu.measure.estimating.placement import GridPlacement
 from nbgpu.measure.estimating.trace import SharedCost, WarpTrace
 from nbgpu.sizes import LINE_BYTES, WARP_SIZE, WORD_BYTES
 
@@ -43,10 +42,9 @@ GENERIC_ACCESSES = ("LD", "ST", "ATOM")
 TEXTURE_FETCHES = ("TEX", "TLD", "TLD4")
 GLOBAL_ACCESSES = ("LDG", "STG", "ATOMG", "RED", "REDG", "LDGSTS", "LDL", "STL", *TEXTURE_FETCHES, *GENERIC_ACCESSES)
 BULK_COPIES = ("UTMALDG", "UTMASTG", "UTMAREDG", "UBLKCP", "UBLKRED")
-UNIFORM_READS = ("ULDC", "LDCU")
-CONSTANT_LINE_BYTES = 64
 LANE_EXCHANGES = ("SHFL", "MATCH", "REDUX", "MOVM")
 TWO_PASSES = re.compile(r"IMAD.*(WIDE|HI)|HADD2\.F32|REDUX")  # Through their pipe or unit.
+SOURCES = re.compile(r"(?:^|,) (?!!?U?P)(?:[-|~]*R(\d+)\|?(\.reuse)?)?")  # Each gives a register's number, or nothing.
 PRODUCT = re.compile(r"([HIQDB])(G?)MMA\.(?:SP\.)?(?:(\d+)x(\d+)x(\d+)|(16|8)(8)(\d+))")
 # How much quicker than for halves the tensor cores are.
 PRODUCT_SPEEDS = {"TF32": 0.5, "tf32": 0.5, "H": 1, "f16": 1, "bf16": 1, "B": 16}
@@ -67,6 +65,7 @@ def describe(code: MachineCode, trace: WarpTrace, constants: Constants) -> Array
     for name in ("stall", "wait_mask", "write_scoreboard", "read_scoreboard"):
         operations[name] = [getattr(instruction, name) for instruction in code.instructions]
     operations["origin"] = np.arange(len(operations))
+    operations["issue_cycles"], operations["bank_reads"] = 1, list(_bank_reads(code))
     pipe_cycles = {pipe: getattr(constants, f"{pipe.name.lower()}_cycles") for pipe in _NAMES_BY_PIPE}
     latencies = dict.fromkeys((Pipe.SPECIAL, Pipe.FP64), constants.special_latency)
     for instruction, operation in zip(code.instructions, operations):
@@ -94,31 +93,25 @@ def describe(code: MachineCode, trace: WarpTrace, constants: Constants) -> Array
             operation["latency"] = constants.shuffle_latency
         elif "MMA" in name:
             _multiply(operation, instruction, trace.product_flops, constants)
+        elif name == "RET":
+            operation["stall"] += constants.return_latency
+        elif name in ("BRA", "BRX"):
+            operation["stall"] += constants.divergence_latency * trace.extra_paths.get(instruction.ptx_line, 0)
         else:
             _synchronize(operation, instruction, constants)
     return operations
 
 
-def add_table_misses(
-    operations: Array, code: MachineCode, trace: WarpTrace, placement: GridPlacement, constants: Constants
-) -> None:
-    """A read of constant memory at an index in a uniform register goes through a scheduler's cache of a few lines.
-
-    If the table is longer, a warp misses each line once. Warps of different blocks are also at different places in it,
-    and evict each other's lines.
-    """
-    reads = {
-        index: item
-        for index, item in enumerate(code.instructions)
-        if item.name in UNIFORM_READS and "][UR" in item.operands and item.ptx_line in trace.constant_spans
-    }
-    spans = {trace.constant_spans[item.ptx_line] for item in reads.values()}
-    lines = len({at // CONSTANT_LINE_BYTES for span in spans for at in (*span[::CONSTANT_LINE_BYTES], span[-1])})
-    places = min(lines, placement.resident * trace.warps_per_block / SCHEDULERS) if placement.resident > 1 else 1
-    for index, item in reads.items() if lines > constants.uniform_cache_lines else ():
-        operation, miss_rate = operations[index], max(1 - constants.uniform_cache_lines / places, 0)
-        operation["stall"] += constants.uniform_miss_latency * width_of(item) / CONSTANT_LINE_BYTES
-        operation["pipe"], operation["pipe_cycles"] = Pipe.CONSTANT, miss_rate * constants.uniform_miss_cycles
+def _bank_reads(code: MachineCode) -> Iterator[list[int]]:
+    """Yields how many registers each instruction reads from each bank. One that was marked `reuse` is still at hand."""
+    kept: dict[int, str] = {}
+    for instruction in code.instructions:
+        pipe = PIPES.get(instruction.name)
+        sources = list(enumerate(SOURCES.findall(instruction.operands.partition(",")[2]) if pipe else ()))
+        firsts = {int(number) for place, (number, _) in sources if number and kept.get(place) != number}
+        kept |= {place: number if reuse else "" for place, (number, reuse) in sources}
+        registers = [first + word for first in firsts for word in range(1 + (pipe is Pipe.FP64))]
+        yield [sum(register % REGISTER_BANKS == bank for register in registers) for bank in range(REGISTER_BANKS)]
 
 
 def _share(operation: np.void, instruction: MachineInstruction, trace: WarpTrace, constants: Constants) -> None:

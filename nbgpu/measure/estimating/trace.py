@@ -45,11 +45,13 @@ class WarpTrace:
     touches: Array  # A cache line's number, above a bit for each of its four sectors.
     signals: Array  # Arrivals at mbarriers and waits that succeeded, in an order that can happen.
     array_bytes: list[int]
+    spans: Mapping[tuple[int, bool], int]  # The bytes across an array's reads or writes, traced or not.
     shared_costs: Mapping[int, Callable[[int], SharedCost]]  # By line of the PTX. Each takes the access's width.
     l1_passes: Mapping[int, float]  # By line of the PTX. L1 has the same banks as shared memory.
-    # These two are by line of the PTX too. The first is of the average read of constant memory, or `match`.
-    distinct_values: Mapping[int, float]
-    constant_spans: Mapping[int, range]
+    # These three are by line of the PTX too.
+    distinct_values: Mapping[int, float]  # Among the lanes of the average `match`, or read of constant memory.
+    constant_spans: Mapping[int, range]  # The addresses that a read of constant memory has had.
+    extra_paths: Mapping[int, float]  # How many a branch adds, on average.
     product_flops: Mapping[int, tuple[str, float]]  # The type and size of products whose opcode tells neither.
     grid: Dim
     places: Array  # For each block: its number in the grid.

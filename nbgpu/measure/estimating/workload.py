@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbgpu.dtypes import Array
-from nbgpu.measure.estimating import operations
+from nbgpu.measure.estimating import fetching, operations
 from nbgpu.measure.estimating.alignment import Aligner
 from nbgpu.measure.estimating.constants import Constants
 from nbgpu.measure.estimating.machine_code import NO_SCOREBOARD, MachineCode
@@ -44,16 +44,18 @@ def make_workload(
     code: MachineCode, streams: Streams, trace: WarpTrace, placement: GridPlacement, constants: Constants
 ) -> Workload:
     common = operations.describe(code, trace, constants)
-    operations.add_table_misses(common, code, trace, placement, constants)
+    counts = np.bincount(streams.instructions, minlength=len(code.instructions))
+    fetching.add_instruction_misses(common, code, counts, constants)
+    fetching.add_constant_misses(common, code, trace, placement, constants)
     is_guarded = np.array([instruction.is_guarded for instruction in code.instructions])
     is_shared = np.array([instruction.name in operations.SHARED_ACCESSES for instruction in code.instructions])
-    common["unit_cycles"][is_guarded & is_shared] *= _activity(code, streams, trace)[is_guarded & is_shared, None]
+    common["unit_cycles"][is_guarded & is_shared] *= _activity(code, counts, trace)[is_guarded & is_shared, None]
     names = np.array([instruction.name for instruction in code.instructions])
     ptx_lines = np.array([instruction.ptx_line for instruction in code.instructions])
     local_lines = trace.requests["ptx_line"][trace.requests["array"] == LOCAL]
     is_spill = np.isin(names, ("LDL", "STL")) & ~np.isin(ptx_lines, local_lines)  # The PTX knows nothing of it.
-    spilled = np.array([WARP_SIZE * operations.width_of(item) * (item.name == "STL") for item in code.instructions])
-    common["unit_cycles"] += spill_cycles(spilled * is_spill, placement, constants)
+    widths = np.array([operations.width_of(item) * (item.name == "STL") for item in code.instructions])
+    common["unit_cycles"] += spill_cycles(WARP_SIZE * widths * is_spill, placement, constants)
     is_access = np.isin(names, ACCESSES) & ~is_spill
     is_signaller = np.isin(names, SIGNALLERS)
     places = np.flatnonzero((is_access | is_signaller)[streams.instructions])
@@ -69,7 +71,7 @@ def make_workload(
         is_traced = np.isin(ptx_lines, trace.requests["ptx_line"]) & ~np.isin(ptx_lines, list(trace.shared_costs)) | (
             names == "LDGSTS"
         )
-        costs = cost_requests(code, trace, placement, constants, _burst(code, streams))
+        costs = cost_requests(code, trace, placement, constants, _burst(code, counts))
         _add_requests(own, *_match(runs, is_access[origins], trace.requests), costs, is_traced)
     if len(trace.signals):
         _add_signals(own, _match(runs, is_signaller[origins], trace.signals)[0], trace)
@@ -89,12 +91,11 @@ def make_workload(
     )
 
 
-def _burst(code: MachineCode, streams: Streams) -> float:
+def _burst(code: MachineCode, counts: Array) -> float:
     """Returns how many requests the average warp makes before it must wait for one, or at a barrier."""
-    runs = np.bincount(streams.instructions, minlength=len(code.instructions)).tolist()
     requests = waits = pending = 0
     # The second time round, a loop's start meets the scoreboards that its end left pending.
-    for item, count in [*zip(code.instructions, runs)] * 2:
+    for item, count in [*zip(code.instructions, counts.tolist())] * 2:
         if count and (item.wait_mask & pending or item.name in ("BAR", "DEPBAR", "SYNCS")):
             pending = 0
         if count and item.name in ACCESSES:
@@ -103,14 +104,11 @@ def _burst(code: MachineCode, streams: Streams) -> float:
     return min(requests / waits, MOST_BURST) if waits else 1
 
 
-def _activity(code: MachineCode, streams: Streams, trace: WarpTrace) -> Array:
+def _activity(code: MachineCode, counts: Array, trace: WarpTrace) -> Array:
     """Returns, for each instruction, how often its guard lets any lane through."""
     visits = np.bincount(np.concatenate(trace.paths), minlength=len(trace.basic_blocks)).tolist()
     ptx_runs = {item.line: count for block, count in zip(trace.basic_blocks, visits) for item in block}
-    runs, counts = (
-        collections.Counter[tuple[int, str]](),
-        np.bincount(streams.instructions, minlength=len(code.instructions)),
-    )
+    runs = collections.Counter[tuple[int, str]]()
     for item, count in zip(code.instructions, counts.tolist()):
         runs[item.ptx_line, item.name] += count
     return np.array(

@@ -110,6 +110,7 @@ class Counter(RequestPlugin):
         self.lines: dict[int | None, Tally] = collections.defaultdict(Tally)
         self.units = Tally()  # The FLOPs of each kind.
         self.products: dict[int, tuple[str, float]] = {}  # What `on_matrix_product` heard, by line of the PTX.
+        self.extra_paths = collections.defaultdict[int, float](float)  # For each running of a branch, by its line.
         self.effort = self.whole_effort = 0.0  # What the simulator has had to do; and would have, had no loop skipped.
 
     @property
@@ -230,9 +231,12 @@ class Counter(RequestPlugin):
 
         for pc in np.flatnonzero(self._visits["threads_run"] | self._visits["threads"]).tolist():
             self._count_block(kernel, pc)
+        visits = self.block_visits(kernel)
         for pc in np.flatnonzero(self._visits["extra_paths"]).tolist():
             _, _, branch, site = kernel.locate(pc)
-            self.lines[line_of(site)]["divergent_branches"] += scaled(int(self._visits["extra_paths"][pc]), branch)
+            paths = scaled(int(self._visits["extra_paths"][pc]), branch)
+            self.lines[line_of(site)]["divergent_branches"] += paths
+            self.extra_paths[branch.line] += paths / max(visits[numbers[branch]], 1)
         for pc, flops in self._product_flops.items():
             _, _, product, site = kernel.locate(pc)
             self._add_work(site, tensor_work(self.products[product.line][0], scaled(flops, product)))

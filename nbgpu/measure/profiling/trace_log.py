@@ -25,7 +25,7 @@ from nbgpu.native import (
     set_bits,
     when,
 )
-from nbgpu.native.containers import Vector, push
+from nbgpu.native.containers import Map, Vector, entry_for, push
 from nbgpu.simulator.state.access import Mode, Space
 from nbgpu.simulator.state.records import Launch, Thread, Warp
 from nbgpu.sizes import LINE_SHIFT, SECTOR_BYTES, SECTOR_SHIFT, WARP_SIZE, WORD_SHIFT
@@ -98,6 +98,7 @@ class Log(Record):
     touches = Embedded(Vector)
     signals = Embedded(Vector)
     spreads = Indirect(Spread)
+    ends = Embedded(Map)  # Of each array's reads and writes: the highest address, and the complement of the lowest.
     constant_key = Field(U64)  # These three are of the latest read of constant memory.
     constant_count = Field(U32)
     constant_addresses = Inline(U64, WARP_SIZE)
@@ -191,6 +192,14 @@ def log_request(launch: Launch, request: Request) -> None:
             )
     with when(~continues.value):  # One warp may move the tiles of a whole block, and must not run out of room first.
         log.warps[warp].used += ENTRY_TOUCHES + logged.count
+
+
+@function
+def log_ends(launch: Launch, request: Request) -> None:
+    address, is_write = U64(request.offsets[request.lanes.trailing_zeros()]), U64(request.mode.has(Mode.WRITES))
+    for end, value in enumerate((~address, address)):
+        entry = entry_for(launch.arena, _log_of(launch).ends, request.storage, 2 * is_write + end)
+        entry.value = maximum(entry.value, value)
 
 
 @function

@@ -1,5 +1,6 @@
 """The plugin that counts, and also makes a `WarpTrace` of some blocks, for an estimate."""
 
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from nbgpu.measure.profiling.requests import Request, Style, style_of
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.measure.profiling.trace_log import Log, LoggedRequest, Signal, Spread, Touch, TracedWarp, Visit
 from nbgpu.native import when
+from nbgpu.native.containers import MapEntry
 from nbgpu.ptx.syntax import Instruction
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.engine.machine import Machine, items_of
@@ -61,6 +63,8 @@ class Tracer(Counter):
         super().on_request(launch, request)
         with when((request.space != Space.SHARED) & (request.is_traced != 0)):
             trace_log.log_request(launch, request)
+        with when(request.space == Space.GLOBAL):
+            trace_log.log_ends(launch, request)
 
     def on_access(self, thread: Thread) -> None:
         with when(is_watched(thread)):
@@ -96,7 +100,7 @@ class Tracer(Counter):
         traced_lengths[traced_lengths.argmax()] = whole_lengths.max()  # It stands for the longest of all that ran.
         locations = list(map(kernel.locate, range(kernel.pc_count)))
         spreads = [(locations[pc].instruction, self._spreads[pc]) for pc in np.flatnonzero(self._spreads["requests"])]
-        requests, touches, array_bytes = reader.requests()
+        requests, touches, storages = reader.requests()
         ran = {item for number in np.flatnonzero(all_visits) for item in blocks[number]}
         self.unknown_wait = waits.unknown_wait(kernel, ran, self._target.shape.cooperative)
         self.trace = WarpTrace(
@@ -108,7 +112,8 @@ class Tracer(Counter):
             requests=requests,
             touches=touches,
             signals=reader.signals(),
-            array_bytes=array_bytes,
+            array_bytes=[0, *(Storage.struct.from_address(address).size_bytes for address in storages)],
+            spans=reader.spans(storages),
             shared_costs={
                 item.site.ptx_line: functools.partial(_shared_cost, item.patterns)
                 for item in self.traffic
@@ -125,6 +130,7 @@ class Tracer(Counter):
                 if spread["lowest"] or item.opcode.startswith("match.any")
             },
             constant_spans={item.line: range(x["lowest"], x["highest"] + 1) for item, x in spreads if x["lowest"]},
+            extra_paths=self.extra_paths,
             product_flops=self.products,
             grid=self._target.shape.grid_dim,
             places=self._places,
@@ -151,7 +157,7 @@ class _Reader:
         return table[pcs]
 
     def requests(self) -> tuple[Array, Array, list[int]]:
-        """Also returns the touches, and the size of each array."""
+        """Also returns the touches, and the address of each array's `Storage`, but for local memory."""
         logged = items_of(self._log.requests, LoggedRequest)
         # Arrays are numbered in the order of their first use, and lines from their array's start, as on every run.
         used = np.insert(logged["storage"], 0, LOCAL)
@@ -168,7 +174,18 @@ class _Reader:
         requests["array"] = arrays[1:]
         order = np.lexsort((logged["time"], logged["warp"]))
         moves_data = self.look_up(logged["pc"], lambda item: style_of(item, Space.GLOBAL) is not Style.BOOKKEEPING) != 0
-        return requests[order[moves_data[order]]], touches, [0, *(x.size_bytes for x in storages)]
+        return requests[order[moves_data[order]]], touches, used[firsts[1:]].tolist()
+
+    def spans(self, storages: list[int]) -> dict[tuple[int, bool], int]:
+        table = self._log.ends
+        entries = np.frombuffer(ctypes.string_at(table.entries, table.capacity * MapEntry.stride), MapEntry.dtype)
+        ends = {(storage, key): value for storage, key, value in entries.tolist()}
+        return {
+            (array, is_write): (ends[storage, 2 * is_write + 1] + ends[storage, 2 * is_write] + 1) % (1 << 64)
+            for array, storage in enumerate(storages, 1)
+            for is_write in (False, True)
+            if (storage, 2 * is_write) in ends
+        }
 
     def signals(self) -> Array:
         logged = items_of(self._log.signals, Signal)
