@@ -64,10 +64,12 @@ def judge(model, title, launches):
     times, rows, longest = recorded(model), [], 0
     for launch in (launch for launch in launches if launch.name in times):
         bound, start = launch.bound(), time.process_time()
-        rows.append(row := Row(launch.kernel, launch.name, times[launch.name], 1000 * nbgpu.profile(bound).estimate_ms))
+        estimate = nbgpu.profile(bound).estimate
+        row = Row(launch.kernel, launch.name, times[launch.name], 1000 * estimate.milliseconds)
         longest = max(longest, seconds := time.process_time() - start)
-        ratio = row.estimated / row.measured
-        print(f"{row.name:44}{row.measured:10.1f} µs, estimated {ratio:5.2f}x in {seconds:.1f} s")
+        ratio, verb = row.estimated / row.measured, "at least" if estimate.is_lower_bound else "estimated"
+        print(f"{row.name:44}{row.measured:10.1f} µs, {verb} {ratio:5.2f}x in {seconds:.1f} s")
+        rows += [row] * (ratio > 1 or not estimate.is_lower_bound)  # A lower bound counts only if it is too high.
     if rows:
         print(f"{model}, {len(rows)} launches {title}: {score(rows)}. The longest took {longest:.1f} CPU-seconds.")
     return not rows or score(rows).passes

@@ -678,4 +678,4 @@ def _set_aside():
 
 
 SET_ASIDE = _set_aside()
-LATEST = "assorted"  # The family that was written last, and so has had the least effect on the model.
+LATEST = "workloads"  # The family that was written last, and so has had the least effect on the model.
