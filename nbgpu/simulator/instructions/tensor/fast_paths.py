@@ -1,6 +1,6 @@
 """Native fast paths for a warp's commonest matrix instructions. They follow the same tables as the helpers.
 
-Each gives up, having changed no register, if anything is uninitialized or out of bounds. The helper then reports it.
+Each gives up, having changed nothing, if anything is uninitialized or out of bounds. The helper then reports it.
 """
 
 import enum
@@ -26,6 +26,7 @@ from nbgpu.native import (
     Inline,
     Items,
     Record,
+    Value,
     Variable,
     count,
     function,
@@ -49,11 +50,11 @@ from nbgpu.simulator.instructions.scalar import rounding
 from nbgpu.simulator.instructions.scalar.formats import FORMATS, TF32_KEPT_BITS, encode
 from nbgpu.simulator.instructions.tensor import elements
 from nbgpu.simulator.instructions.tensor.fragments import FragmentLayout
-from nbgpu.simulator.memory.transfers import copy_bytes, fetch, observe
+from nbgpu.simulator.memory.transfers import copy_bytes, fetch, observe, write
 from nbgpu.simulator.memory.translation import locate, quiet_place
-from nbgpu.simulator.state.access import PackedType, Space, TranslationStatus
+from nbgpu.simulator.state.access import Mode, PackedType, Space, TranslationStatus
 from nbgpu.simulator.state.instrumentation import instrumentation
-from nbgpu.simulator.state.records import Warp
+from nbgpu.simulator.state.records import Thread, Warp
 from nbgpu.sizes import WARP_SIZE
 
 FRAGMENT_SIZES = (1, 2, 4, 8)  # In registers.
@@ -99,14 +100,14 @@ class ProductPlan(Record):
     matrices = Inline(Matrix, 4)  # D, A, B and C.
 
 
-class LoadPlan(Record):
-    """What `load_pieces` needs of one `ldmatrix` or `wmma.load`.
+class PiecePlan(Record):
+    """What a fast path needs of one `ldmatrix`, `stmatrix`, `wmma.load` or `wmma.store`.
 
-    Piece `i` is read by lane `i % lanes`, at its own address plus `bytes[i]` plus `lines[i]` steps.
+    Piece `i` is moved by lane `i % lanes`, at its own address plus `bytes[i]` plus `lines[i]` steps.
     """
 
     function = Field(U64)
-    result = Embedded(Fragment)
+    held = Embedded(Fragment)
     base = Embedded(Fragment)  # Each of these two has one register or none, to which the constant is added.
     step = Embedded(Fragment)
     base_constant = Field(U64)
@@ -209,11 +210,9 @@ def _operand(warp: Warp, lane: U64, operand: Fragment) -> U64:
     return value.value
 
 
-@function
-def load_pieces(warp: Warp, plan: LoadPlan) -> Bool:
-    launch, pc = warp.block.launch, warp.positions[0] >> 1
+def _piece_finder(warp: Warp, plan: PiecePlan) -> Callable[[], Iterator[tuple[U64, Thread, U64]]]:
+    """Reads the operands. Returns a native loop that yields each piece's number, its thread and its address."""
     starts, strides = (Items(U64, scratch(8 * WARP_SIZE)) for _ in range(2))
-    pieces, words = (scratch(4 * WARP_SIZE * MOST_REGISTERS) for _ in range(2))
     for lane in count(select(plan.is_wmma != 0, WARP_SIZE, plan.lanes)):
         start = _operand(warp, lane, plan.base) + plan.base_constant
         starts[lane] = select(plan.is_narrow != 0, U64(S64(S32(start))) + plan.narrow_origin, start)
@@ -221,38 +220,78 @@ def load_pieces(warp: Warp, plan: LoadPlan) -> Bool:
         with when((plan.is_wmma != 0) & ((starts[lane] != starts[0]) | (strides[lane] != strides[0]))):
             ret(Bool(False))
 
-    is_profiled = any(plugin.needs_lockstep for plugin in instrumentation())
-    width = plan.type.width
-
-    def read_pieces(*, tells_plugins: bool) -> None:
+    def each_piece() -> Iterator[tuple[U64, Thread, U64]]:
         lane = Variable(U64(0))
         for index in count(plan.piece_count):
             own, lane.value = lane.value, select(lane.value + 1 == plan.lanes, 0, lane.value + 1)
-            address = starts[own] + plan.bytes[index] + plan.lines[index] * strides[own] * plan.element_bits // 8
+            distance = plan.bytes[index] + plan.lines[index] * strides[own] * plan.element_bits // 8
+            yield index, warp.threads[own], starts[own] + distance
+
+    return each_piece
+
+
+def _locate_piece(plan: PiecePlan, thread: Thread, address: U64) -> None:
+    is_found = locate(thread, address, thread.warp.positions[0] >> 1, load(U64, plan.type)) == TranslationStatus.DONE
+    with when(~is_found | (plan.is_wmma == 0) & (thread.launch.access.space != Space.SHARED), unlikely=True):
+        ret(Bool(False))
+
+
+def _each_unit(plan: PiecePlan) -> Iterator[tuple[type[Value], U64, U64]]:
+    """Yields the type of the units that move, and each one's place in the registers and among the pieces."""
+    for kind in (U8, U16, U32):
+        with when(plan.unit_bytes == kind.bits // 8):
+            order = plan.order
+            yield from (
+                (kind, index, order[index]) for index in unrolled(plan.held.length * (WARP_SIZE * 32 // kind.bits))
+            )
+
+
+@function
+def load_pieces(warp: Warp, plan: PiecePlan) -> Bool:
+    launch, width, each_piece = warp.block.launch, plan.type.width, _piece_finder(warp, plan)
+    pieces, words = (scratch(4 * WARP_SIZE * MOST_REGISTERS) for _ in range(2))
+
+    def read_pieces(*, tells_plugins: bool) -> None:
+        for index, thread, address in each_piece():
             source = Variable(quiet_place(launch, address, width))
             with when((source.value == 0) | (plan.is_wmma == 0)):
-                is_found = locate(warp.threads[own], address, pc, load(U64, plan.type)) == TranslationStatus.DONE
-                with when(~is_found | (plan.is_wmma == 0) & (launch.access.space != Space.SHARED), unlikely=True):
-                    ret(Bool(False))
+                _locate_piece(plan, thread, address)
                 fetch(launch)
                 with when(launch.access.is_poisoned != 0, unlikely=True):
                     ret(Bool(False))
                 source.value = launch.access.host_address()
                 if tells_plugins:
-                    observe(warp.threads[own])
+                    observe(thread)
             copy_bytes(pieces + index * width, source.value, width)
 
-    if is_profiled:  # A profiler must not count a piece twice, should the helper take over.
+    # A profiler must not count a piece twice, should the helper take over.
+    if any(plugin.needs_lockstep for plugin in instrumentation()):
         read_pieces(tells_plugins=False)
     waits.synchronized(warp)  # The warp touches memory as one, so this cannot race with its own lanes.
     read_pieces(tells_plugins=True)
     waits.synchronized(warp)
-    for kind in (U8, U16, U32):
-        with when(plan.unit_bytes == kind.bits // 8):
-            order = plan.order
-            for index in unrolled(plan.result.length * (WARP_SIZE * 32 // kind.bits)):
-                Items(kind, words)[index] = Items(kind, pieces)[order[index]]
-    _scatter(warp, plan.result, words)
+    for kind, in_words, in_pieces in _each_unit(plan):
+        Items(kind, words)[in_words] = Items(kind, pieces)[in_pieces]
+    _scatter(warp, plan.held, words)
+    return Bool(True)
+
+
+@function
+def store_pieces(warp: Warp, plan: PiecePlan) -> Bool:
+    access, width, each_piece = warp.block.launch.access, plan.type.width, _piece_finder(warp, plan)
+    pieces, words = (scratch(4 * WARP_SIZE * MOST_REGISTERS) for _ in range(2))
+    with when(~_gather(warp, plan.held, words)):
+        ret(Bool(False))
+    for _, thread, address in each_piece():
+        _locate_piece(plan, thread, address)
+    for kind, in_words, in_pieces in _each_unit(plan):
+        Items(kind, pieces)[in_pieces] = Items(kind, words)[in_words]
+    waits.synchronized(warp)
+    for index, thread, address in each_piece():
+        copy_bytes(access.data.address, pieces + index * width, width)
+        access.is_poisoned = 0
+        write(thread, address, warp.positions[0] >> 1, load(U64, plan.type))
+    waits.synchronized(warp)
     return Bool(True)
 
 
@@ -285,7 +324,7 @@ def offer_product(form: Form, layouts: list[FragmentLayout]) -> None:
     form.fast_path = multiply, plan, tables
 
 
-def offer_load(
+def offer_move(
     form: Form, operation: MemoryOperation, lanes: int, unit_bytes: int, order: Array, wmma: tuple[Any, ...] = ()
 ) -> None:
     """For `wmma`: its stride, the bits of an element, and each piece's line and first byte."""
@@ -294,8 +333,8 @@ def offer_load(
     while unit_bytes < 4 and not (order[::2] % 2).any() and (order[1::2] == order[::2] + 1).all():
         unit_bytes, order = 2 * unit_bytes, order[::2] // 2  # Neighbours that stay together move as one.
     tables = [np.ascontiguousarray(item, np.int64) for item in (*places, order)]
-    is_named = isinstance(base, Symbol) and base.name in shared
-    plan = LoadPlan.struct(lanes=lanes, piece_count=len(tables[0]), unit_bytes=unit_bytes)
+    is_named, is_store = isinstance(base, Symbol) and base.name in shared, Mode.WRITES in operation.mode
+    plan = PiecePlan.struct(lanes=lanes, piece_count=len(tables[0]), unit_bytes=unit_bytes)
     plan.type = PackedType.struct.from_buffer_copy(operation.type.word.to_bytes(8, "little"))
     plan.lines, plan.bytes, plan.order = (table.ctypes.data for table in tables)
     plan.base_constant = offset + (shared[base.name] + base.offset if isinstance(base, Symbol) and is_named else 0)
@@ -303,9 +342,9 @@ def offer_load(
     plan.narrow_origin, plan.is_wmma, plan.element_bits = SHARED_BASE * is_shared, bool(wmma), bits
     plan.step_constant = int(stride.value) if isinstance(stride, Immediate) else 0
     parts: tuple[tuple[Any, list[Operand]], ...] = (
-        (plan.result, flatten(form.operands[:1])),
+        (plan.held, flatten([form.operands[is_store]])),
         (plan.base, [] if is_named else [base or Immediate(0)]),
         (plan.step, [] if isinstance(stride, Immediate) else [stride]),
     )
     if unit_bytes <= 4 and all(_describe(fragment, form, operands) for fragment, operands in parts):
-        form.fast_path = load_pieces, plan, tables
+        form.fast_path = store_pieces if is_store else load_pieces, plan, tables

@@ -12,7 +12,7 @@ from nbgpu.simulator.codegen.form import Form, Run
 from nbgpu.simulator.codegen.table import Team, Unknown, address_operand, helper
 from nbgpu.simulator.engine.group import Accesses, Group, MemoryOperation
 from nbgpu.simulator.instructions.tensor import elements
-from nbgpu.simulator.instructions.tensor.fast_paths import offer_load
+from nbgpu.simulator.instructions.tensor.fast_paths import offer_move
 from nbgpu.simulator.instructions.tensor.warp_bytes import (
     WarpBytes,
     first_lanes,
@@ -81,7 +81,7 @@ def load_matrix(form: Form, text: str, kind: str, six: str, four: str) -> Run:
     locate = _locator(form, form.operands[1], Mode.READS, kind, rows)
     write = fragment_writer(form, form.operands[0], registers)
     if not bits:
-        offer_load(form, _operation(form.operands[1], Mode.READS, kind), rows, unit_bytes, order)
+        offer_move(form, _operation(form.operands[1], Mode.READS, kind), rows, unit_bytes, order)
 
     def run(group: Group) -> None:
         accesses = locate(group)
@@ -99,6 +99,7 @@ def store_matrix(form: Form, text: str, kind: str) -> Run:
     rows, inverse = ROWS_PER_REGISTER * registers, np.argsort(order)
     locate = _locator(form, form.operands[0], Mode.WRITES, kind, rows)
     read = fragment_reader(form, form.operands[1], registers)
+    offer_move(form, _operation(form.operands[0], Mode.WRITES, kind), rows, unit_bytes, order)
 
     def run(group: Group) -> None:
         accesses = locate(group)

@@ -12,7 +12,7 @@ from nbgpu.simulator.codegen.form import Form, Run
 from nbgpu.simulator.codegen.table import Team, address_operand, helper
 from nbgpu.simulator.engine.group import Accesses, Group, MemoryOperation
 from nbgpu.simulator.instructions.tensor import elements
-from nbgpu.simulator.instructions.tensor.fast_paths import offer_load
+from nbgpu.simulator.instructions.tensor.fast_paths import offer_move
 from nbgpu.simulator.instructions.tensor.fragments import FragmentLayout, wmma_layout
 from nbgpu.simulator.instructions.tensor.mma import MODIFIERS as PRODUCT_MODIFIERS
 from nbgpu.simulator.instructions.tensor.mma import matrix_sources, multiply
@@ -50,9 +50,7 @@ def load(form: Form) -> Run:
     layout, unit_bytes, order = _arrangement(form, matrix)
     locate = _locator(form, matrix, Mode.READS, form.operands[1])
     write = fragment_writer(form, form.operands[0], *layout.registers)
-    pieces = matrix.place(np.concatenate([np.arange(matrix.lanes) + first for first in matrix.first_pieces]))
-    reading = MemoryOperation(address_operand(form.operands[1]), Mode.READS, matrix.piece_bytes, matrix.element_bytes)
-    offer_load(form, reading, matrix.lanes, unit_bytes, order, (_stride(form, matrix), matrix.bits, *pieces))
+    _offer(form, matrix, Mode.READS, form.operands[1], unit_bytes, order)
 
     def run(group: Group) -> None:
         turns = locate(group)
@@ -71,6 +69,7 @@ def store(form: Form) -> Run:
     locate = _locator(form, matrix, Mode.WRITES, form.operands[0])
     read = fragment_reader(form, form.operands[1], *layout.registers)
     orders = np.split(np.argsort(order), len(matrix.first_pieces))
+    _offer(form, matrix, Mode.WRITES, form.operands[0], unit_bytes, order)
 
     def run(group: Group) -> None:
         turns, held = locate(group), read(group)
@@ -80,6 +79,12 @@ def store(form: Form) -> Run:
         group.synchronize_warps()
 
     return run
+
+
+def _offer(form: Form, matrix: StoredMatrix, mode: Mode, address: Operand, unit_bytes: int, order: Array) -> None:
+    pieces = matrix.place(np.concatenate([np.arange(matrix.lanes) + first for first in matrix.first_pieces]))
+    operation = MemoryOperation(address_operand(address), mode, matrix.piece_bytes, matrix.element_bytes)
+    offer_move(form, operation, matrix.lanes, unit_bytes, order, (_stride(form, matrix), matrix.bits, *pieces))
 
 
 def _arrangement(form: Form, matrix: StoredMatrix) -> tuple[FragmentLayout, int, Array]:
