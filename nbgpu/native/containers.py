@@ -70,6 +70,14 @@ def allocate_sparse(arena: Arena, size_bytes: U64) -> U64:
 
 
 @function
+def _allocate_table(arena: Arena, size_bytes: U64) -> U64:
+    """For a container that has outgrown half as much."""
+    with when(size_bytes > LARGEST_PIECE_BYTES):
+        ret(allocate_dense(arena, size_bytes))
+    return allocate(arena, size_bytes)
+
+
+@function
 def free_all(arena: Arena) -> None:
     with loop() as allocations:
         start = arena.latest
@@ -100,7 +108,7 @@ def push(arena: Arena, vector: Vector, item_bytes: U64) -> U64:
 @rare
 def _grow_vector(arena: Arena, vector: Vector, item_bytes: U64) -> None:
     capacity = maximum(vector.capacity * 2, FIRST_CAPACITY)
-    data = allocate(arena, capacity * item_bytes)
+    data = _allocate_table(arena, capacity * item_bytes)
     with when(data != 0):
         memmove(data, vector.data, vector.length * item_bytes)
         vector.data, vector.capacity = data, capacity
@@ -159,7 +167,7 @@ def entry_for(arena: Arena, table: Map, first: U64, second: U64) -> MapEntry:
 def _grow_map(arena: Arena, table: Map) -> None:
     old, old_capacity = table.entries, table.capacity
     capacity = maximum(old_capacity * 2, FIRST_CAPACITY)
-    entries = allocate(arena, capacity * MapEntry.stride)
+    entries = _allocate_table(arena, capacity * MapEntry.stride)
     with when(entries != 0):
         table.entries, table.capacity = entries, capacity
         for index in count(old_capacity):
