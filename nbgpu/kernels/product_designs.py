@@ -28,6 +28,7 @@ from nbgpu.sizes import WARP_SIZE, WARPGROUP_SIZE, ceil_div
 SWIZZLE_BYTES = 128
 MOST_STAGES = 8
 CONSUMER_REGISTERS = {1: 255, 2: 232, 3: 160}  # By the number of warpgroups, as `become_consumer` gives them.
+LANE_REGISTERS = 512  # What the warpgroups on an SM share, for each of their threads.
 OTHER_REGISTERS = 32  # What a thread needs besides its sums.
 ADD_THREADS = 256
 
@@ -145,7 +146,7 @@ class Hopper(NamedTuple):
 
     def has_registers_for(self, sets_of_sums: float) -> bool:
         """The assembler wants one set to fit in the registers that a thread starts with."""
-        at_start = 512 // ceil_div(self.blocks_per_sm * self.threads, WARPGROUP_SIZE)
+        at_start = LANE_REGISTERS // ceil_div(self.blocks_per_sm * self.threads, WARPGROUP_SIZE)
         later = CONSUMER_REGISTERS[self.groups] if self.blocks_per_sm == 1 else at_start
         return self.columns / 2 + OTHER_REGISTERS <= min(at_start, later - (sets_of_sums - 1) * self.columns / 2)
 

@@ -5,7 +5,7 @@ import pytest
 import nbgpu
 from nbgpu import kernels
 from nbgpu.compiler.options import can_compile_for
-from nbgpu.kernels import plans, product_designs, products, staging
+from nbgpu.kernels import plans, product_choice, product_designs, products, staging
 from nbgpu.kernels.operand import Operand
 from nbgpu.kernels.product_designs import Floats, Hopper, Mma, Shallow, Thin
 from tests.kernels import more
@@ -323,6 +323,13 @@ def test_every_choice_of_tiles_can_be_launched(monkeypatch):
         for blocks, threads, options in launches:
             assert blocks > 0 and threads % 32 == 0 and 0 < threads <= 1024
             assert options.get("shared_bytes", 0) <= target.info.max_shared_bytes_per_block
+
+
+@pytest.mark.parametrize("element_bytes", [1, 2])
+@pytest.mark.parametrize("out_bytes", [2, 4])
+def test_every_tiling_for_hopper_has_the_two_stages_that_its_consumers_hold(element_bytes, out_bytes):
+    tilings = product_choice._hopper_tilings(nbgpu.DeviceContext("sim:H100").info, element_bytes, out_bytes, 256, True)
+    assert min(tiling.stages for tiling in tilings.values()) >= 2
 
 
 def test_a_header_cell_does_not_replace_the_librarys_header(python, tmp_path):
