@@ -15,7 +15,7 @@ from nbgpu.dtypes import Array
 from nbgpu.measure.estimating.constants import Constants
 from nbgpu.measure.estimating.placement import GridPlacement
 from nbgpu.measure.estimating.replay import replay
-from nbgpu.measure.estimating.trace import LOCAL, READS, WRITES, WarpTrace
+from nbgpu.measure.estimating.trace import LOCAL, READS, WRITES, WarpTrace, unique
 from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES
 
 # Masks of a line's sectors. DRAM is read by pairs.
@@ -137,16 +137,16 @@ def _unshared(trace: WarpTrace, touches: Array, blocks: Array, masks: tuple[int,
 
     def footprint(place: int) -> Array:
         own = touches[blocks == numbers[place], None]
-        return np.unique(((own >> 4) * len(masks) + np.arange(len(masks)))[own & masks != 0])
+        return unique(((own >> 4) * len(masks) + np.arange(len(masks)))[own & masks != 0])
 
     sizes, strides = trace.grid, (1, trace.grid[0], trace.grid[0] * trace.grid[1])
     axes = [axis for axis in range(3) if sizes[axis] > 1 and strides[axis] <= reach]
     numbers = {place: number for number, place in enumerate(trace.places.tolist())}
     middle = sum(size // 2 * stride for size, stride in zip(sizes, strides))
-    if any(middle - step not in numbers for step in (0, *(strides[axis] for axis in axes))):
+    if not axes or any(middle - step not in numbers for step in (0, *(strides[axis] for axis in axes))):
         return 1.0
     own = footprint(middle)
-    is_old = {axis: np.isin(own, footprint(middle - strides[axis])) for axis in axes}
+    is_old = {axis: np.isin(own, footprint(middle - strides[axis]), assume_unique=True) for axis in axes}
     total = 0.0
     for has_one in itertools.product((False, True), repeat=len(axes)):  # The first block along an axis has none before.
         share = math.prod((sizes[axis] - 1 if has else 1) / sizes[axis] for axis, has in zip(axes, has_one))

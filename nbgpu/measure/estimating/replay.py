@@ -37,6 +37,7 @@ class Lookup(Record):
     """A request on its way through a cache."""
 
     first = Field(U64)
+    gap = Field(U64)
     count = Field(U32)
     warp = Field(U32)
     turn = Field(U32)
@@ -63,7 +64,7 @@ def _look_up_all(cache: Cache) -> None:
     clock = Variable(cache.capacity + 1)
     for number in count(cache.lookup_count):
         lookup = cache.lookups[number]
-        clock.value += select(lookup.flushes != 0, cache.capacity + 1, 0)
+        clock.value += select(lookup.flushes != 0, cache.capacity + 1, lookup.gap)
         for index in count(lookup.count):
             touch = cache.touches[lookup.first + index]
             line, asked = cache.lines[(touch >> 4) * 0x9E3779B97F4A7C15 >> 64 - TABLE_BITS], U32(touch & 15)
@@ -109,7 +110,7 @@ def replay(
     chosen = np.flatnonzero(is_chosen)
     order = chosen[np.lexsort((turns[chosen], groups[chosen]))]
     lookups, lines = np.zeros(len(order), Lookup.dtype), np.zeros(1 << TABLE_BITS, Line.dtype)
-    for name in ("first", "count", "warp"):
+    for name in ("first", "count", "gap", "warp"):
         lookups[name] = requests[name][order]
     lookups["turn"], lookups["flushes"] = turns[order], flushes & (np.diff(groups[order], prepend=-1) != 0)
     cache = np.zeros(1, Cache.dtype)

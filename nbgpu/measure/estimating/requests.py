@@ -12,7 +12,7 @@ from nbgpu.measure.estimating.multiprocessor import HardwareUnit
 from nbgpu.measure.estimating.operations import BULK_COPIES
 from nbgpu.measure.estimating.placement import GridPlacement
 from nbgpu.measure.estimating.replay import replay
-from nbgpu.measure.estimating.trace import LOCAL, READS, UPDATES, WRITES, WarpTrace
+from nbgpu.measure.estimating.trace import LOCAL, READS, UPDATES, WRITES, WarpTrace, unique
 from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES
 
 # Parts of opcodes.
@@ -99,7 +99,7 @@ def spill_cycles(size_bytes: Array, placement: GridPlacement, constants: Constan
 def _local_miss_rate(trace: WarpTrace, placement: GridPlacement, constants: Constants) -> float:
     """Local memory stays in L2, unless that of all resident threads is too much."""
     is_local = trace.requests["array"] == LOCAL
-    lines, warps = np.unique(trace.touches_of(is_local)[0] >> 4), np.unique(trace.requests["warp"][is_local])
+    lines, warps = unique(trace.touches_of(is_local)[0] >> 4), np.unique(trace.requests["warp"][is_local])
     resident_bytes = LINE_BYTES * len(lines) / max(len(warps), 1) * trace.warps_per_block * placement.wave_blocks
     return max(1 - constants.l2_reuse_bytes / max(resident_bytes, 1), 0)
 
@@ -167,7 +167,7 @@ def _contend(
         """A place that only one traced block uses is taken to be that block's own."""
         places = np.unique(places, return_inverse=True)[1]
         loads, visitors = np.zeros((2, PHASES, places.max() + 1))
-        visited, visitor = np.divmod(np.unique(places * block_count + blocks), block_count)
+        visited, visitor = np.divmod(unique(places * block_count + blocks), block_count)
         np.add.at(visitors, (phases[visitor], visited), 1)
         np.add.at(loads, (phases[blocks], places), cycles * weights[owners])
         is_common = visitors.sum(axis=0) >= min(2, int(np.count_nonzero(trace.weights)))

@@ -21,9 +21,16 @@ REQUEST = np.dtype(
         *((name, np.int32) for name in ("warp", "step", "ptx_line", "verb", "array", "width", "lanes")),
         *((name, np.int32) for name in ("addresses", "crowd")),  # Of an atomic: how many, and the most lanes at one.
         *((name, np.int64) for name in ("first", "count")),  # Its touches.
+        ("gap", np.int64),  # How many lines its warp has fetched since its last request, in passes that were skipped.
     ]
 )
 SIGNAL = np.dtype([(name, np.int32) for name in ("warp", "step", "ptx_line", "address", "is_wait")])
+
+
+def unique(values: Array) -> Array:
+    """NumPy's own hashes them, which takes ten times as long for a million cache lines."""
+    ordered = np.sort(values, axis=None)
+    return ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]]
 
 
 class SharedCost(NamedTuple):

@@ -12,7 +12,7 @@ EFFORT_OF_A_UNIT, EFFORT_OF_A_HELPER = 8, 1 << 14  # Of a tile; and of each call
 LEAST_EFFORT = 4  # Of a warp's instruction, however few lanes run it.
 FREE_EFFORT = 1 / 12  # Of an instruction that is fast-forwarded.
 # Of all a survey's runs together. Effort alone would miss a slow computer, or loads that miss its caches.
-WATCHING_SECONDS, FORWARDING_SECONDS, LAST_SECONDS = 2.4, 3.4, 3.8
+WATCHING_SECONDS, FORWARDING_SECONDS, LAST_SECONDS = 2.2, 3.2, 3.5
 
 
 class TooLong(Exception):

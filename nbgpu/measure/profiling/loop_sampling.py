@@ -62,7 +62,7 @@ class RunningLoop(Record):
 
 class WarpLoops(Record):
     weight = Field(U64)  # Of the basic block that the warp is in.
-    has_skipped = Field(U32)  # An innermost loop has just skipped the passes that would have filled the caches.
+    skipped = Field(U64)  # The passes that an innermost loop has just skipped. They would have filled the caches.
     spin_pc = Field(U32)  # One more than where the spin loop starts that the warp is in. Zero if there is none.
     spins_again = Field(U32)  # How often it does so tells only of the simulator's schedule.
 
@@ -72,7 +72,7 @@ class WarpLoops(Record):
 
     @property
     def is_traced(self) -> Bool:
-        return self.has_skipped | self.spins_again == 0
+        return (self.skipped == 0) & (self.spins_again == 0)
 
 
 class LoopSample(Record):
@@ -199,7 +199,7 @@ def enter_basic_block(step: Step, block_weight: U64) -> U64:
         loop = nests.innermost.get(step.instruction)
         slot = loop.slot if loop else nests.first_slots[step.routine]
         own, _running_loop(step, slot + 1).key = _running_loop(step, slot), 0
-        warp.weight, warp.has_skipped = own.weight, U32(own.skipped != 0) if loop and not loop.height else 0
+        warp.weight, warp.skipped = own.weight, own.skipped if loop and not loop.height else 0
     if not (spin := step.kernel.derived(spin_loops).get(step.instruction)):
         warp.spin_pc = warp.spins_again = 0
     elif step.instruction is next(filter(is_real, spin.instructions)):

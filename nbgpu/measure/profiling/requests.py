@@ -61,7 +61,8 @@ class Request(Record):
     visit = Field(U64)
     block = Field(U64)
     number = Field(U64)  # Among all the launch's requests.
-    weight = Field(U64)  # These two are its warp's: see `WarpLoops`.
+    weight = Field(U64)  # These three are its warp's: see `WarpLoops`.
+    skipped = Field(U64)
     is_traced = Field(U32)
     offsets = Inline(S64, WARP_SIZE)
 

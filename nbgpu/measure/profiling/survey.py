@@ -32,8 +32,8 @@ MOST_EFFORT = 1 << 27  # Plain instructions of threads: a second or two.
 PROBING, LEAST_FOR_LOOPS = 1 / 64, 1 / 4
 GROWTH = 64  # From one sample's size to the next.
 UNEVEN_BLOCKS = 24  # That run with sampled loops, where one would tell little of the others.
-LEAST_CAP, LEAST_CAP_IF_CROWDED = 4, 2  # On the passes of a loop.
-CROWDED = 1 << 15  # In threads, as in a cooperative grid.
+LEAST_CAP, LEAST_CAP_IF_LARGE = 4, 2  # On the passes of a loop.
+LARGE = 1 << 23  # Threads times instructions in the code.
 FEWEST_TELLING = 4  # Of blocks whose data decides their length.
 EFFORT_OF_A_THREAD = 1 << 12  # What each thread may add to a run with capped loops, before that counts as too long.
 MOST_FORWARDED = 8 * MOST_EFFORT  # Up to so much, fast-forwarding is preferred to a doubtful sample of passes.
@@ -157,7 +157,7 @@ class _Surveyor:
         """Raises the caps while the effort allows. Inner loops come first, since the caches see their passes."""
         count = len(blocks.sample.numbers) if blocks.sample else self._total
         threads = count * self._size * self._target.threads_per_block
-        caps = [LEAST_CAP if threads <= CROWDED else LEAST_CAP_IF_CROWDED] * LEVELS
+        caps = [LEAST_CAP if threads * len(self.kernel.instructions) <= LARGE else LEAST_CAP_IF_LARGE] * LEVELS
         limit = MOST_EFFORT + EFFORT_OF_A_THREAD * threads
         latest = self._run(blocks, limit, caps)
         with contextlib.suppress(TooLong):

@@ -26,11 +26,12 @@ from nbgpu.native import (
     when,
 )
 from nbgpu.native.containers import Map, Vector, entry_for, push
-from nbgpu.simulator.state.access import Mode, Space
+from nbgpu.simulator.state.access import Mode, Space, Storage
 from nbgpu.simulator.state.records import Launch, Thread, Warp
 from nbgpu.sizes import LINE_SHIFT, SECTOR_BYTES, SECTOR_SHIFT, WARP_SIZE, WORD_SHIFT
 
 LOCAL_LINES = 1 << 56  # Beyond those of any buffer.
+LARGE_BYTES = 4 << 20  # Passes over a smaller array may go back to the same lines, and then evict none.
 SEARCHED_TOUCHES = 32  # A request's latest, for a line that it touches again.
 ENTRY_TOUCHES = 4  # A visit or a request takes as much of a warp's room as so many touches.
 
@@ -56,6 +57,7 @@ class LoggedRequest(Record):
     addresses = Field(U32)  # These two are counted only for an atomic.
     crowd = Field(U32)  # The most lanes at one address.
     width = Field(U32)
+    gap = Field(U64)  # Its warp's `gap`.
 
 
 class Touch(Record):
@@ -77,6 +79,7 @@ class TracedWarp(Record):
 
     used = Field(U64)  # Of its room.
     end_time = Field(U64)  # One more than when its trace ended. Zero until then.
+    gap = Field(U64)  # The requests to large arrays that skipped passes would have made, since the last logged one.
 
 
 class Spread(Record):
@@ -161,6 +164,10 @@ def _touch(launch: Launch, request: LoggedRequest, line: U64, sector: U64) -> No
 def log_request(launch: Launch, request: Request) -> None:
     """A tile's requests are joined into one."""
     log, warp = _log_of(launch), _traced_warp(launch, request.block, Warp(request.warp), request.number)
+    with when(request.is_traced == 0):
+        is_large = (request.space == Space.GLOBAL) & (Storage(request.storage).size_bytes > LARGE_BYTES)
+        log.warps[warp].gap += select(is_large, request.skipped, U64(0))
+        ret()
     latest, continues = Variable(LoggedRequest(log.requests.data).after(log.requests.length - 1)), Variable(Bool(False))
     with when((request.continues != 0) & (log.requests.length != 0)):
         continues.value = (latest.value.warp == warp) & (latest.value.pc == request.pc)
@@ -171,6 +178,7 @@ def log_request(launch: Launch, request: Request) -> None:
         new.width = select(
             request.mode.has(Mode.ASYNC), U32(SECTOR_BYTES), request.width
         )  # A tile's lanes are sectors.
+        new.gap, log.warps[warp].gap = log.warps[warp].gap, 0
         new.lanes = new.addresses = new.crowd = new.count = 0
     logged = latest.value
     logged.lanes += request.lanes.population()

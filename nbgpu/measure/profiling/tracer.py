@@ -61,7 +61,7 @@ class Tracer(Counter):
 
     def on_request(self, launch: Launch, request: Request) -> None:
         super().on_request(launch, request)
-        with when((request.space != Space.SHARED) & (request.is_traced != 0)):
+        with when(request.space != Space.SHARED):
             trace_log.log_request(launch, request)
         with when(request.space == Space.GLOBAL):
             trace_log.log_ends(launch, request)
@@ -168,7 +168,7 @@ class _Reader:
         touches = items_of(self._log.touches, Touch)["line"].astype(np.int64)
         touches += np.repeat(np.array(shifts)[arrays[1:]] << 4, logged["count"])
         requests, modes = self._place(logged, REQUEST, logged["time"], self.visits["time"]), logged["mode"]
-        for name in ("lanes", "addresses", "crowd", "width", "first", "count"):
+        for name in ("lanes", "addresses", "crowd", "width", "first", "count", "gap"):
             requests[name] = logged[name]
         requests["verb"] = np.select([modes & Mode.ATOMIC != 0, modes & Mode.WRITES != 0], [UPDATES, WRITES], READS)
         requests["array"] = arrays[1:]

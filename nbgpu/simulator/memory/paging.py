@@ -12,7 +12,7 @@ from nbgpu.simulator.memory.heap import Allocation, Buffer, Heap, drop_validity,
 from nbgpu.simulator.state.access import PAGE_SHIFT, Storage
 
 COPIED_WHOLE_BYTES = 16 << 20
-BYTES_FOR_A_MISS = 128 << 10  # Copying so many takes as long as filling one missing page.
+BYTES_FOR_A_MISS = 512 << 10  # Copying so many takes as long as filling one missing page.
 
 
 class DeferredBytes(NamedTuple):
