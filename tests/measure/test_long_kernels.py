@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nbgpu
-from nbgpu.measure.profiling import budget, survey
+from nbgpu.measure.profiling import budget, survey, tracer
 from tests.measure.times.launches import LAUNCHES
 
 SOURCE = """
@@ -23,6 +23,16 @@ __global__ void bound_in_memory(int* x, int n) {
   total = 0;
   add_up(x, n, &total);
   for (int i = 0; i < total; i++) x[i % n] = i;
+}
+__global__ void count_down(float* x, unsigned n) {
+  float value = *x;
+  while (n--) value = value * value + 0.1f;
+  *x = value;
+}
+__global__ void late_atomics(const float* x, float* total, int n) {
+  float sum = 0;
+  for (unsigned i = 0, place = threadIdx.x; i < n; i++) sum += x[(place = place * 1664525 + 1013904223) >> 20];
+  atomicAdd(total, sum);
 }
 """
 BY_KERNEL = {launch.kernel: launch for launch in LAUNCHES}
@@ -68,6 +78,21 @@ def test_a_long_kernel_cut_short_is_like_the_whole(monkeypatch, launch, how, eff
 def test_no_pass_is_skipped_if_the_result_decides_what_follows(kernel, requests):
     report = nbgpu.profile(module()[kernel], np.ones(9999, np.int32), 9999, grid_dim=1, block_dim=1)
     assert report.totals.global_requests == requests
+
+
+def test_a_counter_may_start_beyond_the_largest_signed_number(monkeypatch):
+    monkeypatch.setattr(survey, "MOST_EFFORT", 1 << 20)
+    report = nbgpu.profile(module().count_down, np.zeros(1, np.float32), 4 * 10**9, grid_dim=1, block_dim=1)
+    assert (report.totals.flops, report.is_incomplete) == (8 * 10**9, False)
+
+
+def test_a_trace_that_runs_out_of_room_still_has_the_late_phases(monkeypatch):
+    launch = functools.partial(module().late_atomics, np.zeros(4096, np.float32), np.zeros(1, np.float32), 400)
+    whole = nbgpu.profile(launch, grid_dim=2000, block_dim=32, max_blocks=4)
+    monkeypatch.setattr(tracer, "room_for", lambda _: 2000)
+    short = nbgpu.profile(launch, grid_dim=2000, block_dim=32, max_blocks=4)
+    assert short.bottleneck == whole.bottleneck == "atomics on one address"
+    assert short.estimate_ms == pytest.approx(whole.estimate_ms, rel=0.2)
 
 
 def test_a_sample_that_may_mislead_says_so(monkeypatch):

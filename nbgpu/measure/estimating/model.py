@@ -157,16 +157,18 @@ class Model:
         whole = run(count - tail).plus(run(tail)) if tail and count * mean_length > MOST_INSTRUCTIONS else run(count)
         # Such a run may also miss a late phase, such as atomics at the end, so the units get their whole work.
         units = count * self._runs_per_block @ workload.operations["unit_cycles"]
-        whole = self._rescaled(whole)
+        busiest = whole.units.argmax()
+        whole = self._rescaled(whole, units[busiest] / max(whole.units[busiest], 1))
         whole = whole._replace(cycles=max(whole.cycles, whole.issued, units.max()), units=units)
         # No grid ends before its longest block, nor that before its longest warp.
         alone = (self._longest(workload._replace(warps_per_block=size)) for size in {workload.warps_per_block, 1})
         return max([whole, *filter(None, alone)], key=lambda item: item.cycles)
 
-    def _rescaled(self, run: Schedule) -> Schedule:
+    def _rescaled(self, run: Schedule, backlog_scale: float = 0) -> Schedule:
         """Gives each instruction the share of the time that it has in the whole launch."""
         waited = run.waited * self._scales
-        return run._replace(cycles=run.cycles * waited.sum() / max(run.waited.sum(), 1), waited=waited)
+        running = (run.cycles - run.backlog) * waited.sum() / max(run.waited.sum(), 1)
+        return run._replace(cycles=running + run.backlog * backlog_scale, waited=waited)
 
     def _longest(self, workload: Workload) -> Schedule | None:
         """Runs the longest block alone, if it is much longer than the average."""

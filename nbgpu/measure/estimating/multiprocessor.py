@@ -391,6 +391,7 @@ class Workload(NamedTuple):
 
 class Schedule(NamedTuple):
     cycles: float
+    backlog: float  # The part of those after the last instruction, in which units finish what nobody waits for.
     issued: float  # By the busiest scheduler, as are the pipes' cycles.
     pipes: Array
     units: Array
@@ -428,7 +429,14 @@ def schedule(workload: Workload, blocks: Array, total_instructions: float, most_
         state, schedulers = sm[0], sm[0]["schedulers"]
         cycles = float(max(state["now"], state["units_free"].max()))
         pipes, units = schedulers["pipes_busy"].max(axis=0), state["units_busy"].copy()
-        return Schedule(cycles, float(schedulers["issued"].max()), pipes, units, arrays["waited"].copy()), has_ended
+        return Schedule(
+            cycles,
+            cycles - float(state["now"]),
+            float(schedulers["issued"].max()),
+            pipes,
+            units,
+            arrays["waited"].copy(),
+        ), has_ended
 
     half, has_ended = run_until(most_instructions // 2)
     if has_ended:

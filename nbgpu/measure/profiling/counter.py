@@ -168,7 +168,7 @@ class Counter(RequestPlugin):
     def on_traffic(self, thread: Thread) -> None:
         CounterState(self.state_of(thread.launch)).tile_units += U64(thread.launch.access.has(Mode.ASYNC))
         request, loops = join_request(thread), loop_sampling.warp_loops(thread)
-        request.weight, request.skipped, request.is_traced = loops.counted_weight, loops.skipped, U32(loops.is_traced)
+        request.weight, request.skipped, request.is_traced = loops.counted_weight, loops.skipped, loops.is_traced
 
     def on_request(self, launch: Launch, request: Request) -> None:
         """Most requests repeat an earlier one's pattern. A hash of 128 bits tells them apart."""

@@ -1,9 +1,7 @@
 """Runs the rest of a long loop or recursion without watching it, and only counts its basic blocks.
 
-A warp is watched in rounds. Once a round has had its effort, it ends with a pass of some loop, and the blocks that it
-met are closed: the warp's lanes run through them on their own, as quickly as the plain simulator. New code opens a new
-round. So each phase of a kernel is watched for a while, and every value is right. What was watched of a block is then
-scaled up to the number of times that it ran.
+A warp is watched in `rounds`. Its lanes run through the closed blocks on their own, as quickly as the plain simulator,
+so every value is right. What was watched of a block is then scaled up to the number of times that it ran.
 
 When the time is up, each thread ends at its next closed block. Warps that got to their own end stand for those, if they
 can. Otherwise the counts are only of what has run.
@@ -19,6 +17,7 @@ from nbgpu.dtypes import Array
 from nbgpu.measure.profiling import budget
 from nbgpu.measure.profiling.basic_blocks import ENTER, block_numbers, real_instructions, split_at_calls
 from nbgpu.measure.profiling.loop_sampling import LoopSample, LoopSampler, running_warp
+from nbgpu.measure.profiling.rounds import BlockRound, Rounds, fewest_visits
 from nbgpu.measure.profiling.waits import spin_loops
 from nbgpu.native import U32, U64, Bool, Embedded, Field, Indirect, Inline, Record, Variable, otherwise, when
 from nbgpu.native.control import jump_if
@@ -34,7 +33,6 @@ from nbgpu.simulator.state.instrumentation import InlineAccess
 from nbgpu.simulator.state.records import State
 from nbgpu.sizes import WARP_SIZE
 
-FEWEST_PASSES = 32  # Of an inner loop, before it is closed. The assembler may have unrolled a shorter one whole.
 MOST_BEYOND_PEERS = 1.5  # A warp that had got further than this is not like those that ended.
 
 
@@ -45,17 +43,14 @@ class OutOfTime(Exception):
 class BlockVisits(Record):
     """Of one warp, to one basic block."""
 
-    round = Field(U32)  # One more than that in which the warp first came. Zero until then.
-    warps = Field(U32)  # These two were watched.
-    threads = Field(U64)
+    watched = Embedded(BlockRound)
+    threads = Field(U64)  # That were watched.
     free_threads = Field(U64)
 
 
 class ForwardedWarp(Record):
-    round = Field(U32)
+    rounds = Embedded(Rounds)
     stopped_at = Field(U32)  # One more than the block's number, if the time ran out.
-    effort = Field(U64)  # In this round.
-    has_gap = Field(U32)  # It has run free since it last met new code, so its path would no longer be a possible one.
     is_watched = Field(U32)  # What the leader has decided for the lanes that run with it.
     free_instructions = Inline(U64, WARP_SIZE)
 
@@ -78,9 +73,9 @@ class Totals(NamedTuple):
 class Enter(Instruction):
     """Stands before a basic block, and decides whether the thread is watched in it."""
 
-    def __init__(self, first: Instruction, fewest_visits: int) -> None:
+    def __init__(self, first: Instruction) -> None:
         super().__init__(ENTER, (), None, first.trace, first.line)
-        self.first, self.fewest_visits = first, fewest_visits
+        self.first = first
 
 
 class FastForward(LoopSampler):
@@ -97,16 +92,9 @@ class FastForward(LoopSampler):
         self.effort = 0.0
 
     def rewrite(self, routine: Routine) -> None:
-        loops = [block.loop for block in routine.blocks if block.loop]
-        inner = {block for loop in loops for block in loop[1:]}
         for block in routine.blocks:
-            is_outer_head = routine.function.is_kernel and block not in inner and any(block is x[0] for x in loops)
-            parts, block.instructions = list(split_at_calls(block.instructions)), []
-            for part in parts:
-                block.instructions += [
-                    Enter(part[0], 1 if is_outer_head and part is parts[0] else FEWEST_PASSES),
-                    *part,
-                ]
+            parts = split_at_calls(block.instructions)
+            block.instructions = [item for part in parts for item in (Enter(part[0]), *part)]
 
     def on_inline_access(self, access: InlineAccess) -> None:
         jump_if(~self.is_free(access.step.thread), access.slow_path, unlikely=True)
@@ -124,7 +112,7 @@ class FastForward(LoopSampler):
         self._spins = [numbers[item] for item in machine.kernel.derived(spin_loops) if item in numbers]
         self._forwarded = np.zeros(len(is_free), ForwardedWarp.dtype)
         self._visits = np.zeros((len(is_free), len(self._lengths)), BlockVisits.dtype)
-        self._forwarded["round"][is_free] = self._visits["round"][is_free] = 1
+        self._forwarded["rounds"]["current"][is_free] = self._visits["watched"]["round"][is_free] = 1
         self._forwarding = state = Forwarding.struct.from_address(machine.state_of(self))
         state.warps, state.visits = self._forwarded.ctypes.data, self._visits.ctypes.data
         state.round_effort = self._round_effort
@@ -149,7 +137,10 @@ class FastForward(LoopSampler):
 
     def totals(self, weights: Array) -> Totals:
         """`weights` has one for each warp. Free threads are taken to fill their warps as the watched ones did."""
-        warps, threads, free = (self._visits[name].astype(float) for name in ("warps", "threads", "free_threads"))
+        visits = self._visits
+        warps, threads, free = (
+            counts.astype(float) for counts in (visits["watched"]["visits"], visits["threads"], visits["free_threads"])
+        )
         usual_lanes = (threads.sum(axis=0) + 1e-3 * WARP_SIZE) / (warps.sum(axis=0) + 1e-3)
         free_warps = np.ceil(free / np.where(warps, threads / warps.clip(1), usual_lanes))
         # Lanes may have dropped out since, but no warp runs less than its longest lane.
@@ -158,8 +149,8 @@ class FastForward(LoopSampler):
             :, None
         ]
         totals = Totals(warps + free_warps, threads + free)
-        for visits, number in itertools.product(totals, self._spins):  # It counts as often as the block before it.
-            visits[:, number] = np.minimum(visits[:, number], visits[:, number - 1])
+        for counts, number in itertools.product(totals, self._spins):  # It counts as often as the block before it.
+            counts[:, number] = np.minimum(counts[:, number], counts[:, number - 1])
         self.effort = budget.FREE_EFFORT * float(free.sum(axis=0) @ self._lengths)
         self.was_used = bool(self.is_incomplete or free.any() or self._forwarded["stopped_at"].any())
         if self._forwarded["stopped_at"].any() and not self.is_incomplete:
@@ -195,11 +186,15 @@ def _enter_block(emitter: Emitter) -> None:
         return state, state.warps[index], state.visits[index * len(blocks) + number]
 
     _, warp, visits = records()
-    with when(visits.round - 1 >= warp.round, unlikely=True):
+    with when(warp.rounds.is_open(visits.watched), unlikely=True):
         emitter.wait(State.READY)  # In the midst, so lanes that stopped before it catch up first.
         state, warp, visits = records()
         with when(thread.is_leader):
-            _decide(state, warp, visits, enter, thread.warp.active.population(), budget.effort_of(blocks[number]))
+            fewest = kernel.derived(fewest_visits)[enter.first]
+            warp.is_watched = U32(warp.rounds.admit(visits.watched, fewest, state.round_effort))
+            with when(warp.is_watched != 0):
+                visits.threads += thread.warp.active.population()
+                warp.rounds.spent += max(budget.effort_of(blocks[number]), budget.LEAST_EFFORT)
         is_watched.value = warp.is_watched != 0
     state, warp, visits = records()
     with when(is_watched.value, unlikely=True):
@@ -208,19 +203,6 @@ def _enter_block(emitter: Emitter) -> None:
         with when(state.is_time_up != 0, unlikely=True):
             warp.stopped_at = number + 1
             emitter.end_unless(Bool(False))
-        state.sample.is_free[thread.number], warp.has_gap = 1, 1
+        state.sample.is_free[thread.number], warp.rounds.has_gap = 1, 1
         visits.free_threads += 1
         warp.free_instructions[emitter.lane] += len(blocks[number]) * (enter.first not in kernel.derived(spin_loops))
-
-
-def _decide(state: Forwarding, warp: ForwardedWarp, visits: BlockVisits, enter: Enter, lanes: U32, effort: int) -> None:
-    """Watches the block once more, or else ends the round."""
-    with when(visits.round == 0):
-        visits.round, warp.has_gap = warp.round + 1, 0
-    has_had_enough = (warp.effort >= state.round_effort) & (visits.warps >= enter.fewest_visits)
-    warp.is_watched = U32(~has_had_enough & (warp.has_gap == 0))
-    with when(warp.is_watched != 0):
-        visits.warps, visits.threads = visits.warps + 1, visits.threads + lanes
-        warp.effort += max(effort, budget.LEAST_EFFORT)
-    with otherwise():
-        warp.round, warp.effort = warp.round + 1, 0

@@ -65,14 +65,11 @@ class WarpLoops(Record):
     skipped = Field(U64)  # The passes that an innermost loop has just skipped. They would have filled the caches.
     spin_pc = Field(U32)  # One more than where the spin loop starts that the warp is in. Zero if there is none.
     spins_again = Field(U32)  # How often it does so tells only of the simulator's schedule.
+    is_traced = Field(U32)  # `trace_log` decides.
 
     @property
     def counted_weight(self) -> U64:
         return select(self.spins_again != 0, U64(0), self.weight)
-
-    @property
-    def is_traced(self) -> Bool:
-        return (self.skipped == 0) & (self.spins_again == 0)
 
 
 class LoopSample(Record):
@@ -250,6 +247,8 @@ def _passes_left(test: ExitTest, values: Mapping[Register, S64], steps: Mapping[
     gap, slope = S64(wrapped(_total(test.difference, values))), S64(wrapped(_total(slope_terms, steps)))
     rises, speed = slope > 0, maximum(slope, -slope)
     distance = select(rises, int(test.comparison in ("le", "gt")) - gap, gap + int(test.comparison in ("lt", "ge")))
+    if test.comparison in ("eq", "ne") and test.bits < 64:  # The two may meet only after wrapping around.
+        distance = distance & (1 << test.bits) - 1
     return select((speed == 0) | (distance < 1 - speed), S64(ENDLESS), (distance + speed - 1) // maximum(speed, S64(1)))
 
 

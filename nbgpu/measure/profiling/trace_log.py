@@ -3,6 +3,7 @@
 from nbgpu.measure.profiling.counter import Counter, CounterState
 from nbgpu.measure.profiling.loop_sampling import warp_loops
 from nbgpu.measure.profiling.requests import Request, offset_in_owner
+from nbgpu.measure.profiling.rounds import BlockRound, Rounds
 from nbgpu.native import (
     U32,
     U64,
@@ -75,10 +76,7 @@ class Signal(Record):
 
 
 class TracedWarp(Record):
-    """A very long warp is traced only from its start, and the rest is taken to be like that."""
-
-    used = Field(U64)  # Of its room.
-    end_time = Field(U64)  # One more than when its trace ended. Zero until then.
+    rounds = Embedded(Rounds)  # They are spent in touches.
     gap = Field(U64)  # The requests to large arrays that skipped passes would have made, since the last logged one.
 
 
@@ -95,7 +93,9 @@ class Log(Record):
     counts = Embedded(CounterState)
     traced = Indirect(U32)  # For each block that runs: one more than its place among the traced, or zero.
     warps = Indirect(TracedWarp)
-    room = Field(U64)  # For each warp, in touches.
+    blocks = Indirect(BlockRound)  # For each of those warps.
+    block_count = Field(U32)
+    room = Field(U64)  # For a warp's first round. Later ones have less.
     visits = Embedded(Vector)
     requests = Embedded(Vector)
     touches = Embedded(Vector)
@@ -111,37 +111,32 @@ def _log_of(launch: Launch) -> Log:
     return Log(Counter.state_of(launch))
 
 
-def _traced_warp(launch: Launch, block_number: U64, warp: Warp, time: U64) -> U32:
-    """Returns the warp's number among the traced. If it is not being traced, the native function returns."""
+def _traced_warp(launch: Launch, block_number: U64, warp: Warp) -> U32:
+    """Returns the warp's number among the traced. If it is not among them, the native function returns."""
     log = _log_of(launch)
     traced = log.traced[block_number]
     with when((traced == 0) | (launch.arena.is_exhausted != 0)):
         ret()
-    number = (traced - 1) * launch.warps_per_block + warp.threads[0].index // WARP_SIZE
-    with when(time >= log.warps[number].end_time - 1):
-        ret()
-    return number
-
-
-def _leave_out_if_skipping(thread: Thread) -> None:
-    """The trace has only a loop's first passes, which follow each other. In the others, the native function returns."""
-    with when(~warp_loops(thread).is_traced):
-        ret()
+    return (traced - 1) * launch.warps_per_block + warp.threads[0].index // WARP_SIZE
 
 
 @function
-def log_visit(warp: Warp, pc: U32) -> None:
-    _leave_out_if_skipping(warp.threads[0])
-    launch = warp.block.launch
-    log = _log_of(launch)
-    time = log.counts.requests.count
-    number = _traced_warp(launch, warp.block.number, warp, time)
-    with when(log.warps[number].used > log.room):
-        log.warps[number].end_time = time + 1
+def log_visit(warp: Warp, pc: U32, basic_block: U32, fewest_visits: U32) -> None:
+    """The trace has only a loop's first passes, which follow each other."""
+    launch, loops = warp.block.launch, warp_loops(warp.threads[0])
+    log, number = _log_of(launch), _traced_warp(launch, warp.block.number, warp)
+    rounds, block = log.warps[number].rounds, log.blocks[number * log.block_count + basic_block]
+    loops.is_traced = 0
+    with when((loops.skipped != 0) | (loops.spins_again != 0)):
         ret()
-    log.warps[number].used += ENTRY_TOUCHES
+    with when(rounds.is_open(block)):
+        loops.is_traced = U32(rounds.admit(block, fewest_visits, log.room >> U64(minimum(rounds.current, U32(3)))))
+    with when(loops.is_traced == 0):
+        rounds.has_gap = 1
+        ret()
+    rounds.spent += ENTRY_TOUCHES
     visit = Visit(push(launch.arena, log.visits, Visit.stride))
-    visit.warp, visit.pc, visit.time, visit.lanes = number, pc, time, warp.active
+    visit.warp, visit.pc, visit.time, visit.lanes = number, pc, log.counts.requests.count, warp.active
 
 
 @function
@@ -163,7 +158,7 @@ def _touch(launch: Launch, request: LoggedRequest, line: U64, sector: U64) -> No
 @function
 def log_request(launch: Launch, request: Request) -> None:
     """A tile's requests are joined into one."""
-    log, warp = _log_of(launch), _traced_warp(launch, request.block, Warp(request.warp), request.number)
+    log, warp = _log_of(launch), _traced_warp(launch, request.block, Warp(request.warp))
     with when(request.is_traced == 0):
         is_large = (request.space == Space.GLOBAL) & (Storage(request.storage).size_bytes > LARGE_BYTES)
         log.warps[warp].gap += select(is_large, request.skipped, U64(0))
@@ -199,7 +194,7 @@ def log_request(launch: Launch, request: Request) -> None:
                 maximum(logged.crowd, crowd.value),
             )
     with when(~continues.value):  # One warp may move the tiles of a whole block, and must not run out of room first.
-        log.warps[warp].used += ENTRY_TOUCHES + logged.count
+        log.warps[warp].rounds.spent += ENTRY_TOUCHES + logged.count
 
 
 @function
@@ -212,9 +207,10 @@ def log_ends(launch: Launch, request: Request) -> None:
 
 @function
 def log_signal(thread: Thread) -> None:
-    _leave_out_if_skipping(thread)
+    with when(warp_loops(thread).is_traced == 0):
+        ret()
     launch, log = thread.launch, _log_of(thread.launch)
-    warp = _traced_warp(launch, thread.block.number, thread.warp, log.counts.requests.count)
+    warp = _traced_warp(launch, thread.block.number, thread.warp)
     signal = Signal(push(launch.arena, log.signals, Signal.stride))
     signal.warp, signal.pc, signal.visits = warp, launch.access.pc, log.visits.length
     signal.mode, signal.address = launch.access.type.mode, offset_in_owner(thread)

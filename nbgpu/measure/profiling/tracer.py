@@ -15,6 +15,7 @@ from nbgpu.measure.profiling.budget import Meter
 from nbgpu.measure.profiling.counter import Counter, Patterns
 from nbgpu.measure.profiling.loop_sampling import LoopSampler, is_watched
 from nbgpu.measure.profiling.requests import Request, Style, style_of
+from nbgpu.measure.profiling.rounds import BlockRound, fewest_visits
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.measure.profiling.trace_log import Log, LoggedRequest, Signal, Spread, Touch, TracedWarp, Visit
 from nbgpu.native import when
@@ -57,7 +58,8 @@ class Tracer(Counter):
 
     def on_basic_block(self, step: Step) -> None:
         super().on_basic_block(step)
-        trace_log.log_visit(step.thread.warp, step.pc)
+        number, fewest = (step.kernel.derived(table)[step.instruction] for table in (block_numbers, fewest_visits))
+        trace_log.log_visit(step.thread.warp, step.pc, number, fewest)
 
     def on_request(self, launch: Launch, request: Request) -> None:
         super().on_request(launch, request)
@@ -83,6 +85,9 @@ class Tracer(Counter):
         self._spreads = np.zeros(machine.kernel.pc_count, Spread.dtype)
         self._log = log = Log.struct.from_address(machine.state_of(self))
         log.traced, log.warps, log.spreads = (x.ctypes.data for x in (self._traced, self._warps, self._spreads))
+        log.block_count = len(machine.kernel.derived(real_instructions))
+        self._blocks = np.zeros(len(self._warps) * log.block_count, BlockRound.dtype)
+        log.blocks = self._blocks.ctypes.data
         log.room = room_for(len(self._warps))
 
     def finish(self, machine: Machine) -> None:
