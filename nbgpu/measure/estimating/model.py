@@ -2,7 +2,7 @@
 
 import collections
 import functools
-import itertools
+import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -114,9 +114,13 @@ class Model:
 
     @functools.cached_property
     def _scales(self) -> Array:
-        """Each instruction's `WarpTrace.line_scales`. One with no line goes by the instruction before it."""
-        known = (self.trace.line_scales.get(item.ptx_line, 0) for item in self.code.instructions)
-        return np.array(list(itertools.accumulate(known, lambda before, own: own or before, initial=1.0))[1:])
+        """Each instruction has the median `WarpTrace.line_scales` of its block, or else of the block before."""
+        scales, known = np.ones(len(self.code.instructions)), self.trace.line_scales
+        for block in self.code.blocks:
+            lines = (self.code.instructions[index].ptx_line for index in block.instructions)
+            own = [known[line] for line in lines if line in known]
+            scales[block.instructions] = statistics.median_high(own) if own else scales[block.instructions.start - 1]
+        return scales
 
     @functools.cached_property
     def _schedule(self) -> Schedule:
