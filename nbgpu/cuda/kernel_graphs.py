@@ -18,6 +18,8 @@ from nbgpu.cuda.gpu import Gpu, Word
 from nbgpu.errors import DeviceError
 
 PLAIN_LAUNCHES = 128  # Before a graph is made, since fewer would not repay its cost.
+# A graph takes the GPU up to half a microsecond longer. Past so many waves of threads, the GPU sets the pace anyway.
+MOST_WAVES = 3
 GRAPH_WEIGHT_BYTES = 64 << 10
 OLDEST_DRIVER = (13, 0)  # The gain has not been measured with earlier ones.
 # NVIDIA's profilers set these. Nsight Systems would show nameless graphs in place of kernels.
@@ -61,9 +63,7 @@ class KernelGraph:
             self.ask, self.expected = bound("cuStreamIsCapturing", stream, ctypes.addressof(word)), 0
 
 
-def repeater(
-    gpu: Gpu, plan: Plan, new_node: Callable[[], Node | None], plain_launch: Callable[[], int]
-) -> Callable[[], int]:
+def repeater(gpu: Gpu, plan: Plan, new_node: Callable[[], Node], plain_launch: Callable[[], int]) -> Callable[[], int]:
     """Returns what launches the plan's record, and gives the driver's status. The first launches are plain."""
     record, plain_left = plan.record, PLAIN_LAUNCHES
     graph: KernelGraph | None = None
@@ -73,9 +73,9 @@ def repeater(
         nonlocal graph, in_node, plain_left
         if graph is None:
             plain_left -= 1
-            if not plain_left and (node := new_node()):
+            if not plain_left:
                 with contextlib.suppress(DeviceError), gpu.current():  # If memory is short, all launches stay plain.
-                    graph = KernelGraph(gpu, node, plan.stream[0])
+                    graph = KernelGraph(gpu, new_node(), plan.stream[0])
             return plain_launch()
         if graph.ask() or graph.answer[0] != graph.expected:
             return plain_launch()

@@ -26,6 +26,7 @@ from nbgpu.sizes import PORTABLE_CLUSTER_SIZE
 
 DEFAULT_SHARED_LIMIT_BYTES = 48 << 10
 MODULE_WEIGHT_BYTES = 4 << 20
+GRID_AND_BLOCK = struct.Struct("<6I")
 ATTRIBUTES_BYTES = 16  # The end of a `CUlaunchConfig`: their address and their count.
 
 
@@ -108,15 +109,13 @@ class GpuFunction:
     def repeater(self, plan: Plan, call: BoundCall) -> Callable[[], int]:
         """Returns what does the same as a bound call, sooner, while the record keeps its present shape and stream."""
 
-        def new_node() -> kernel_graphs.Node | None:
-            grid_dim, block_dim, *_ = plan.read(plan.record)[0]
-            # A graph takes the GPU up to half a microsecond longer. Past one wave of threads, the GPU sets the pace.
-            if math.prod(grid_dim + block_dim) > self._gpu.info.sm_count * self._gpu.info.threads_per_sm:
-                return None
+        def new_node() -> kernel_graphs.Node:
             shape = tuple(plan.record[plan.shape_offset :][:SHAPE_BYTES])
             return kernel_graphs.Node(int(self._handle), shape, self._pointers(plan))
 
-        if any(plan.settings[3:]) or self._has_dependents or not kernel_graphs.are_used():
+        info, threads = self._gpu.info, math.prod(GRID_AND_BLOCK.unpack_from(plan.record, plan.shape_offset))
+        is_small = threads <= kernel_graphs.MOST_WAVES * info.sm_count * info.threads_per_sm
+        if not is_small or any(plan.settings[3:]) or self._has_dependents or not kernel_graphs.are_used():
             return call
         return kernel_graphs.repeater(self._gpu, plan, new_node, call)
 

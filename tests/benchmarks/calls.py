@@ -78,6 +78,13 @@ ROWS = [
     Row(
         "With one of 500 sizes", f"saxpy(2.0, x, y, next(few_sizes), {SHAPE})", "CuPy", SIZED.format("few_sizes"), None
     ),
+    Row(
+        "On 2^20 elements",
+        "saxpy(2.0, long_x, long_y, 1 << 20, grid_dim=4096, block_dim=256)",
+        "CuPy",
+        "raw((4096,), (256,), (np.float32(2.0), long_cx, long_cy, np.int32(1 << 20)))",
+        None,
+    ),
     Row("With a guard that stays", f"scatter(2.0, places, y, 1000, {SHAPE})", "CuPy", RAW, None),
     Row("On a stream", f"saxpy(2.0, x, y, 1000, {SHAPE}, stream=stream)", "CuPy", RAW[:-1] + ", stream=cstream)", 1.5),
     Row("enqueue_function", f"device.enqueue_function(saxpy, 2.0, x, y, 1000, {SHAPE})", "CuPy", RAW, 1.5),
@@ -160,6 +167,9 @@ def make_scope(device):
     }
     scope |= {"ux": torch.from_numpy(hx), "uy": torch.from_numpy(hy), "jx": jax.numpy.ones(SIZE)}
     scope |= {"few_sizes": itertools.cycle(range(500, SIZE)), "places": device.to_device(np.arange(SIZE, dtype="i4"))}
+    for name, value in (("x", 1), ("y", 0)):
+        scope[f"long_{name}"] = device.to_device(np.full(1 << 20, value, np.float32))
+        scope[f"long_c{name}"] = cupy.full(1 << 20, value, np.float32)
     scope |= {"inputs": itertools.cycle([device.to_device(hx) for _ in range(7)])}
     scope |= {"cinputs": itertools.cycle([cupy.asarray(hx) for _ in range(7)])}
     scope |= {"stream": device.create_stream(), "cstream": cupy.cuda.Stream()}
@@ -184,7 +194,7 @@ def check(statement, scope):
 
     def total():
         torch.cuda.synchronize()
-        return sum(float(scope[name][0]) for name in ("y", "cy", "wide_y", "hy"))
+        return sum(float(scope[name][0]) for name in ("y", "cy", "long_y", "long_cy", "wide_y", "hy"))
 
     if statement.endswith((".to_numpy()", ".get()")):
         assert np.array_equal(eval(statement, scope), scope[statement.partition("(")[2].partition(")")[0]]), statement
