@@ -67,7 +67,6 @@ def _change(job: CopyJob, name: str, operation: str, operand: S64) -> S64:
 
 @function
 def _copy_past_caches(destination: U64, source: U64, size_bytes: U64) -> None:
-    """The GPU takes twice as long to read lines that are still in the cores' caches."""
     head_bytes = minimum(-destination % LINE_BYTES, size_bytes)
     line_count = (size_bytes - head_bytes) // LINE_BYTES
     c_library.memmove(destination, source, head_bytes)
@@ -146,13 +145,13 @@ class ParallelCopier:
             threading.Thread(target=self._serve, name="nbgpu transfers", daemon=True).start()
             self._helper_count += 1
 
-    def copy(self, destination: int, source: int, size_bytes: int, *, is_for_gpu: bool) -> None:
+    def copy(self, destination: int, source: int, size_bytes: int, *, skips_caches: bool) -> None:
         """The two must not overlap, or be empty."""
         share_bytes, piece_bytes = size_bytes // self._most_threads, HUGE_PAGE_BYTES
-        if share_bytes < HUGE_PAGE_BYTES or is_for_gpu:
+        if share_bytes < HUGE_PAGE_BYTES:
             piece_bytes = max(1 << (share_bytes // PIECES_FOR_EACH_THREAD).bit_length() >> 1, SMALLEST_PIECE_BYTES)
         self.wake(size_bytes)
-        self._lead(destination, source, size_bytes, piece_bytes, is_for_gpu)
+        self._lead(destination, source, size_bytes, piece_bytes, skips_caches)
 
     def _serve(self) -> None:
         (alarm := threading.Lock()).acquire()

@@ -21,6 +21,7 @@ from nbgpu.host import core_count
 SMALLEST_BYTES = 1 << 20  # For less, the driver's own copy is as quick.
 # Nothing overlaps the first chunk or the last. The largest has a huge page for each thread.
 SMALLEST_CHUNK_BYTES, LARGEST_CHUNK_BYTES, FEWEST_CHUNKS = 2 << 20, 32 << 20, 4
+HUGE_BYTES = 2 * LARGEST_CHUNK_BYTES  # An array of this size stays in no cache, and its pages are often new.
 MOST_THREADS = 16
 
 
@@ -55,7 +56,8 @@ class Stager:
         with self._lock:
             for slot, offset, count in self._chunks(size_bytes):
                 gpu.wait_for_event(slot.event)
-                self._copier.copy(slot.address, host + offset, count, is_for_gpu=True)
+                # The GPU takes twice as long to read lines that are still in the cores' caches.
+                self._copier.copy(slot.address, host + offset, count, skips_caches=True)
                 self._enqueue(slot, gpu.calls.upload, device + offset, slot.address, count, stream)
 
     def download(self, host: int, device: int, size_bytes: int, stream: Stream) -> None:
@@ -73,7 +75,7 @@ class Stager:
                 if number < len(chunks):
                     fetch(*chunks[number])
                 gpu.wait_for_event(slot.event)
-                self._copier.copy(host + offset, slot.address, count, is_for_gpu=False)
+                self._copier.copy(host + offset, slot.address, count, skips_caches=size_bytes >= HUGE_BYTES)
 
     @functools.cached_property
     def _copier(self) -> ParallelCopier:
@@ -81,8 +83,8 @@ class Stager:
 
     def _chunks(self, size_bytes: int) -> Iterator[Chunk]:
         """They take turns in the two slots, which grow as they must."""
-        step = 1 << (size_bytes // FEWEST_CHUNKS).bit_length() - 1
-        step = min(max(step, SMALLEST_CHUNK_BYTES), LARGEST_CHUNK_BYTES)
+        step = max(1 << (size_bytes // FEWEST_CHUNKS).bit_length() - 1, SMALLEST_CHUNK_BYTES)
+        step = LARGEST_CHUNK_BYTES if size_bytes >= HUGE_BYTES else step
         if not self._slots or self._slots[0].memory.size < step:
             self._slots = [self._new_slot(step), self._new_slot(step)]
         for number, offset in enumerate(range(0, size_bytes, step)):

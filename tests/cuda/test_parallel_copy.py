@@ -18,6 +18,6 @@ def test_each_copy_is_whole_on_return_and_touches_nothing_else():
             first = -destination.ctypes.data % SMALLEST_PIECE_BYTES
         if number % 20 == 0:  # The helpers fall asleep.
             time.sleep(0.02)
-        copier.copy(destination.ctypes.data + first, source.ctypes.data + start, size, is_for_gpu=number % 3 > 0)
+        copier.copy(destination.ctypes.data + first, source.ctypes.data + start, size, skips_caches=number % 3 > 0)
         assert np.array_equal(destination[first : first + size], source[start : start + size])
         assert np.count_nonzero(destination) == size

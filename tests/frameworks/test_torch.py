@@ -210,6 +210,7 @@ def test_launches_keep_their_place_among_a_side_streams_work(kernels, gpu, disor
 
 
 def test_a_repeat_follows_the_current_stream_and_tells_autograd(kernels, gpu):
+    torch.cuda.synchronize()  # The tests that take the ordering out leave writes to freed tensors under way.
     x, y, side = torch.zeros(32, device="cuda"), torch.zeros(32, device="cuda"), torch.cuda.Stream()
     for number, stream in enumerate([torch.cuda.default_stream(), side] * 2, 1):
         with torch.cuda.stream(stream):
