@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import re
+import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 Named = TypeVar("Named", "Entry", Declaration)
 
 LIBRARY_NAMESPACES = ("cub::", "cuda::", "thrust::", "cooperative_groups::")
+LONGEST_QUICK_SOURCE = 1 << 13  # In characters.
 EXTERN_DECLARATION = re.compile(r"(__shared__\s+)?\bextern\b[^;{}\n]*")
 
 
@@ -42,6 +44,7 @@ class Build:
     warnings: tuple[str, ...] = ()
     skipped = ""  # A line that names the host code that was left out, if any was.
     may_hide_templates = False  # A macro may have declared one, whose name we could not read.
+    is_quick_to_compile = False  # Compiling it again takes some tens of milliseconds.
     _may_have_templates = False
     _kernel_lines: Sequence[tuple[str, set[int]]] = ()  # Each file's text, and the lines where it declares kernels.
 
@@ -49,6 +52,7 @@ class Build:
         self.binary = Binary.of(output)
         self.symbol = output.symbol
         self._files: dict[str, Source | None] = {}
+        self._lock = threading.Lock()
         entries = (Entry(self, function) for function in self.binary.program.kernels)
         self.entries = {entry.symbol: entry for entry in entries if not entry.name.startswith(LIBRARY_NAMESPACES)}
 
@@ -133,7 +137,8 @@ class DescribedBuild(Build, abc.ABC):
         return self.debug_info.variable(variable.name)
 
     def local_variables(self, names: Collection[str]) -> list[Parameter]:
-        return self.unshared_debug_info.local_variables(names) if self.unshared_debug_info else []
+        with self._lock:  # Another thread may have begun the compilation.
+            return self.unshared_debug_info.local_variables(names) if self.unshared_debug_info else []
 
     @functools.cached_property
     def debug_info(self) -> "DebugInfo":
@@ -170,6 +175,8 @@ class CppBuild(DescribedBuild):
         self._kernel_lines = [(self._compiled.texts[name], lines[name]) for name in lines]
         texts = [*self._compiled.texts.values(), unit.options.defines, *unit.options.flags]
         self._may_have_templates = any("template" in text or "auto" in text for text in texts)
+        code = "".join(texts)
+        self.is_quick_to_compile = len(code) < LONGEST_QUICK_SOURCE and not nvrtc.has_headers(code, unit, self._request)
         super().__init__(self._assembled(output, arch))
         if "-G" not in unit.options.flags and unchecked.is_worth_trying(self.binary.program):
             output = nvrtc.run(self._compiled, self._request, [*self._flags, unchecked.FLAG])

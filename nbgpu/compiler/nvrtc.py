@@ -94,8 +94,11 @@ def _flags(code: str, unit: Unit) -> list[str]:
 def _can_be_minimal(code: str, unit: Unit, request: Instantiation) -> bool:
     """Says whether NVRTC can leave out the rarer built-ins, which take a tenth of a plain kernel's time."""
     text = f"{code} {request.expression} {request.appendix}"
-    has_headers = request.headers or unit.wanted - standard.EMPTY_HEADERS or USES_PRIMITIVES.search(text)
-    return toolkit().version >= (12, 4) and not (has_headers or BEYOND_MINIMAL.search(text))
+    return toolkit().version >= (12, 4) and not (has_headers(text, unit, request) or BEYOND_MINIMAL.search(text))
+
+
+def has_headers(text: str, unit: Unit, request: Instantiation) -> bool:
+    return bool(request.headers or unit.wanted - standard.EMPTY_HEADERS or USES_PRIMITIVES.search(text))
 
 
 def _compile(text: str, headers: dict[str, str], flags: list[str], expression: str, head_key: str) -> Output:

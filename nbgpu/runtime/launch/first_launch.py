@@ -13,14 +13,15 @@ from collections.abc import Callable
 from typing import Self
 
 from nbgpu.backend import DEFAULT_STREAM, Backend, NamesFor, Stream
-from nbgpu.errors import DeviceError, KernelWarning, warner
+from nbgpu.compiler.build import Build
+from nbgpu.errors import DeviceError, Error, KernelWarning, warner
 from nbgpu.runtime.launch.names import LaunchNames
 from nbgpu.runtime.launch.packed import PackedLaunch
 from nbgpu.runtime.launch.prepare import PreparedLaunch
 from nbgpu.runtime.sampler.messages import SampleJob
 from nbgpu.runtime.sampler.process import SAMPLER
 
-SECONDS = 0.085  # For the snapshot and the wait together, so that the launch is delayed by less than 0.1 s.
+SECONDS = 0.09  # For the snapshot and the wait together, so that the launch is delayed by less than 0.1 s.
 MOST_UNDER_WAY = 16
 SNAPSHOTS_SHARE = 64  # The snapshots together take at most this fraction of the GPU's memory.
 EXPLANATION = "The simulator found this in a sample of the kernel's first launch. The result is the GPU's own."
@@ -60,6 +61,7 @@ class Sample:
         self._warn: Callable[[Warning], None] | None = warner()  # None once there is nothing more to warn of.
         self._warning: KernelWarning | None = None
         self._seconds_left = 0.0
+        self._naming: threading.Thread | None = None
         self._has_ended, self._has_launch_returned = threading.Event(), threading.Event()
 
     def __enter__(self) -> Self:
@@ -81,11 +83,17 @@ class Sample:
             thread = threading.Thread(target=run, name="nbgpu sample", daemon=False)
             _UNDER_WAY[thread] = snapshot.size_bytes
             thread.start()
+            if launch.entry.resources.shared_bytes and launch.entry.build.is_quick_to_compile:
+                self._naming = threading.Thread(target=_describe_shared_arrays, args=[launch.entry.build])
             self._seconds_left = deadline - time.perf_counter()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        deadline = time.perf_counter() + self._seconds_left
         try:
-            if kind or self._has_ended.wait(max(self._seconds_left, 0)):
+            if self._naming and not (kind or self._has_ended.is_set()):  # Only now is the compiler's process free.
+                self._naming.start()
+                self._naming.join(self._seconds_left)
+            if kind or self._has_ended.wait(max(deadline - time.perf_counter(), 0)):
                 warn, self._warn = self._warn, None
                 if not kind and warn and self._warning:
                     warn(self._warning)
@@ -103,6 +111,12 @@ class Sample:
         finally:
             self._has_ended.set()
             del _UNDER_WAY[threading.current_thread()]
+
+
+def _describe_shared_arrays(build: Build) -> None:
+    """A report needs a compilation for this, which would not fit in the launch's wait if it came after the sample."""
+    with contextlib.suppress(Error):
+        build.local_variables(())
 
 
 class DeviceSnapshot:
