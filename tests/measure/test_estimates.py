@@ -69,6 +69,22 @@ def test_each_mechanism_gives_the_recorded_time(simulator, name):
     assert report.bottleneck.startswith(MECHANISMS[name])
 
 
+@pytest.mark.parametrize(
+    ("name", "bottleneck"),
+    [
+        ("fir_filter[480000, 127, 256]", "constant memory"),
+        ("partition_sums[32768, 2048, 128]", "the latency of global memory"),  # All blocks wait for the same misses.
+        ("random_walk[10, 8192, 256]", "integer arithmetic"),  # One of its sums has two instructions.
+        ("relax_grid[16777216, 200, 264, 1024]", "the latency of global memory"),  # Skipped passes evict lines.
+    ],
+)
+def test_rarer_mechanisms_give_the_recorded_time(name, bottleneck):
+    nbgpu.set_device("sim:H200")
+    report = nbgpu.profile(BY_NAME[name].bound(), max_blocks=None if "relax" in name else 8)
+    assert 1000 * report.estimate_ms == pytest.approx(judge.recorded("H200")[name], rel=0.2)
+    assert report.bottleneck.startswith(bottleneck)
+
+
 def test_the_h200_has_constants_of_its_own():
     nbgpu.set_device("sim:H200")
     report, name = (

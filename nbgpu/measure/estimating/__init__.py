@@ -5,6 +5,7 @@
     alignment       each warp's path through that
     placement       how many blocks an SM holds and runs
     operations      what each instruction asks of the pipes and of shared memory
+    fetching        what misses in the caches of instructions and of constants add
     requests        what each request asks of L1, L2 and DRAM; `replay` and `dram` model the caches
     workload        all of that as one stream of operations for each warp
     multiprocessor  runs the streams against the clock

@@ -19,7 +19,7 @@ class Estimate:
     waiting_ms: dict[str, float]  # The rest of the time, split by what the warps were waiting for.
     line_ms: dict[int, float]  # The same, split by line.
     is_calibrated: bool  # The constants were measured on this model of GPU.
-    left_out: str = ""  # What else takes time, for all that is known much more.
+    left_out: str = ""  # What else takes time, and perhaps much more.
 
     @property
     def is_lower_bound(self) -> bool:

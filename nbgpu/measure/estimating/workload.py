@@ -68,9 +68,8 @@ def make_workload(
         (is_guarded | is_signaller)[origins],
     )
     if len(trace.requests):
-        is_traced = np.isin(ptx_lines, trace.requests["ptx_line"]) & ~np.isin(ptx_lines, list(trace.shared_costs)) | (
-            names == "LDGSTS"
-        )
+        is_global = np.isin(ptx_lines, trace.requests["ptx_line"]) & ~np.isin(ptx_lines, list(trace.shared_costs))
+        is_traced = is_global | (names == "LDGSTS")
         costs = cost_requests(code, trace, placement, constants, _burst(code, counts))
         _add_requests(own, *_match(runs, is_access[origins], trace.requests), costs, is_traced)
     if len(trace.signals):

@@ -107,8 +107,8 @@ class FastForward(LoopSampler):
 
         super().start(machine)
         is_free = np.repeat(~self._is_watched, machine.launch.warps_per_block)
-        numbers = machine.kernel.derived(block_numbers)
-        self._lengths = np.array(list(map(len, machine.kernel.derived(real_instructions))))
+        numbers, blocks = machine.kernel.derived(block_numbers), machine.kernel.derived(real_instructions)
+        self._lengths, self._efforts = (np.array(list(map(size, blocks))) for size in (len, budget.effort_of))
         self._spins = [numbers[item] for item in machine.kernel.derived(spin_loops) if item in numbers]
         self._forwarded = np.zeros(len(is_free), ForwardedWarp.dtype)
         self._visits = np.zeros((len(is_free), len(self._lengths)), BlockVisits.dtype)
@@ -130,7 +130,8 @@ class FastForward(LoopSampler):
     def on_abort(self, machine: Machine) -> None:
         """A fault that comes once threads have been stopped is no fault of the kernel's."""
         if self._forwarding.is_time_up:
-            self.is_incomplete = machine.launch.fault_count or machine.launch.blocks_done < machine.launch.block_count
+            launch = machine.launch
+            self.is_incomplete = bool(launch.fault_count) or launch.blocks_done < launch.block_count
             for plugin in plugins_of(machine):
                 plugin.finish(machine)
             raise OutOfTime
@@ -145,14 +146,13 @@ class FastForward(LoopSampler):
         free_warps = np.ceil(free / np.where(warps, threads / warps.clip(1), usual_lanes))
         # Lanes may have dropped out since, but no warp runs less than its longest lane.
         missing = self._forwarded["free_instructions"].max(axis=1) - free_warps @ self._lengths
-        free_warps += (free - free_warps) * (missing / ((free - free_warps) @ self._lengths).clip(1)).clip(0, 1)[
-            :, None
-        ]
+        share = (missing / ((free - free_warps) @ self._lengths).clip(1)).clip(0, 1)
+        free_warps += share[:, None] * (free - free_warps)
         totals = Totals(warps + free_warps, threads + free)
         for counts, number in itertools.product(totals, self._spins):  # It counts as often as the block before it.
             counts[:, number] = np.minimum(counts[:, number], counts[:, number - 1])
-        self.effort = budget.FREE_EFFORT * float(free.sum(axis=0) @ self._lengths)
-        self.was_used = bool(self.is_incomplete or free.any() or self._forwarded["stopped_at"].any())
+        self.effort = budget.FREE_EFFORT * float(free.sum(axis=0) @ self._efforts)
+        self.was_used = self.is_incomplete or bool(free.any() or self._forwarded["stopped_at"].any())
         if self._forwarded["stopped_at"].any() and not self.is_incomplete:
             self._complete(totals, weights)
         return totals
@@ -176,7 +176,6 @@ def _enter_block(emitter: Emitter) -> None:
     enter, thread, kernel = emitter.instruction, emitter.thread, emitter.kernel
     assert isinstance(enter, Enter)
     number, blocks = kernel.derived(block_numbers)[enter.first], kernel.derived(real_instructions)
-
     emitter.settle(emitter.live_before)
     is_watched = Variable(Bool(False))
 

@@ -27,11 +27,11 @@ from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.sizes import WARP_SIZE, warps_for
 
 MOST_THREADS = 1 << 20
-MOST_EFFORT = 1 << 27  # Plain instructions of threads: a second or two.
+MOST_EFFORT = 1 << 27  # Plain instructions of threads: up to a second or so.
 # Parts of that effort: after which a first run is taken for a long one, and the least for a sample of loops.
 PROBING, LEAST_FOR_LOOPS = 1 / 64, 1 / 4
 GROWTH = 64  # From one sample's size to the next.
-UNEVEN_BLOCKS = 24  # That run with sampled loops, where one would tell little of the others.
+UNEVEN_BLOCKS = 24  # That run cut short, where one would tell little of the others.
 LEAST_CAP, LEAST_CAP_IF_LARGE = 4, 2  # On the passes of a loop.
 LARGE = 1 << 23  # Threads times instructions in the code.
 FEWEST_TELLING = 4  # Of blocks whose data decides their length.

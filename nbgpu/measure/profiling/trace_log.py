@@ -170,9 +170,8 @@ def log_request(launch: Launch, request: Request) -> None:
         latest.value = new = LoggedRequest(push(launch.arena, log.requests, LoggedRequest.stride))
         new.warp, new.pc, new.time, new.mode = warp, request.pc, request.number, request.mode
         new.storage, new.first = select(request.space == Space.LOCAL, U64(0), request.storage), log.touches.length
-        new.width = select(
-            request.mode.has(Mode.ASYNC), U32(SECTOR_BYTES), request.width
-        )  # A tile's lanes are sectors.
+        # A tile's lanes are sectors.
+        new.width = select(request.mode.has(Mode.ASYNC), U32(SECTOR_BYTES), request.width)
         new.gap, log.warps[warp].gap = log.warps[warp].gap, 0
         new.lanes = new.addresses = new.crowd = new.count = 0
     logged = latest.value
@@ -189,16 +188,15 @@ def log_request(launch: Launch, request: Request) -> None:
             crowd = Variable(U32(1))
             for lower in count(lane):
                 crowd.value += U32(U64(request.offsets[lower]) == offset)
-            logged.addresses, logged.crowd = (
-                logged.addresses + U32(crowd.value == 1),
-                maximum(logged.crowd, crowd.value),
-            )
+            logged.addresses += U32(crowd.value == 1)
+            logged.crowd = maximum(logged.crowd, crowd.value)
     with when(~continues.value):  # One warp may move the tiles of a whole block, and must not run out of room first.
         log.warps[warp].rounds.spent += ENTRY_TOUCHES + logged.count
 
 
 @function
 def log_ends(launch: Launch, request: Request) -> None:
+    """Takes any request to global memory, traced or not."""
     address, is_write = U64(request.offsets[request.lanes.trailing_zeros()]), U64(request.mode.has(Mode.WRITES))
     for end, value in enumerate((~address, address)):
         entry = entry_for(launch.arena, _log_of(launch).ends, request.storage, 2 * is_write + end)
@@ -221,10 +219,8 @@ def log_constant_read(launch: Launch) -> None:
     """Constant memory serves one address at a time, so it counts how many each warp's lanes ask for."""
     log, access = _log_of(launch), launch.access
     reads, key = log.spreads[access.pc], log.counts.requests.visit << 24 ^ U64(access.pc)
-    reads.lowest, reads.highest = (
-        minimum(reads.lowest - 1, access.address - 1) + 1,
-        maximum(reads.highest, access.address),
-    )
+    reads.lowest = select(reads.lowest == 0, access.address, minimum(reads.lowest, access.address))
+    reads.highest = maximum(reads.highest, access.address)
     with when((log.constant_key != key) | (log.constant_count == WARP_SIZE)):
         log.constant_key, log.constant_count, reads.requests = key, 0, reads.requests + 1
     for index in count(log.constant_count):
