@@ -62,8 +62,8 @@ class Strip {
 };
 
 // A block makes `Rows` by `Columns` of C. Its warps take turns along K, `Steps` at a time, and add up at the end.
-// Launch it with shared memory for a tile of floats for each warp, and for their padding. The 1 in its bounds is
-// as in matmul_vectors.cu.
+// Launch it with shared memory for a tile of floats for each warp, and for their padding. Its bounds name a
+// number of blocks for the same reason as in matmul_vectors.cu.
 template <typename A, typename B, Major OrderA, Major OrderB, typename Out, bool IsTransposed, int WidthA, int WidthB,
           int Rows, int Columns, int Steps>
 __global__ void __launch_bounds__(Rows * Columns > 512 ? 256 : 512, 1)

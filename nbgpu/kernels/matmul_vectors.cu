@@ -4,10 +4,10 @@
 // A block makes `Vectors` rows by `Across * Outputs` columns of C. `Along` threads share the K of each `Outputs`
 // columns, and each asks for `Unroll` steps of B before it uses any. One load takes `Width` elements of B: along K,
 // which A must then allow too, or along N.
-// The 1 in its bounds keeps the assembler from saving registers by waiting for some loads before it starts the rest.
+// Its bounds allow 128 registers. Left to itself, the assembler saves some by waiting for loads before it starts more.
 template <typename T, Major Order, typename Out, bool IsTransposed, int Vectors, int Width, int Outputs, int Unroll,
           int Along, int Across>
-__global__ void __launch_bounds__(Along * Across, 1)
+__global__ void __launch_bounds__(Along * Across, 512 / (Along * Across))
     matmul_vectors(const T* a, const T* b, Out* c, const __grid_constant__ Problem p) {
   constexpr bool is_along_k = Order == Major::k;
   constexpr int run = is_along_k ? Width : 1, span = Width / run;  // One load's elements along K, and along N.

@@ -32,15 +32,14 @@ from nbgpu.kernels.staging import with_aligned_rows
 from nbgpu.sizes import LINE_BYTES, WARP_SIZE, ceil_div
 
 # What the host takes for each launch, and how many it makes in the time of a call of cuBLAS from PyTorch.
-HOST_LAUNCH_US, FREE_LAUNCHES = 7.0, 1.8
+HOST_LAUNCH_US, FREE_LAUNCHES = 7.0, 1.9
 SHORTEST_SLICE_STEPS = 2
 SLICED_WAVES = np.array([[0], [0.25], [0.5], [1], [2], [3]])  # What slices of K may bring the grid to.
-THIN_N, SHALLOW_K = 64, 8
+THIN_N, SHALLOW_K, LONG_K = 64, 8, 128
 
 HOPPER_TILES = [  # Rows, columns and blocks on an SM.
-    *itertools.product((128, 64, 192), range(256, 0, -16), [1]),
-    *[(128, 128, 2), (128, 64, 2), (128, 32, 3), (128, 16, 3)],
-    *[(64, 256, 2), (64, 128, 3), (64, 64, 4), (64, 32, 4), (64, 16, 6)],
+    *itertools.product((128, 64, 192), (256, 224, 192, *range(160, 0, -16)), [1]),
+    *[(128, 128, 2), (128, 64, 2), (128, 32, 3), (128, 16, 3), (64, 64, 4)],
 ]
 # Each design, and about how many of its blocks an SM holds.
 MMA_DESIGNS = {
@@ -51,10 +50,8 @@ MMA_DESIGNS = {
     Mma(32, 32, 64, 2, 2, 2): 5,
     Mma(16, 128, 32, 2, 1, 4): 4,
     Mma(128, 16, 32, 2, 4, 1): 4,
-    Mma(16, 16, 32, 2, 1, 1): 16,
 }
 DOUBLE_DESIGNS = {
-    Mma(128, 64, 16, 3, 4, 2): 2,
     Mma(64, 64, 32, 3, 2, 2): 4,
     Mma(64, 64, 16, 3, 2, 2): 4,
     Mma(128, 32, 16, 3, 4, 1): 4,
@@ -62,17 +59,15 @@ DOUBLE_DESIGNS = {
     Mma(32, 32, 32, 4, 2, 2): 6,
     Mma(128, 16, 32, 3, 4, 1): 5,
     Mma(16, 64, 32, 4, 1, 4): 6,
-    Mma(16, 16, 16, 2, 1, 1): 20,
 }
 FLOAT_DESIGNS = {
-    Floats(128, 128, 16, 8, 8): 2,
     Floats(64, 64, 16, 8, 4): 4,
     Floats(64, 64, 8, 8, 4): 4,
-    Floats(128, 32, 16, 8, 4): 4,
     Floats(128, 32, 8, 8, 4): 4,
     Floats(32, 128, 8, 8, 4): 4,
     Floats(32, 32, 16, 4, 4): 8,
 }
+LONG_K_DESIGNS = {Floats(128, 128, 16, 8, 8): 2}  # With a short K, so few blocks cannot hide their stores.
 THIN_TILES = {(16, 8): 32, (32, 8): 20, (16, 16): 24, (32, 16): 16, (32, 32): 12}  # The warps that an SM holds.
 
 
@@ -119,7 +114,7 @@ def choose(product: Product) -> tuple[Product, Design]:
 def families(product: Product) -> Iterator[Family]:
     generation, tall = product.target.info.compute[0], product.swapped() if product.m < product.n else product
     if product.a.dtype == FLOAT:
-        yield _from_table(product, product_costs.FLOATS, FLOAT_DESIGNS)
+        yield _from_table(product, product_costs.FLOATS, FLOAT_DESIGNS | (LONG_K_DESIGNS if product.k > LONG_K else {}))
         if generation == 9:
             yield _from_table(product, product_costs.DOUBLES, DOUBLE_DESIGNS)
     else:

@@ -31,41 +31,43 @@ class Costs(NamedTuple):
 
 
 HOPPER = Costs(
-    multiply=0.293, load=6.52, store=17.7, tile=0.404, unaligned_load=1.42, unaligned_store=3.48, uses_tma=True
+    multiply=0.296, load=6.19, store=18.8, tile=0.436, unaligned_load=1.59, unaligned_store=3.21, uses_tma=True
 )
 MMA = Costs(
-    multiply=0.527,
-    load=8.65,
-    store=37.2,
-    tile=0.0463,
-    block=0.224,
-    unaligned_load=1.08,
-    single_load=2.32,
-    unaligned_store=0.679,
+    multiply=0.44,
+    load=10.1,
+    store=46.1,
+    tile=0.0335,
+    block=0.144,
+    unaligned_load=0.888,
+    single_load=2.93,
+    unaligned_store=0.495,
 )
-DOUBLES = Costs(multiply=2.24, load=20.0, store=50.1, tile=0.123, block=0.106)
-FLOATS = Costs(multiply=3.04, load=27.0, store=20.9, tile=0.00917, block=0.0499, unaligned_store=0.566)
-THIN = Costs(multiply=3.44, load=15.1, store=65.8, tile=0.0622, block=0.022, single_load=1.64)
-SHALLOW = Costs(multiply=14.0, load=0, store=3.32, tile=1.36, block=0.319)
+DOUBLES = Costs(multiply=2.26, load=20.3, store=48.2, tile=0.087, block=0.121)
+FLOATS = Costs(multiply=3.1, load=26.5, store=18.6, tile=0.00876, block=0.0746, unaligned_store=0.523)
+THIN = Costs(multiply=3.4, load=14.7, store=103.0, tile=0.053, block=0.0166, single_load=1.63)
+SHALLOW = Costs(multiply=8.08, load=0, store=9.18, tile=1.44, block=0.315)
 
-LAUNCH_US = 1.86  # Of each kernel.
-CLUSTER_US = 0.234  # What a launch in clusters adds.
-PARTS_US = 0.324  # To store and add up a million bytes of slices' sums.
-COPY_US = 0.574  # To copy a million bytes of an operand.
-LATENCY_US = 0.403  # Of a load from L2, which the stages share.
-MISS_LATENCY = 1.85  # The extra for one from memory.
-L2_US = 0.147  # Of a million bytes.
-FULL_L2 = 0.72  # The share of L2 at which half of the loads miss.
-SHARED_OPERAND = 0.358  # The extra room that an operand takes if SMs near both halves of L2 read it.
-SPLIT_SECTOR_US = 0.0326  # Of a thousand sectors of C that two blocks each write a part of, if they miss L2.
+LAUNCH_US = 1.85  # Of each kernel.
+CLUSTER_US = 0.22  # What a launch in clusters adds.
+PARTS_US = 0.305  # To store and add up a million bytes of slices' sums.
+COPY_US = 0.592  # To copy a million bytes of an operand.
+LATENCY_US = 0.35  # Of a load from L2, which the stages share.
+MISS_LATENCY = 2.2  # The extra for one from memory.
+L2_US = 0.152  # Of a million bytes.
+FULL_L2 = 0.705  # The share of L2 at which half of the loads miss.
+SHARED_OPERAND = 0.383  # The extra room that an operand takes if SMs near both halves of L2 read it.
+SPLIT_SECTOR_US = 0.0337  # Of a thousand sectors of C that two blocks each write a part of, if they miss L2.
 # For TMA and wgmma.
-NARROWEST = 44.6  # Below twice as many columns, the products wait for A.
-NARROW_BOX = 0.663  # The extra for boxes of half the full width.
-OUTSIDE = 3.62  # What it takes to fill in rows outside a matrix, over loading them.
-RAGGED_US = 1.35  # Of a thousand rows that end within a box.
-PANEL_US = 0.0989  # To fence and send each panel of results.
-NARROW_PANEL = 0.409  # The extra for panels of only 16 elements, as a transposed tile has.
-HALF_SECTOR = 0.345  # The extra where every other row of C starts within a sector. A narrow panel's is fourfold.
+NARROWEST = 45.5  # Below twice as many columns, the products wait for A.
+CROWD_US = 0.498  # Of a thousand requests for one line of L2, which must take turns.
+NARROW_BOX = 0.731  # The extra for boxes of half the full width.
+OUTSIDE = 4.08  # What it takes to fill in rows outside a matrix, over loading them.
+RAGGED_US = 0.948  # Of a thousand rows that end within a box.
+PANEL_US = 0.0867  # To fence and send each panel of results.
+NARROW_PANEL = 0.244  # The extra for panels of only 16 elements, as a transposed tile has.
+HALF_SECTOR = 0.361  # The extra where every other row of C starts within a sector. A narrow panel's is fourfold.
+NARROW_WRITE_US = 0.0773  # What such panels add to a million bytes that miss L2.
 OVERLAP = 3  # The higher, the better one kind of work hides another.
 MEMORY_PERCENT = 85  # Of the peak bandwidth.
 
@@ -125,10 +127,10 @@ def estimate_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, slices: Any, 
     tiles, steps = count_tiles(sizes, tiling) * slices, ceil_div(ceil_div(sizes.k, tiling.depth), slices)
     tiles_per_sm = ceil_div(tiles, usable_sms(info, tiling.cluster))
     results = sizes.batches * sizes.a.size * sizes.b.size / 1e6
-    memory_us, miss_share = _memory_us(sizes, tiling, results * sizes.out_bytes, info)
+    memory_us, miss_share = _memory_us(costs, sizes, tiling, results * sizes.out_bytes, info)
     store_us = _store_us(costs, sizes, tiling, np.where(slices > 1, 4, sizes.out_bytes))
     if costs.uses_tma:
-        step_us = _tma_step_us(costs, sizes, tiling, steps, busy_share=tiles / (tiles_per_sm * info.sm_count))
+        step_us = _tma_step_us(costs, sizes, tiling, steps, tiles / (tiles_per_sm * info.sm_count), info)
     else:
         step_us = _step_us(costs, sizes, tiling)
 
@@ -149,7 +151,7 @@ def _longer(*times: Any) -> Any:
     return sum(time**OVERLAP for time in times) ** (1 / OVERLAP)
 
 
-def _memory_us(sizes: Sizes, tiling: ProductTiling, out_megabytes: Any, info: Info) -> tuple[Any, Any]:
+def _memory_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, out_megabytes: Any, info: Info) -> tuple[Any, Any]:
     """Returns how long all the bytes take, and the share of them that L2 has not kept from the call before."""
     m, n = sizes.a.size, sizes.b.size
     a, b = (sizes.batches * size * sizes.k * sizes.element_bytes / 1e6 for size in (m, n))
@@ -158,6 +160,7 @@ def _memory_us(sizes: Sizes, tiling: ProductTiling, out_megabytes: Any, info: In
     seams = sizes.batches * np.where(sizes.is_swapped, n * (m // tiling.rows), m * (n // tiling.columns))
     split_sectors = seams * (sizes.row_size * sizes.out_bytes % SECTOR_BYTES > 0)
     missing_us = megabytes * 1e5 / (MEMORY_PERCENT * info.peak_bandwidth) + SPLIT_SECTOR_US * split_sectors / 1e3
+    missing_us = missing_us + NARROW_WRITE_US * costs.uses_tma * _panel_narrowness(sizes, tiling) * out_megabytes
     return miss_share * missing_us + (1 - miss_share) * megabytes * L2_US, miss_share
 
 
@@ -172,7 +175,7 @@ def _step_us(costs: Costs, sizes: Sizes, tiling: ProductTiling) -> Any:
     return _longer(multiply_us, loads_us) * tiling.depth * sizes.element_bytes / 1e6
 
 
-def _tma_step_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, steps: Any, busy_share: Any) -> Any:
+def _tma_step_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, steps: Any, busy_share: Any, info: Info) -> Any:
     """For one of a tile's `steps`, while that share of the SMs is at work."""
     row_megabytes = tiling.depth * sizes.element_bytes / 1e6
 
@@ -185,9 +188,16 @@ def _tma_step_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, steps: Any, 
         ragged_us = RAGGED_US * ragged_rows / 1e3
         return costs.load * extent * row_megabytes * (own / sharers + NARROW_BOX * narrowness) + ragged_us / sharers
 
+    def crowding_us(side: Side, readers: Any) -> Any:
+        """Blocks that share an operand all want the same lines of it at once, and ask for each short row separately."""
+        row_bytes = np.where(side.is_along_k, sizes.k, side.size) * sizes.element_bytes
+        return CROWD_US * np.maximum(LINE_BYTES / row_bytes, 1) * np.minimum(readers, info.sm_count) / 1e3
+
     columns = np.maximum(tiling.columns, NARROWEST + tiling.columns / 2)
     loads_us = load_us(sizes.a, tiling.rows, 1) + load_us(sizes.b, tiling.columns, tiling.cluster)
-    return _longer(costs.multiply * tiling.rows * columns * row_megabytes / 2, loads_us)
+    a_readers, b_readers = sizes.b.size / tiling.columns, sizes.a.size / (tiling.rows * tiling.cluster)
+    crowded_us = crowding_us(sizes.a, a_readers) + crowding_us(sizes.b, b_readers)
+    return _longer(costs.multiply * tiling.rows * columns * row_megabytes / 2, loads_us, crowded_us)
 
 
 def _misalignment(side: Side) -> Any:
@@ -201,9 +211,13 @@ def _store_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, out_bytes: Any)
     is_unaligned, element_us = sizes.row_size * out_bytes % WIDEST_BYTES > 0, costs.store * out_bytes / 1e6
     if not costs.uses_tma:  # Half of the work is done for the whole tile, however little of it is inside C.
         return element_us * (inside * (1 + 2 * costs.unaligned_store * is_unaligned) + tiling.rows * tiling.columns) / 2
-    panel = np.gcd(tiling.columns, 64)
-    narrowness = np.where(sizes.is_swapped, 1, (64 / panel - 1) / 3)
+    narrowness, panels = _panel_narrowness(sizes, tiling), tiling.columns / np.gcd(tiling.columns, 64)
     splits_sectors = sizes.row_size * out_bytes % SECTOR_BYTES > 0
     tma_extra = NARROW_PANEL * narrowness + HALF_SECTOR * splits_sectors * (1 + 3 * narrowness)
     extra = np.where(is_unaligned, costs.unaligned_store, tma_extra)
-    return element_us * inside * (1 + extra) + PANEL_US * tiling.columns / panel
+    return element_us * inside * (1 + extra) + PANEL_US * panels
+
+
+def _panel_narrowness(sizes: Sizes, tiling: ProductTiling) -> Any:
+    """Returns 0 where C leaves in runs of 64 elements, and 1 where in runs of 16."""
+    return np.where(sizes.is_swapped, 1, (64 / np.gcd(tiling.columns, 64) - 1) / 3)
