@@ -17,7 +17,7 @@ from nbgpu.dtypes import Array
 
 POOL_SHARE = 16  # Up to this fraction of the GPU stays in the pool, for the next allocation, when it is freed.
 GAP_BYTES = 256  # After each buffer, so that an overrun through a pointer of unknown origin lands in no other.
-LARGEST_CACHED_BYTES, CACHE_BYTES = 96 << 20, 256 << 20
+LARGEST_CACHED_BYTES, CACHE_BYTES = 192 << 20, 256 << 20
 MOST_IN_BATCH, BATCH_BYTES = 32, 4 << 20
 IDLE_WEIGHT_BYTES = 1 << 20
 
