@@ -3,8 +3,8 @@
 A block goes through steps along K, and then stores its tile. A step takes as long as its products, its loads or its
 latency, whichever is longest. All the blocks together can be no quicker than memory.
 
-Times are in microseconds, and an extra is a share of the usual cost. The floats here are fitted to times on an H100
-and an H200, by tests/benchmarks/fit_costs.py.
+Times are in microseconds, and an extra is a share of the usual cost. The floats here are fitted to some 35,000 times
+on an H100 and an H200. tests/benchmarks/fit_costs.py fits them again.
 """
 
 from typing import Any, NamedTuple
@@ -137,9 +137,9 @@ def estimate_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, slices: Any, 
     # An SM is either busy or, with too few blocks, waiting for each one's latencies.
     busy_us = tiles_per_sm * (steps * step_us + store_us + costs.block) * (tiling.blocks_per_sm > 1)
     loop_us = steps * _longer(step_us, LATENCY_US * (1 + MISS_LATENCY * miss_share) / tiling.stages)
-    later_us = np.where(tiling.defers_stores * (slices == 1), _longer(loop_us, store_us), loop_us + store_us)
+    later_tile_us = np.where(tiling.defers_stores * (slices == 1), _longer(loop_us, store_us), loop_us + store_us)
     waves = ceil_div(tiles_per_sm, tiling.blocks_per_sm)
-    waiting_us = loop_us + store_us + (waves - 1) * later_us + waves * costs.tile
+    waiting_us = loop_us + store_us + (waves - 1) * later_tile_us + waves * costs.tile
 
     launches_us = LAUNCH_US * count_launches(sizes, slices) + CLUSTER_US * (tiling.cluster > 1)
     others_us = COPY_US * sizes.copied_megabytes + PARTS_US * 4 * results * slices * (slices > 1)
@@ -167,7 +167,8 @@ def _memory_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, out_megabytes:
 def _step_us(costs: Costs, sizes: Sizes, tiling: ProductTiling) -> Any:
     def load_us(side: Side, extent: Any) -> Any:
         # A kernel with one stage loads straight to registers, and can take several elements only along K.
-        is_single = (side.alignment_bytes == sizes.element_bytes) | (side.is_along_k < (tiling.stages == 1))
+        is_gathered = (tiling.stages == 1) & np.logical_not(side.is_along_k)
+        is_single = is_gathered | (side.alignment_bytes == sizes.element_bytes)
         return costs.load * extent * (1 + costs.unaligned_load * _misalignment(side) + costs.single_load * is_single)
 
     loads_us = load_us(sizes.a, tiling.rows) + load_us(sizes.b, tiling.columns)
@@ -181,12 +182,12 @@ def _tma_step_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, steps: Any, 
 
     def load_us(side: Side, extent: Any, sharers: Any) -> Any:
         inside = np.minimum(side.size / extent, 1) * np.where(side.is_along_k, 1, np.minimum(sizes.k / tiling.depth, 1))
-        narrowness = np.where(side.is_along_k, 0, 64 / np.gcd(extent, 64) - 1)
-        # The SMs share L2, but each has its own TMA.
-        own = inside * (busy_share + costs.unaligned_load * _misalignment(side)) + OUTSIDE * (1 - inside)
+        more_boxes = np.where(side.is_along_k, 0, 64 / np.gcd(extent, 64) - 1)
+        # Only the plain cost falls when fewer SMs ask L2. The extras are those of each SM's own TMA.
+        factor = inside * (busy_share + costs.unaligned_load * _misalignment(side)) + OUTSIDE * (1 - inside)
         ragged_rows = np.minimum(side.size, extent) * side.is_along_k * (sizes.k % tiling.depth > 0) / steps
         ragged_us = RAGGED_US * ragged_rows / 1e3
-        return costs.load * extent * row_megabytes * (own / sharers + NARROW_BOX * narrowness) + ragged_us / sharers
+        return costs.load * extent * row_megabytes * (factor / sharers + NARROW_BOX * more_boxes) + ragged_us / sharers
 
     def crowding_us(side: Side, readers: Any) -> Any:
         """Blocks that share an operand all want the same lines of it at once, and ask for each short row separately."""
