@@ -18,6 +18,7 @@ _FUNCTIONS: dict[str, ctypes.CDLL] = {}
 
 
 def declare(name: str, result: Any, *parameters: Any, library: ctypes.CDLL = LIBRARY) -> Function[Any]:
+    """It must be called before the first build."""
     _FUNCTIONS[name] = library
     return Function(f"c.{name}", parameters, result)
 

@@ -102,10 +102,16 @@ def build(key: object, write: Callable[[], IrModule], *, is_optimized: bool) -> 
 
 
 def start_optimizing(key: object, module: IrModule) -> concurrent.futures.Future[LoadedCode]:
-    """Builds optimized code on a thread of its own."""
-    thread = concurrent.futures.ThreadPoolExecutor(1)
-    _BUILDS.add(building := thread.submit(lambda: LoadedCode(_compile(key, module.text, is_optimized=True))))
-    thread.shutdown(wait=False)
+    """Builds optimized code on a thread of its own. An executor would refuse once the main thread had ended."""
+    _BUILDS.add(building := concurrent.futures.Future[LoadedCode]())
+
+    def work() -> None:
+        try:
+            building.set_result(LoadedCode(_compile(key, module.text, is_optimized=True)))
+        except Exception as error:
+            building.set_exception(error)
+
+    threading.Thread(target=work, daemon=False).start()
     return building
 
 

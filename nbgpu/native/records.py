@@ -119,12 +119,12 @@ class Items(Generic[Kind]):
 
     def matching(self, value: Value | int) -> U32:
         """Returns a bit for each of the first 32 items that equals `value`."""
-        copies, items = splat(self._kind(value), ROW_LENGTH), load(self._row, self.address)
+        copies, items = self._copies(value).text, load(self._row, self.address)
         return U32.named(compute(f"bitcast {BITS} {compute(f'icmp eq {items.typed}, {copies}')} to i32"))
 
     def fill(self, value: Value | int, where: U32 | None = None) -> None:
         """Sets the first 32 items, or those of them that have a bit."""
-        row = self._row.named(splat(self._kind(value), ROW_LENGTH))
+        row = self._copies(value)
         if where is not None:
             chosen, old = compute(f"bitcast {where.typed} to {BITS}"), load(self._row, self.address)
             row = self._row.named(compute(f"select {BITS} {chosen}, {row.typed}, {old.typed}"))
@@ -139,6 +139,9 @@ class Items(Generic[Kind]):
     @property
     def _row(self) -> type[Value]:
         return _row_of(self._kind.llvm)
+
+    def _copies(self, value: Value | int) -> Value:
+        return self._row.named(splat(self._kind.llvm, self._kind(value).text, ROW_LENGTH))
 
     def _place(self, index: Integer | int) -> U64:
         return self.address + U64(index) * (self._kind.bits // 8)

@@ -230,12 +230,12 @@ class F64x8(Float):
     llvm, bits = "<8 x double>", 512
 
     def __init__(self, source: Value | float) -> None:
-        self.text = source.text if isinstance(source, F64x8) else splat(F64(source), 8)
+        self.text = source.text if isinstance(source, F64x8) else splat(F64.llvm, F64(source).text, 8)
 
 
-def splat(value: Value, length: int) -> str:
-    vector = f"<{length} x {value.llvm}>"
-    first = compute(f"insertelement {vector} undef, {value.typed}, i32 0")
+def splat(kind: str, text: str, length: int) -> str:
+    vector = f"<{length} x {kind}>"
+    first = compute(f"insertelement {vector} undef, {kind} {text}, i32 0")
     return compute(f"shufflevector {vector} {first}, {vector} undef, <{length} x i32> zeroinitializer")
 
 

@@ -112,3 +112,18 @@ def test_an_interrupt_names_the_line_and_the_next_launch_works(monkeypatch):
 def test_an_early_fault_ends_the_largest_grid(body, kind):
     with pytest.raises(kind):
         compiled(body)(np.zeros(5000, np.uint32), 0, grid_dim=LARGEST_GRID, block_dim=1024)
+
+
+def test_a_thread_that_outlives_the_main_one_can_optimize(python):
+    result = python("""
+        import threading, uuid, numpy as np, nbgpu
+        def work():
+            threading.main_thread().join()
+            x = np.ones(1 << 20, np.int32)
+            source = "__global__ void %s(int* x) { x[blockIdx.x * 256 + threadIdx.x]++; }"
+            nbgpu.compile(source % (name := f"k{uuid.uuid4().hex}"))[name](x, grid_dim=1 << 12, block_dim=256)
+            print(x.min())
+        nbgpu.set_device("sim")
+        threading.Thread(target=work).start()
+    """)
+    assert result.stdout == "2\n", result.stderr

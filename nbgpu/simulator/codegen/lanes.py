@@ -1,4 +1,4 @@
-"""Runs a routine for some lanes of a warp: 16 at once where there is vector code for that, and else in turn."""
+"""Runs a routine for some lanes of a warp: 16 at once where there is vector code for that, or else one by one."""
 
 import contextlib
 import functools
@@ -11,9 +11,9 @@ from nbgpu.simulator.engine.scheduler import RESUME_LANES
 from nbgpu.simulator.state.records import BACKOFF_COUNT, Thread, Warp
 from nbgpu.simulator.vectorizer.parser import ParsedFunction
 from nbgpu.simulator.vectorizer.region import NotVectorizable, ResumeRegion
-from nbgpu.simulator.vectorizer.shapes import LANES
 from nbgpu.simulator.vectorizer.translator import FEWEST_LANES, write_region
 from nbgpu.simulator.vectorizer.undo import UndoEntry
+from nbgpu.simulator.vectorizer.values import LANES
 from nbgpu.sizes import WARP_SIZE
 
 # Takes the first of 16 lanes, and a bit for each of those that run. Says whether it has committed.
@@ -22,7 +22,7 @@ MOST_STATEMENTS = 6000  # In all of a kernel's regions. LLVM takes about a secon
 MOST_PENALTY, FREE_ABORTS = 4095, 2
 
 
-def in_turn(name: str, resume: Function[None], *, is_entry: bool) -> Function[None]:
+def scalar_runner(name: str, resume: Function[None], *, is_entry: bool) -> Function[None]:
     """Returns a `RESUME_LANES` that runs the scalar code."""
 
     def body(warp: Warp, lanes: U32) -> None:
@@ -34,7 +34,7 @@ def in_turn(name: str, resume: Function[None], *, is_entry: bool) -> Function[No
     return Function(name, RESUME_LANES.parameters, None, body, "noinline")
 
 
-def side_by_side(
+def vector_runner(
     name: str, module: IrModule, resume: str, labels: Mapping[int, str], scalar: Function[None]
 ) -> Function[None]:
     """Returns a `RESUME_LANES` that tries vector code first, for those of the resume points that can have any."""
@@ -60,7 +60,8 @@ def _run_region(region: ResumeRegion, warp: Warp, first: U32, lanes: U32) -> Boo
 
 
 def _dispatch(vectors: Mapping[int, Function[Bool]], scalar: Function[None], warp: Warp, lanes: U32) -> None:
-    point = warp.resume_points[lanes.trailing_zeros()]  # Only a return gives lanes at one position different points.
+    # Lanes at one position share a resume point, except after a call's return, which has no vector code.
+    point = warp.resume_points[lanes.trailing_zeros()]
     address, backoff = Variable(U64(0)), warp.block.launch.backoffs[point % BACKOFF_COUNT]
     for number, function in vectors.items():
         with when(point == number):

@@ -15,7 +15,7 @@ from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.registers import reads_argument
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.codegen.emitter import Emitter
-from nbgpu.simulator.codegen.lanes import in_turn, side_by_side
+from nbgpu.simulator.codegen.lanes import scalar_runner, vector_runner
 from nbgpu.simulator.codegen.operations import emit_operation
 from nbgpu.simulator.codegen.table import (
     UNEXPECTED,
@@ -55,8 +55,8 @@ def write_kernel(
         resume = Function[Any](f"{symbol_of(number)}/thread", RESUME.parameters, None, body, INLINE * is_optimized)
         resume.define(module)
         name, is_vectorized = symbol_of(number), is_optimized and is_entry and can_vectorize
-        run = in_turn(f"{name}/in turn" if is_vectorized else name, resume, is_entry=is_entry)
-        (side_by_side(name, module, resume.name, hot_points, run) if is_vectorized else run).export(module)
+        run = scalar_runner(f"{name}/scalar" if is_vectorized else name, resume, is_entry=is_entry)
+        (vector_runner(name, module, resume.name, hot_points, run) if is_vectorized else run).export(module)
     return module, refusals
 
 

@@ -3,13 +3,14 @@
 It works on the IR that `codegen` has written, so no instruction and no check is written twice. A *region* is the code
 that a thread can reach from one resume point before it next waits. Its vector function is a transaction. If a lane
 makes a call, or takes a branch that is marked unlikely, the function aborts: it undoes its stores, and the lanes run
-the scalar code in turn. The race checker aborts it wherever one lane meets a cell that another has touched. So a
-transaction that commits leaves just what the scalar code would have, and no result or report depends on which ran.
+the scalar code one by one. So do atomics, volatile flags and stores to one address, and the race checker aborts it
+wherever one lane meets a cell that another has touched. A transaction that commits therefore leaves just what the
+scalar code would have, and no result or report depends on which ran.
 
     hints        what scalar code tells the vectorizer
     parser       reads a function's IR into statements, and inlines its calls
     region       the blocks that a resume point reaches, laid out by dominators
-    shapes       how a value differs between lanes, and the arithmetic on such values
+    values       how a value differs between lanes, and the arithmetic on such values
     memory       loads and stores of many lanes
     undo         the log that an abort plays back
     translator   follows the branches with masks

@@ -8,7 +8,7 @@ from nbgpu.native.module import compute, emit
 
 
 class LanePattern(enum.IntEnum):
-    """What the lanes' offsets may be, without an abort. Each allows those before it, and takes more code."""
+    """The least regular offsets that vector code takes. Each allows those before it, and needs more code."""
 
     STRIDED = 0
     BROADCAST = 1  # All the same.
@@ -16,7 +16,7 @@ class LanePattern(enum.IntEnum):
 
 
 def likely_stride(offset: U64, stride: int, worst: LanePattern) -> U64:
-    """Returns an offset, below 2^62, that probably grows by `stride` from lane to lane. A store needs that it does."""
+    """Returns an offset below 2^62, and hints that it grows by `stride` from lane to lane. A store aborts if not."""
     return U64.named(compute(f"add {offset.typed}, 0 ; stride {stride} {worst}"))
 
 

@@ -1,6 +1,6 @@
 """Loads and stores of many lanes.
 
-A stride that is no guess comes from the lane's number, and so leads along a row in which every lane has a place. Such
+A stride that is not a guess comes from the lane's number, and indexes a row with an element for every lane. Such
 rows are read and written whole, which lets the processor forward a store to the next load. Anywhere else, no inactive
 lane's address is touched.
 """
@@ -8,9 +8,9 @@ lane's address is touched.
 from nbgpu.native import when
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import compute, current_body, emit, new_label, place
-from nbgpu.simulator.vectorizer import shapes
+from nbgpu.simulator.vectorizer import values
 from nbgpu.simulator.vectorizer.hints import LanePattern
-from nbgpu.simulator.vectorizer.shapes import LANES, MASK, Shape, call_intrinsic, constant, wide
+from nbgpu.simulator.vectorizer.values import LANES, MASK, LaneValue, call_intrinsic, constant, wide
 
 WIDEST_STRIDE = 32  # In bytes. Up to this, one long vector covers all the lanes' elements.
 
@@ -19,7 +19,7 @@ def size_of(kind: str) -> int:
     return {"float": 4, "double": 8}.get(kind) or int(kind[1:]) // 8
 
 
-def is_dense(address: Shape, kind: str) -> bool:
+def is_dense(address: LaneValue, kind: str) -> bool:
     """Says whether each lane has an element of its own in one long vector, if any guess is right."""
     return 0 < address.stride <= WIDEST_STRIDE and address.stride % size_of(kind) == 0
 
@@ -28,7 +28,7 @@ def pointer_to(kind: str, address: str) -> str:
     return compute(f"inttoptr i64 {address} to {kind}*")
 
 
-def load(address: Shape, kind: str, mask: str) -> str:
+def load(address: LaneValue, kind: str, mask: str) -> str:
     if not is_dense(address, kind):
         return _gather(address.vector, kind, mask)
     if not (guess := address.guess) or guess.worst is LanePattern.STRIDED:
@@ -40,18 +40,18 @@ def load(address: Shape, kind: str, mask: str) -> str:
         jump(end)
 
     jump_if(guess.is_right, dense)
-    first, is_broadcast = shapes.is_broadcast(mask, address, guess)
+    first, is_broadcast = values.is_broadcast(mask, address, guess)
     if guess.worst is LanePattern.SCATTERED:
         with when(~is_broadcast):
             finish(_gather(address.vector, kind, mask, first))
-    finish(Shape(compute(f"load {kind}, {kind}* {pointer_to(kind, first.scalar)}, align 1")).widened(kind))
+    finish(LaneValue(compute(f"load {kind}, {kind}* {pointer_to(kind, first.scalar)}, align 1")).widened(kind))
     place(dense)
     finish(load_dense(address, kind, mask))
     place(end)
     return compute(f"load {wide(kind)}, {wide(kind)}* {result}")
 
 
-def load_dense(address: Shape, kind: str, mask: str) -> str:
+def load_dense(address: LaneValue, kind: str, mask: str) -> str:
     gap = address.stride // size_of(kind)
     if _is_row(address, kind):
         return compute(f"load {wide(kind)}, {wide(kind)}* {pointer_to(wide(kind), address.scalar)}, align 1")
@@ -60,11 +60,11 @@ def load_dense(address: Shape, kind: str, mask: str) -> str:
     return _shuffle(long, loaded, list(range(0, LANES * gap, gap))) if gap > 1 else loaded
 
 
-def store_dense(address: Shape, kind: str, mask: str, vector: str) -> None:
+def store_dense(address: LaneValue, kind: str, mask: str, vector: str) -> None:
     if _is_row(address, kind):
         row = f"{wide(kind)}* {pointer_to(wide(kind), address.scalar)}"
         old = compute(f"load volatile {wide(kind)}, {row}, align 1")  # Or LLVM would make it a masked store again.
-        emit(f"store {wide(kind)} {shapes.blend(mask, kind, vector, old)}, {row}, align 1")
+        emit(f"store {wide(kind)} {values.blend(mask, kind, vector, old)}, {row}, align 1")
         return
     name, long, pointer, long_mask = _masked("store", address, kind, mask)
     call_intrinsic(
@@ -78,11 +78,11 @@ def new_vector_variable(kind: str) -> str:
     return name
 
 
-def _is_row(address: Shape, kind: str) -> bool:
+def _is_row(address: LaneValue, kind: str) -> bool:
     return not address.guess and address.stride == size_of(kind)
 
 
-def _masked(verb: str, address: Shape, kind: str, mask: str) -> tuple[str, str, tuple[str, str], tuple[str, str]]:
+def _masked(verb: str, address: LaneValue, kind: str, mask: str) -> tuple[str, str, tuple[str, str], tuple[str, str]]:
     """Returns the intrinsic's name, the long vector's type, and the pointer and the mask with their types."""
     gap = address.stride // size_of(kind)
     long, suffix = wide(kind, LANES * gap), _suffix(kind, LANES * gap)
@@ -95,10 +95,10 @@ def _masked(verb: str, address: Shape, kind: str, mask: str) -> tuple[str, str, 
     )
 
 
-def _gather(addresses: str, kind: str, mask: str, first: Shape | None = None) -> str:
+def _gather(addresses: str, kind: str, mask: str, first: LaneValue | None = None) -> str:
     """Inactive lanes repeat an active one's address, so that a processor with no gather needs no branches."""
-    first = first or Shape(shapes.first_active(mask, addresses)[1].text)
-    safe = shapes.blend(mask, "i64", addresses, first.widened("i64"))
+    first = first or LaneValue(values.first_active(mask, addresses)[1].text)
+    safe = values.blend(mask, "i64", addresses, first.widened("i64"))
     pointers = wide(f"{kind}*"), compute(f"inttoptr {wide('i64')} {safe} to {wide(f'{kind}*')}")
     name = f"@llvm.masked.gather.{_suffix(kind, LANES)}.v{LANES}p0{_suffix(kind)}"
     every_lane = MASK, constant("i1", [1] * LANES)

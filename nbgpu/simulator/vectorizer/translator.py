@@ -8,12 +8,12 @@ from nbgpu.native import S32, U32, U64, Bool, Value, Variable, ret, when
 from nbgpu.native.control import jump_if
 from nbgpu.native.module import INVARIANT, compute, current_body, emit, new_label, place
 from nbgpu.ptx.analysis.control_flow import BasicBlock
-from nbgpu.simulator.vectorizer import memory, shapes
+from nbgpu.simulator.vectorizer import memory, values
 from nbgpu.simulator.vectorizer.hints import LanePattern
 from nbgpu.simulator.vectorizer.parser import IrStatement, IrVariable
 from nbgpu.simulator.vectorizer.region import DominatorNode, NotVectorizable, ResumeRegion
-from nbgpu.simulator.vectorizer.shapes import MASK, NO_LANES, Shape, bits_of, wide
 from nbgpu.simulator.vectorizer.undo import UNDO_LOG_BYTES, WIDEST_ELEMENT_BYTES, UndoEntry, roll_back
+from nbgpu.simulator.vectorizer.values import MASK, NO_LANES, LaneValue, bits_of, wide
 
 FEWEST_LANES = 3  # With fewer, scalar code is as quick.
 MOST_IDLE_PASSES = 128  # A loop that goes on for this long with one lane aborts.
@@ -26,17 +26,17 @@ def write_region(
 
     `arguments` are lane 0's, each with its stride. `file` is the `Exclusive` one, whose words lie side by side.
     """
-    values = {
-        f"%p{number}": shapes.strided(value.llvm, value.text, stride) if stride else Shape(value.text)
+    given = {
+        f"%p{number}": values.strided(value.llvm, value.text, stride) if stride else LaneValue(value.text)
         for number, (value, stride) in enumerate(arguments)
     }
-    return _Translator(region, values, file, log).write(lanes)
+    return _Translator(region, given, file, log).write(lanes)
 
 
 class _Edge(NamedTuple):
     """Lanes that wait for a block to have its turn. With no target, they have returned."""
 
-    turn: int  # Of the block that they left.
+    order: int  # The place of the block that they left, in the order in which blocks run.
     target: BasicBlock | None
     condition: Bool | None = None  # If it is uniform, they are all of that block's lanes or none.
 
@@ -44,15 +44,19 @@ class _Edge(NamedTuple):
 class _Translator:
     """Owns the values, variables and masks of the function that is being written."""
 
-    def __init__(self, region: ResumeRegion, values: dict[str, Shape], file: U64, log: UndoEntry) -> None:
+    def __init__(self, region: ResumeRegion, given: dict[str, LaneValue], file: U64, log: UndoEntry) -> None:
         self._region, self._file, self._log = region, file, log
-        self._values: dict[str | IrVariable, Shape] = dict(values.items())  # A variable is here if it is set just once.
+        self._values: dict[str | IrVariable, LaneValue] = dict(
+            given.items()
+        )  # A variable is here if it is set just once.
         self._variables: dict[IrVariable, str] = {}
         self._pending = collections.defaultdict[BasicBlock, str](lambda: memory.new_vector_variable("i1"))
         self._edges: list[_Edge] = []
-        self._turns: dict[DominatorNode | None, tuple[int, str]] = {}  # When each ran, and under which mask.
+        self._written: dict[DominatorNode | None, tuple[int, str]] = {}  # Each one's order, and its mask.
         self._mask, self._waiting = NO_LANES, 0  # The current block's lanes; the variables that other lanes need.
-        self._log_end, self._credit = Variable(log), Variable(S32(MOST_IDLE_PASSES * (FEWEST_LANES - 1)))
+        self._log_end = Variable(log)
+        # Each pass through a loop earns its lanes less FEWEST_LANES. Below zero, the function aborts.
+        self._credit = Variable(S32(MOST_IDLE_PASSES * (FEWEST_LANES - 1)))
         self._needless_lines: list[slice] = []  # They log the stores that no abort follows.
         self._logged, self._aborted = 0, new_label()
 
@@ -62,9 +66,9 @@ class _Translator:
         for slot in self._region.stores:
             self._variables[slot] = memory.new_vector_variable(slot.kind)
             if slot in self._read_first and isinstance(slot.name, int):
-                _put(self._variables[slot], slot.kind, self._read_word(slot))
+                _store_vector(self._variables[slot], slot.kind, self._read_word(slot))
         start = len(lines)
-        self._write_tree(self._region.root, shapes.mask_of(lanes))
+        self._write_tree(self._region.root, values.mask_of(lanes))
         for needless in reversed(self._needless_lines):
             del lines[needless]
         lines[start:start] = (f"store {MASK} {NO_LANES}, {MASK}* {name}" for name in self._pending.values())
@@ -84,7 +88,7 @@ class _Translator:
             if has_lanes is not None:
                 stack.append(skipped := new_label())
                 jump_if(~has_lanes, skipped)
-            self._turns[node] = len(self._turns), self._mask
+            self._written[node] = len(self._written), self._mask
             if node.body:
                 self._write_loop(node, node.body)
             else:
@@ -94,43 +98,44 @@ class _Translator:
     def _gather_lanes(self, node: DominatorNode) -> tuple[str, Bool | None]:
         """Returns the mask of the lanes that wait for a node; and whether there are any, unless that is certain."""
         assert node.parent
-        turn, parent_mask = self._turns[node.parent]
+        order, parent_mask = self._written[node.parent]
         arriving = [edge for edge in self._edges if edge.target is node.block]
         self._edges = [edge for edge in self._edges if edge.target is not node.block]
         mask = self._take_pending(node.block)
-        if all(edge.turn < turn for edge in self._edges):
+        if all(edge.order < order for edge in self._edges):
             return parent_mask, None
-        if len(arriving) == 1 and arriving[0].turn == turn and arriving[0].condition is not None:
+        if len(arriving) == 1 and arriving[0].order == order and arriving[0].condition is not None:
             return parent_mask, arriving[0].condition
         return mask, bits_of(mask) != 0
 
     def _take_pending(self, block: BasicBlock) -> str:
-        mask = _get(self._pending[block], "i1")
-        _put(self._pending[block], "i1", NO_LANES)
+        mask = _load_vector(self._pending[block], "i1")
+        _store_vector(self._pending[block], "i1", NO_LANES)
         return mask
 
     def _write_loop(self, node: DominatorNode, body: DominatorNode) -> None:
         # Lanes that have left in an earlier pass wait all through this one.
         exits = {target for block in node.loop for target in block.successors}.difference(node.loop)
-        self._edges += [_Edge(self._turns[node][0], target) for target in exits]
+        self._edges += [_Edge(self._written[node][0], target) for target in exits]
         known, logged, repeat = len(self._values), self._logged, new_label()
-        _put(self._pending[node.block], "i1", self._mask)
+        _store_vector(self._pending[node.block], "i1", self._mask)
         place(repeat)
         self._write_tree(body, self._take_pending(node.block))
         self._edges = [edge for edge in self._edges if edge.target is not node.block]
-        lanes, done = bits_of(_get(self._pending[node.block], "i1")), new_label()
+        lanes, done = bits_of(_load_vector(self._pending[node.block], "i1")), new_label()
         jump_if(lanes == 0, done)
         self._credit.value += lanes.population() - FEWEST_LANES
         self._abort_if(self._credit.value < 0)
-        if self._logged > logged:  # What is left must hold every store of the region once.
+        if self._logged > logged:  # The log must keep room for every store of the region to run once more.
             self._abort_if(self._log_end.value > self._log + (UNDO_LOG_BYTES - self._region.size * UndoEntry.stride))
         jump_if(Bool(True), repeat)
         place(done)
-        while len(self._values) > known:  # Each lane's last pass may be another.
+        # Lanes leave in different passes, so a value from the loop is no longer uniform or strided.
+        while len(self._values) > known:
             self._values.popitem()
 
     def _write_block(self, block: BasicBlock) -> None:
-        live_in, turn = self._region.liveness.live_in, len(self._turns) - 1
+        live_in, order = self._region.liveness.live_in, len(self._written) - 1
         self._waiting = 0
         for target in filter(None, (edge.target for edge in self._edges)):
             self._waiting |= live_in[target]
@@ -139,26 +144,26 @@ class _Translator:
             if (result := self._write_statement(statement)) is not None:
                 self._values[statement.result] = result
         if block not in self._region.conditions:
-            self._leave(_Edge(turn, block.successors[0] if block.successors else None, Bool(True)), self._mask)
+            self._leave(_Edge(order, block.successors[0] if block.successors else None, Bool(True)), self._mask)
             return
-        condition = self._shape(self._region.conditions[block])
+        condition = self._value(self._region.conditions[block])
         for target, holds in zip(block.successors, (True, False)):
             uniform = None if condition.vector else Bool.named(condition.scalar) == holds
-            self._leave(_Edge(turn, target, uniform), shapes.where(self._mask, condition.widened("i1"), holds))
+            self._leave(_Edge(order, target, uniform), values.where(self._mask, condition.widened("i1"), holds))
 
     def _leave(self, edge: _Edge, mask: str) -> None:
         self._edges.append(edge)
         if edge.target:
             pending = self._pending[edge.target]
-            _put(pending, "i1", compute(f"or {MASK} {_get(pending, 'i1')}, {mask}"))
+            _store_vector(pending, "i1", compute(f"or {MASK} {_load_vector(pending, 'i1')}, {mask}"))
 
-    def _shape(self, text: str) -> Shape:
+    def _value(self, text: str) -> LaneValue:
         if text[0] == "%" and text not in self._values:
             raise NotVectorizable
-        return self._values.get(text) or Shape(text)
+        return self._values.get(text) or LaneValue(text)
 
-    def _write_statement(self, statement: IrStatement) -> Shape | None:
-        operands, mask = [self._shape(operand.text) for operand in statement.operands], self._mask
+    def _write_statement(self, statement: IrStatement) -> LaneValue | None:
+        operands, mask = [self._value(operand.text) for operand in statement.operands], self._mask
         match statement.opcode:
             case "get":
                 return self._get(*statement.reads)
@@ -170,51 +175,51 @@ class _Translator:
             case "load" if not operands[0].vector:  # Nothing that is at a uniform address changes in a transaction.
                 kind = statement.text
                 pointer = memory.pointer_to(kind, operands[0].scalar)
-                return Shape(compute(f"load {kind}, {kind}* {pointer}, align 1, {INVARIANT}"))
+                return LaneValue(compute(f"load {kind}, {kind}* {pointer}, align 1, {INVARIANT}"))
             case "load":
-                return Shape(vector=memory.load(operands[0], statement.text, mask))
+                return LaneValue(vector=memory.load(operands[0], statement.text, mask))
             case "store":
                 self._store(operands[0], statement.text, operands[1].widened(statement.text))
             case "stride":
-                return self._with_stride(operands[0], *map(int, statement.text.split()))
+                return self._guess_stride(operands[0], *map(int, statement.text.split()))
             case "uniform":
                 return self._uniform(*operands)
             case "abort if" | "abort unless":
                 self._abort_if(_is_any(mask, operands[0], holds=statement.opcode == "abort if"))
             case _:
-                return shapes.evaluate(statement, operands, mask)
+                return values.evaluate(statement, operands, mask)
         return None
 
-    def _with_stride(self, value: Shape, stride: int, worst: int) -> Shape:
-        result = shapes.with_likely_stride(self._mask, value, stride, LanePattern(worst))
+    def _guess_stride(self, value: LaneValue, stride: int, worst: int) -> LaneValue:
+        result = values.with_likely_stride(self._mask, value, stride, LanePattern(worst))
         assert result.guess
         if worst != LanePattern.SCATTERED:
             with when(~result.guess.is_right):
-                is_broadcast = shapes.is_broadcast(self._mask, result, result.guess)[1]
+                is_broadcast = values.is_broadcast(self._mask, result, result.guess)[1]
                 self._abort_if(~is_broadcast if worst == LanePattern.BROADCAST else Bool(True))
         return result
 
-    def _uniform(self, value: Shape) -> Shape:
+    def _uniform(self, value: LaneValue) -> LaneValue:
         if not value.vector:
             return value
-        first = Shape(shapes.first_active(self._mask, value.vector)[1].text)
-        self._abort_if(~shapes.all_equal(self._mask, value.vector, first.widened("i64")))
+        first = LaneValue(values.first_active(self._mask, value.vector)[1].text)
+        self._abort_if(~values.all_equal(self._mask, value.vector, first.widened("i64")))
         return first
 
     def _abort_if(self, condition: Bool) -> None:
         jump_if(condition, self._aborted, unlikely=True)
         self._needless_lines.clear()
 
-    def _get(self, slot: IrVariable) -> Shape:
+    def _get(self, slot: IrVariable) -> LaneValue:
         if slot in self._variables:
-            return self._values.get(slot) or Shape(vector=_get(self._variables[slot], slot.kind))
-        return Shape(vector=self._read_word(slot) if isinstance(slot.name, int) else "undef")
+            return self._values.get(slot) or LaneValue(vector=_load_vector(self._variables[slot], slot.kind))
+        return LaneValue(vector=self._read_word(slot) if isinstance(slot.name, int) else "undef")
 
-    def _set(self, slot: IrVariable, value: Shape) -> None:
+    def _set(self, slot: IrVariable, value: LaneValue) -> None:
         variable, vector = self._variables[slot], value.widened(slot.kind)
         if self._region.liveness.contains(self._waiting, slot):
-            vector = shapes.blend(self._mask, slot.kind, vector, _get(variable, slot.kind))
-        _put(variable, slot.kind, vector)
+            vector = values.blend(self._mask, slot.kind, vector, _load_vector(variable, slot.kind))
+        _store_vector(variable, slot.kind, vector)
         if self._region.stores[slot] == 1 and slot not in self._read_first:
             self._values[slot] = value
 
@@ -229,10 +234,10 @@ class _Translator:
         words = vector if slot.kind == "i64" else compute(f"zext {wide(slot.kind)} {vector} to {wide('i64')}")
         self._store(self._row(slot), "i64", words)
 
-    def _row(self, slot: IrVariable) -> Shape:
-        return Shape((self._file + 8 * int(slot.name)).text, stride=8)
+    def _row(self, slot: IrVariable) -> LaneValue:
+        return LaneValue((self._file + 8 * int(slot.name)).text, stride=8)
 
-    def _store(self, address: Shape, kind: str, vector: str) -> None:
+    def _store(self, address: LaneValue, kind: str, vector: str) -> None:
         if not memory.is_dense(address, kind) or memory.size_of(kind) > WIDEST_ELEMENT_BYTES:
             self._abort_if(Bool(True))
             return
@@ -248,15 +253,15 @@ class _Translator:
         memory.store_dense(address, kind, self._mask, vector)
 
 
-def _get(variable: str, kind: str) -> str:
+def _load_vector(variable: str, kind: str) -> str:
     return compute(f"load {wide(kind)}, {wide(kind)}* {variable}")
 
 
-def _put(variable: str, kind: str, vector: str) -> None:
+def _store_vector(variable: str, kind: str, vector: str) -> None:
     emit(f"store {wide(kind)} {vector}, {wide(kind)}* {variable}")
 
 
-def _is_any(mask: str, condition: Shape, *, holds: bool) -> Bool:
+def _is_any(mask: str, condition: LaneValue, *, holds: bool) -> Bool:
     if condition.vector:
-        return bits_of(shapes.where(mask, condition.vector, holds)) != 0
+        return bits_of(values.where(mask, condition.vector, holds)) != 0
     return Bool.named(condition.scalar) == holds

@@ -2,7 +2,7 @@
 
 from nbgpu.native import U8, U16, U32, U64, Field, Inline, Record, count, rare, set_bits
 from nbgpu.native.c_library import memmove
-from nbgpu.simulator.vectorizer.shapes import LANES
+from nbgpu.simulator.vectorizer.values import LANES
 
 UNDO_LOG_BYTES = 4 << 20
 WIDEST_ELEMENT_BYTES = 8

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nbgpu.native import U32, U64, Bool
 from nbgpu.native.module import compute, current_body
+from nbgpu.native.values import splat
 from nbgpu.simulator.vectorizer.hints import LanePattern
 from nbgpu.simulator.vectorizer.parser import TYPE, IrStatement
 
@@ -24,7 +25,7 @@ class Guess(NamedTuple):
     worst: LanePattern
 
 
-class Shape(NamedTuple):
+class LaneValue(NamedTuple):
     """A value of all lanes. It is uniform if it has no `vector`; strided if it has a `scalar` too; or else varying."""
 
     scalar: str = ""  # Lane 0's.
@@ -37,8 +38,7 @@ class Shape(NamedTuple):
             return self.vector
         if self.scalar[0] != "%":
             return constant(kind, [self.scalar] * LANES)
-        first = compute(f"insertelement {wide(kind)} undef, {kind} {self.scalar}, i32 0")
-        return compute(f"shufflevector {wide(kind)} {first}, {wide(kind)} undef, {wide('i32')} zeroinitializer")
+        return splat(kind, self.scalar, LANES)
 
 
 def wide(kind: str, length: int = LANES) -> str:
@@ -49,9 +49,9 @@ def constant(kind: str, items: Sequence[object]) -> str:
     return f"<{', '.join(f'{kind} {item}' for item in items)}>"
 
 
-def strided(kind: str, first: str, stride: int) -> Shape:
+def strided(kind: str, first: str, stride: int) -> LaneValue:
     steps = constant(kind, range(0, stride * LANES, stride))
-    return Shape(first, compute(f"add {wide(kind)} {Shape(first).widened(kind)}, {steps}"), stride)
+    return LaneValue(first, compute(f"add {wide(kind)} {LaneValue(first).widened(kind)}, {steps}"), stride)
 
 
 def call_intrinsic(result: str, name: str, *arguments: tuple[str, object]) -> str:
@@ -92,40 +92,40 @@ def first_active(mask: str, vector: str) -> tuple[U64, U64]:
     return lane, U64.named(compute(f"extractelement {wide('i64')} {vector}, {lane.typed}"))
 
 
-def with_likely_stride(mask: str, value: Shape, stride: int, worst: LanePattern) -> Shape:
+def with_likely_stride(mask: str, value: LaneValue, stride: int, worst: LanePattern) -> LaneValue:
     lane, own = first_active(mask, vector := value.widened("i64"))
     guessed = strided("i64", (own - lane * stride).text, stride)
     return guessed._replace(vector=vector, guess=Guess(all_equal(mask, vector, guessed.vector), lane, worst))
 
 
-def is_broadcast(mask: str, value: Shape, guess: Guess) -> tuple[Shape, Bool]:
+def is_broadcast(mask: str, value: LaneValue, guess: Guess) -> tuple[LaneValue, Bool]:
     """Returns an active lane's value, and whether all have it."""
-    first = Shape((U64.named(value.scalar) + guess.lane * value.stride).text)
+    first = LaneValue((U64.named(value.scalar) + guess.lane * value.stride).text)
     return first, all_equal(mask, value.vector, first.widened("i64"))
 
 
-def evaluate(statement: IrStatement, operands: Sequence[Shape], mask: str) -> Shape:
+def evaluate(statement: IrStatement, operands: Sequence[LaneValue], mask: str) -> LaneValue:
     if not any(operand.vector for operand in operands):
-        return Shape(compute(statement.text.format(*(operand.scalar for operand in operands))))
-    vectors = [shape.widened(operand.kind) for shape, operand in zip(operands, statement.operands)]
+        return LaneValue(compute(statement.text.format(*(operand.scalar for operand in operands))))
+    vectors = [value.widened(operand.kind) for value, operand in zip(operands, statement.operands)]
     if statement.opcode[1:] in ("div", "rem") and statement.opcode != "fdiv":
-        return Shape(vector=_divide(statement, mask, *vectors))
+        return LaneValue(vector=_divide(statement, mask, *vectors))
     text = WIDENED_TYPE.sub(lambda found: wide(found[0]), statement.text)
     if call := INTRINSIC.fullmatch(text):
         stem, _, suffix = call[2].rpartition(".")
         name, parameters = f"{stem}.v{LANES}{suffix}", re.sub(r" \{\}| false", "", call[3])
         current_body().module.definitions[name] = f"declare {call[1]} {name}{parameters}"
         text = f"call {call[1]} {name}{call[3]}"
-    return _with_stride(statement, operands, compute(text.format(*vectors)))
+    return _follow_stride(statement, operands, compute(text.format(*vectors)))
 
 
-def _with_stride(statement: IrStatement, operands: Sequence[Shape], vector: str) -> Shape:
+def _follow_stride(statement: IrStatement, operands: Sequence[LaneValue], vector: str) -> LaneValue:
     """Follows a stride through the arithmetic that makes an address."""
     opcode, differing = statement.opcode, [operand for operand in operands if operand.vector]
     (source, *others), last = differing, operands[-1].scalar
     number, stride = int(last) if last.isdigit() else None, 0
     if others or not source.stride:
-        return Shape(vector=vector)
+        return LaneValue(vector=vector)
     if opcode == "add" or (opcode == "zext" and statement.operands[0].text.startswith("%p")):  # No parameter wraps.
         stride = source.stride
     elif opcode in ("mul", "shl") and number is not None:
@@ -133,9 +133,9 @@ def _with_stride(statement: IrStatement, operands: Sequence[Shape], vector: str)
     elif opcode == "lshr" and source.guess and number is not None and source.stride % (1 << number) == 0:
         stride = source.stride >> number
     if not 0 < stride < 1 << 16:
-        return Shape(vector=vector)
+        return LaneValue(vector=vector)
     text = statement.text.replace("lshr", "ashr")  # If lane 0 is not active, its offset may be negative.
-    return Shape(compute(text.format(*(operand.scalar for operand in operands))), vector, stride, source.guess)
+    return LaneValue(compute(text.format(*(operand.scalar for operand in operands))), vector, stride, source.guess)
 
 
 def _divide(statement: IrStatement, mask: str, numerator: str, denominator: str) -> str:
