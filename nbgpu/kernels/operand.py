@@ -12,7 +12,7 @@ from nbgpu.dtypes import DType
 from nbgpu.errors import ArgumentError
 
 HALF, BFLOAT, FLOAT, DOUBLE = FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
-REALS = (float, numbers.Real)  # `isinstance` takes ten times as long to find a float among the latter.
+REALS = (float, numbers.Real)  # `float` comes first, since `isinstance` is slow with `numbers.Real`.
 WIDEST_BYTES = 16  # Of one load or store, and what TMA aligns to.
 
 

@@ -117,11 +117,11 @@ def _new_plan(
             _plans.clear()
         _plans[key] = plan
 
-    def run_on_uploads(*given: Any) -> Any:
+    def run_once(*given: Any) -> Any:
         result = plan(*arguments, *given[len(arguments) :])
         return result if on_device else result.to_numpy()[()]
 
-    return run_on_uploads
+    return run_once
 
 
 def forget() -> None:

@@ -12,7 +12,15 @@ from nbgpu.info import Info
 from nbgpu.kernels import product_costs
 from nbgpu.kernels.operand import FLOAT, HALF, WIDEST_BYTES, Operand
 from nbgpu.kernels.plans import power_of_two
-from nbgpu.kernels.product_costs import Costs, ProductTiling, Side, Sizes, count_launches, count_tiles, estimate_us
+from nbgpu.kernels.product_costs import (
+    Costs,
+    ProductTiling,
+    Side,
+    ProductSizes,
+    count_launches,
+    count_tiles,
+    estimate_us,
+)
 from nbgpu.kernels.product_designs import (
     SWIZZLE_BYTES,
     Blackwell,
@@ -79,12 +87,12 @@ class Family(NamedTuple):
     tilings: Mapping[Any, ProductTiling]  # By design.
 
     @property
-    def sizes(self) -> Sizes:
+    def sizes(self) -> ProductSizes:
         product = self.product
         a, b = product.a, product.b
         types = a.dtype.itemsize, product.out_type.itemsize
         megabytes = sum(math.prod(x.copy.shape) * x.copy.dtype.itemsize for x in (a, b) if x.copy) / 1e6
-        return Sizes(product.batches, _side(a), _side(b), product.k, *types, product.is_swapped, megabytes)
+        return ProductSizes(product.batches, _side(a), _side(b), product.k, *types, product.is_swapped, megabytes)
 
     def estimates(self) -> tuple[Any, Any]:
         """Returns slices of K and the GPU's time, with a column for each design."""
@@ -96,7 +104,7 @@ class Family(NamedTuple):
         return slices, estimate_us(self.costs, sizes, tiling, slices, info)
 
     def best(self) -> tuple[float, Product, Design]:
-        """Two kinds of caller count equally, by ratio: one replays a graph, and the other may wait for the host."""
+        """Minimizes the product of two times: a graph's replay, and a call that may also wait for the host."""
         slices, gpu_us = self.estimates()
         host_us = HOST_LAUNCH_US * np.maximum(count_launches(self.sizes, slices), FREE_LAUNCHES)
         totals = gpu_us * np.maximum(gpu_us, host_us)
@@ -164,7 +172,8 @@ def _hopper_tilings(
         # A step is no deeper than K, but a small tile's must be deep enough to hide its barriers.
         is_small = rows + columns <= 160 and blocks_per_sm == 1
         depth_bytes = deepest_bytes if is_small else min(deepest_bytes, SWIZZLE_BYTES)
-        shared_rows = columns if is_b_along_k else depth_bytes // element_bytes  # Each block fetches eights.
+        # Each block of a cluster fetches a multiple of 8 of B's rows in memory.
+        shared_rows = columns if is_b_along_k else depth_bytes // element_bytes
         # Pairs of small tiles gain little, and on some shapes lose a quarter.
         sizes = (1,) if blocks_per_sm > 1 else (1, 4) if rows * columns < 128 * 128 else (1, 2, 4)
         clusters = [size for size in sizes if shared_rows % (8 * size) == 0]
@@ -181,7 +190,9 @@ def _for_blackwell(product: Product) -> Family:
     """Nothing here was measured on a Blackwell, so it borrows Hopper's costs, with tensor cores twice as fast."""
     designs, costs = (Blackwell(256, 2), Blackwell(128, 1)), product_costs.HOPPER
     return Family(
-        product, costs._replace(multiply=costs.multiply / 2), {design: design.tiling(product) for design in designs}
+        product,
+        costs._replace(multiply_us=costs.multiply_us / 2),
+        {design: design.tiling(product) for design in designs},
     )
 
 

@@ -3,8 +3,8 @@
 A block goes through steps along K, and then stores its tile. A step takes as long as its products, its loads or its
 latency, whichever is longest. All the blocks together can be no quicker than memory.
 
-Times are in microseconds, and an extra is a share of the usual cost. The floats here are fitted to some 35,000 times
-on an H100 and an H200. tests/benchmarks/fit_costs.py fits them again.
+An extra is a share of the usual cost. The floats here are fitted to some 35,000 times on an H100 and an H200.
+tests/benchmarks/fit_costs.py fits them again.
 """
 
 from typing import Any, NamedTuple
@@ -19,11 +19,11 @@ from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES, ceil_div
 class Costs(NamedTuple):
     """One kernel's, on one SM."""
 
-    multiply: float  # Of a million multiply-adds of 16-bit elements, half as many floats, or twice as many of fp8.
-    load: float  # Of a million bytes.
-    store: float  # Of a million bytes.
-    tile: float  # What a tile's start and end add to its own time.
-    block: float = 0  # What they take from the SM's other blocks.
+    multiply_us: float  # For a million 16-bit multiply-adds, half as many of floats, or twice as many of fp8.
+    load_us: float  # For a million bytes.
+    store_us: float  # For a million bytes.
+    tile_us: float  # What a tile's start and end add to its own time.
+    block_us: float = 0  # What they take from the SM's other blocks.
     unaligned_load: float = 0  # The extra for rows that do not start on a sector.
     single_load: float = 0  # The extra where a load takes only one element.
     unaligned_store: float = 0  # The extra where C's rows are not multiples of 16 bytes.
@@ -31,22 +31,28 @@ class Costs(NamedTuple):
 
 
 HOPPER = Costs(
-    multiply=0.296, load=6.19, store=18.8, tile=0.436, unaligned_load=1.59, unaligned_store=3.21, uses_tma=True
+    multiply_us=0.296,
+    load_us=6.19,
+    store_us=18.8,
+    tile_us=0.436,
+    unaligned_load=1.59,
+    unaligned_store=3.21,
+    uses_tma=True,
 )
 MMA = Costs(
-    multiply=0.44,
-    load=10.1,
-    store=46.1,
-    tile=0.0335,
-    block=0.144,
+    multiply_us=0.44,
+    load_us=10.1,
+    store_us=46.1,
+    tile_us=0.0335,
+    block_us=0.144,
     unaligned_load=0.888,
     single_load=2.93,
     unaligned_store=0.495,
 )
-DOUBLES = Costs(multiply=2.26, load=20.3, store=48.2, tile=0.087, block=0.121)
-FLOATS = Costs(multiply=3.1, load=26.5, store=18.6, tile=0.00876, block=0.0746, unaligned_store=0.523)
-THIN = Costs(multiply=3.4, load=14.7, store=103.0, tile=0.053, block=0.0166, single_load=1.63)
-SHALLOW = Costs(multiply=8.08, load=0, store=9.18, tile=1.44, block=0.315)
+DOUBLES = Costs(multiply_us=2.26, load_us=20.3, store_us=48.2, tile_us=0.087, block_us=0.121)
+FLOATS = Costs(multiply_us=3.1, load_us=26.5, store_us=18.6, tile_us=0.00876, block_us=0.0746, unaligned_store=0.523)
+THIN = Costs(multiply_us=3.4, load_us=14.7, store_us=103.0, tile_us=0.053, block_us=0.0166, single_load=1.63)
+SHALLOW = Costs(multiply_us=8.08, load_us=0, store_us=9.18, tile_us=1.44, block_us=0.315)
 
 LAUNCH_US = 1.85  # Of each kernel.
 CLUSTER_US = 0.22  # What a launch in clusters adds.
@@ -80,7 +86,7 @@ class Side(NamedTuple):
     is_along_k: Any
 
 
-class Sizes(NamedTuple):
+class ProductSizes(NamedTuple):
     batches: Any
     a: Side
     b: Side
@@ -108,13 +114,13 @@ class ProductTiling(NamedTuple):
     defers_stores: Any = False
 
 
-def count_tiles(sizes: Sizes, tiling: ProductTiling) -> Any:
+def count_tiles(sizes: ProductSizes, tiling: ProductTiling) -> Any:
     """Returns how many blocks' worth of work there is, before K is split."""
     down = ceil_div(sizes.a.size, tiling.rows * tiling.cluster) * tiling.cluster
     return sizes.batches * down * ceil_div(sizes.b.size, tiling.columns)
 
 
-def count_launches(sizes: Sizes, slices: Any) -> Any:
+def count_launches(sizes: ProductSizes, slices: Any) -> Any:
     return 1 + (sizes.copied_megabytes > 0) + (slices > 1)
 
 
@@ -123,7 +129,7 @@ def usable_sms(info: Info, cluster: Any) -> Any:
     return info.sm_count - (cluster > 2) * (info.sm_count // 44 * 4)
 
 
-def estimate_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, slices: Any, info: Info) -> Any:
+def estimate_us(costs: Costs, sizes: ProductSizes, tiling: ProductTiling, slices: Any, info: Info) -> Any:
     tiles, steps = count_tiles(sizes, tiling) * slices, ceil_div(ceil_div(sizes.k, tiling.depth), slices)
     tiles_per_sm = ceil_div(tiles, usable_sms(info, tiling.cluster))
     results = sizes.batches * sizes.a.size * sizes.b.size / 1e6
@@ -135,11 +141,11 @@ def estimate_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, slices: Any, 
         step_us = _step_us(costs, sizes, tiling)
 
     # An SM is either busy or, with too few blocks, waiting for each one's latencies.
-    busy_us = tiles_per_sm * (steps * step_us + store_us + costs.block) * (tiling.blocks_per_sm > 1)
+    busy_us = tiles_per_sm * (steps * step_us + store_us + costs.block_us) * (tiling.blocks_per_sm > 1)
     loop_us = steps * _longer(step_us, LATENCY_US * (1 + MISS_LATENCY * miss_share) / tiling.stages)
     later_tile_us = np.where(tiling.defers_stores * (slices == 1), _longer(loop_us, store_us), loop_us + store_us)
     waves = ceil_div(tiles_per_sm, tiling.blocks_per_sm)
-    waiting_us = loop_us + store_us + (waves - 1) * later_tile_us + waves * costs.tile
+    waiting_us = loop_us + store_us + (waves - 1) * later_tile_us + waves * costs.tile_us
 
     launches_us = LAUNCH_US * count_launches(sizes, slices) + CLUSTER_US * (tiling.cluster > 1)
     others_us = COPY_US * sizes.copied_megabytes + PARTS_US * 4 * results * slices * (slices > 1)
@@ -151,7 +157,9 @@ def _longer(*times: Any) -> Any:
     return sum(time**OVERLAP for time in times) ** (1 / OVERLAP)
 
 
-def _memory_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, out_megabytes: Any, info: Info) -> tuple[Any, Any]:
+def _memory_us(
+    costs: Costs, sizes: ProductSizes, tiling: ProductTiling, out_megabytes: Any, info: Info
+) -> tuple[Any, Any]:
     """Returns how long all the bytes take, and the share of them that L2 has not kept from the call before."""
     m, n = sizes.a.size, sizes.b.size
     a, b = (sizes.batches * size * sizes.k * sizes.element_bytes / 1e6 for size in (m, n))
@@ -164,19 +172,21 @@ def _memory_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, out_megabytes:
     return miss_share * missing_us + (1 - miss_share) * megabytes * L2_US, miss_share
 
 
-def _step_us(costs: Costs, sizes: Sizes, tiling: ProductTiling) -> Any:
+def _step_us(costs: Costs, sizes: ProductSizes, tiling: ProductTiling) -> Any:
     def load_us(side: Side, extent: Any) -> Any:
         # A kernel with one stage loads straight to registers, and can take several elements only along K.
         is_gathered = (tiling.stages == 1) & np.logical_not(side.is_along_k)
         is_single = is_gathered | (side.alignment_bytes == sizes.element_bytes)
-        return costs.load * extent * (1 + costs.unaligned_load * _misalignment(side) + costs.single_load * is_single)
+        return costs.load_us * extent * (1 + costs.unaligned_load * _misalignment(side) + costs.single_load * is_single)
 
     loads_us = load_us(sizes.a, tiling.rows) + load_us(sizes.b, tiling.columns)
-    multiply_us = costs.multiply * tiling.rows * tiling.columns / 2
+    multiply_us = costs.multiply_us * tiling.rows * tiling.columns / 2
     return _longer(multiply_us, loads_us) * tiling.depth * sizes.element_bytes / 1e6
 
 
-def _tma_step_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, steps: Any, busy_share: Any, info: Info) -> Any:
+def _tma_step_us(
+    costs: Costs, sizes: ProductSizes, tiling: ProductTiling, steps: Any, busy_share: Any, info: Info
+) -> Any:
     """For one of a tile's `steps`, while that share of the SMs is at work."""
     row_megabytes = tiling.depth * sizes.element_bytes / 1e6
 
@@ -187,7 +197,9 @@ def _tma_step_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, steps: Any, 
         factor = inside * (busy_share + costs.unaligned_load * _misalignment(side)) + OUTSIDE * (1 - inside)
         ragged_rows = np.minimum(side.size, extent) * side.is_along_k * (sizes.k % tiling.depth > 0) / steps
         ragged_us = RAGGED_US * ragged_rows / 1e3
-        return costs.load * extent * row_megabytes * (factor / sharers + NARROW_BOX * more_boxes) + ragged_us / sharers
+        return (
+            costs.load_us * extent * row_megabytes * (factor / sharers + NARROW_BOX * more_boxes) + ragged_us / sharers
+        )
 
     def crowding_us(side: Side, readers: Any) -> Any:
         """Blocks that share an operand all want the same lines of it at once, and ask for each short row separately."""
@@ -198,7 +210,7 @@ def _tma_step_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, steps: Any, 
     loads_us = load_us(sizes.a, tiling.rows, 1) + load_us(sizes.b, tiling.columns, tiling.cluster)
     a_readers, b_readers = sizes.b.size / tiling.columns, sizes.a.size / (tiling.rows * tiling.cluster)
     crowded_us = crowding_us(sizes.a, a_readers) + crowding_us(sizes.b, b_readers)
-    return _longer(costs.multiply * tiling.rows * columns * row_megabytes / 2, loads_us, crowded_us)
+    return _longer(costs.multiply_us * tiling.rows * columns * row_megabytes / 2, loads_us, crowded_us)
 
 
 def _misalignment(side: Side) -> Any:
@@ -206,10 +218,10 @@ def _misalignment(side: Side) -> Any:
     return ((side.alignment_bytes < LINE_BYTES) + 2 * (side.alignment_bytes < SECTOR_BYTES)) / 3
 
 
-def _store_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, out_bytes: Any) -> Any:
+def _store_us(costs: Costs, sizes: ProductSizes, tiling: ProductTiling, out_bytes: Any) -> Any:
     """For one tile."""
     inside = np.minimum(sizes.a.size, tiling.rows) * np.minimum(sizes.b.size, tiling.columns)
-    is_unaligned, element_us = sizes.row_size * out_bytes % WIDEST_BYTES > 0, costs.store * out_bytes / 1e6
+    is_unaligned, element_us = sizes.row_size * out_bytes % WIDEST_BYTES > 0, costs.store_us * out_bytes / 1e6
     if not costs.uses_tma:  # Half of the work is done for the whole tile, however little of it is inside C.
         return element_us * (inside * (1 + 2 * costs.unaligned_store * is_unaligned) + tiling.rows * tiling.columns) / 2
     narrowness, panels = _panel_narrowness(sizes, tiling), tiling.columns / np.gcd(tiling.columns, 64)
@@ -219,6 +231,6 @@ def _store_us(costs: Costs, sizes: Sizes, tiling: ProductTiling, out_bytes: Any)
     return element_us * inside * (1 + extra) + PANEL_US * panels
 
 
-def _panel_narrowness(sizes: Sizes, tiling: ProductTiling) -> Any:
+def _panel_narrowness(sizes: ProductSizes, tiling: ProductTiling) -> Any:
     """Returns 0 where C leaves in runs of 64 elements, and 1 where in runs of 16."""
     return np.where(sizes.is_swapped, 1, (64 / np.gcd(tiling.columns, 64) - 1) / 3)
