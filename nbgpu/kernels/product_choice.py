@@ -14,9 +14,9 @@ from nbgpu.kernels.operand import FLOAT, HALF, WIDEST_BYTES, Operand
 from nbgpu.kernels.plans import power_of_two
 from nbgpu.kernels.product_costs import (
     Costs,
+    ProductSizes,
     ProductTiling,
     Side,
-    ProductSizes,
     count_launches,
     count_tiles,
     estimate_us,
