@@ -120,10 +120,10 @@ def test_a_lower_bound_does_not_win_a_search(monkeypatch):
 def test_warps_that_had_time_to_end_stand_for_the_others(monkeypatch):
     monkeypatch.setattr(budget, "FORWARDING_SECONDS", 0)
 
-    def update(meter, machine):  # The time is up once two warps have ended.
-        meter.seconds = float(machine.launch.blocks_done == 0 and not machine.workspace.warps["alive"][:2].any())
+    def update(timer, machine):  # The time is up once two warps have ended.
+        timer.seconds = float(machine.launch.blocks_done == 0 and not machine.workspace.warps["alive"][:2].any())
 
-    monkeypatch.setattr(budget.Meter, "update", update)
+    monkeypatch.setattr(budget.CpuTimer, "update", update)
     report = nbgpu.profile(launch_of("oscillate", 20, 1, 1024))
     assert ("stand for the others" in report.note, report.estimate.is_lower_bound) == (True, False)
     assert report.totals.flops == pytest.approx(1024 * 20000 * 5, rel=0.001)

@@ -24,6 +24,7 @@ Key = TypeVar("Key")
 MOST_INSTRUCTIONS = 1 << 20  # That are scheduled one by one.
 MOST_BLOCKS = 1 << 12
 DRAM_MARGIN = 1.5  # For the lines that a cold L2 must write out first.
+MUCH_LONGER = 1.1  # A block or a warp so much longer than the average is also run alone.
 SATURATED = 0.7  # A resource that works for this part of the time is the bottleneck.
 ISSUE, BLOCK_STARTS = "instruction issue", "the rate at which blocks start"
 PIPE_NAMES = {
@@ -179,7 +180,7 @@ class Model:
         size, starts = workload.warps_per_block, workload.stream_starts
         weights = np.repeat(self.trace.weights, self.trace.warps_per_block // size)
         lengths = (np.diff(starts) * self.trace.warp_scales).reshape(-1, size).sum(axis=1) * (weights > 0)
-        if lengths.max() <= 1.1 * np.average(lengths, weights=weights):
+        if lengths.max() <= MUCH_LONGER * np.average(lengths, weights=weights):
             return None
         longest = int(lengths.argmax())
         stream = workload.stream[starts[longest * size] : starts[(longest + 1) * size]]

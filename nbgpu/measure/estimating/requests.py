@@ -19,7 +19,7 @@ from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES
 COMBINING = ("VOTEU", "REDUX")  # With these the assembler makes one atomic of a warp's.
 BYPASSING_L1 = (".STRONG.GPU", ".STRONG.SYS", ".BYPASS", *BULK_COPIES)
 FLOATING = (".F16", ".BF16", ".F32", ".F64")
-BURST = 4  # The requests that a warp makes in its turn at L1.
+L1_BURST = 4  # The requests that a warp makes in its turn at L1.
 PHASES = 4  # Of a launch, in each of which atomics may have another hot spot.
 SLICE_LINES = 4  # So many neighbouring lines lie in one slice of L2.
 # For each line: a `wmma` load takes half a sector at a time, and its rows share their banks. A row of bytes takes one.
@@ -127,7 +127,7 @@ def _leave_l1(trace: WarpTrace, placement: GridPlacement, bypasses: Array) -> tu
     capacity, is_one_wave = placement.l1_bytes * together / placement.resident, placement.blocks_per_sm <= together
     in_step = len(trace.paths) if is_one_wave else trace.warps_per_block  # Only the first wave's blocks start together.
     groups = waves[trace.request_blocks]
-    lookups = replay(trace, is_cached, groups, capacity, flushes=is_one_wave, burst=BURST, warps_in_step=in_step)
+    lookups = replay(trace, is_cached, groups, capacity, flushes=is_one_wave, burst=L1_BURST, warps_in_step=in_step)
     is_read = is_cached & (requests["verb"] == READS)
     sectors = np.where(is_read, lookups["missed_sectors"], np.bincount(owners, np.bitwise_count(touches & 15)))
     lines = np.where(is_read, lookups["missed_lines"], requests["count"]).astype(float)

@@ -10,7 +10,7 @@ from nbgpu.simulator.engine.machine import Machine
 EFFORTS = dict.fromkeys(("mma", "wmma", "wgmma", "ldmatrix"), 32) | dict.fromkeys(("ld", "st", "atom", "red", "cp"), 8)
 EFFORT_OF_A_UNIT, EFFORT_OF_A_HELPER = 8, 1 << 14  # Of a tile; and of each call into Python.
 LEAST_EFFORT = 4  # Of a warp's instruction, however few lanes run it.
-FREE_EFFORT = 1 / 12  # Of an instruction that is fast-forwarded.
+FORWARDED_EFFORT = 1 / 12  # Of an instruction that is fast-forwarded.
 # Of all a survey's runs together. Effort alone would miss a slow computer, or loads that miss its caches.
 WATCHING_SECONDS, FORWARDING_SECONDS, LAST_SECONDS = 2.2, 3.2, 3.5
 
@@ -19,8 +19,8 @@ class TooLong(Exception):
     """Ends a run that has had all the effort or time that it may take."""
 
 
-class Meter:
-    """Adds up the CPU time of a survey's runs. Compiling is left out, or a report would depend on the disk's cache."""
+class CpuTimer:
+    """Adds up the CPU time of a survey's runs. A stretch in which the kernel was compiled is left out."""
 
     def __init__(self) -> None:
         self.seconds = 0.0

@@ -100,10 +100,10 @@ class Counter(RequestPlugin):
     state_bytes = CounterState.stride
 
     def __init__(
-        self, target: ProfileTarget, weights: Array, loops: LoopSampler, meter: budget.Meter, most_effort: float
+        self, target: ProfileTarget, weights: Array, loops: LoopSampler, timer: budget.CpuTimer, most_effort: float
     ) -> None:
         """`weights` has one for each block that runs. `loops` must be the launch's second plugin."""
-        self.loops, self._meter, self._most_effort = loops, meter, most_effort
+        self.loops, self._timer, self._most_effort = loops, timer, most_effort
         self._target, self._weights = target, np.ascontiguousarray(weights, np.int64)
         self._traffic: dict[tuple[int, str, int], Traffic] = {}
         self._product_flops = collections.Counter[int]()  # By pc.
@@ -198,7 +198,7 @@ class Counter(RequestPlugin):
         self._warp_lengths = np.zeros(len(self._warp_weights), np.int64)
         self._state.visits, self._state.weights = self._visits.ctypes.data, self._weights.ctypes.data
         self._state.warp_lengths = self._warp_lengths.ctypes.data
-        self._meter.start(machine)
+        self._timer.start(machine)
 
     def inspect(self, machine: Machine) -> None:
         starts, efforts = machine.kernel.derived(_block_efforts)
@@ -206,8 +206,8 @@ class Counter(RequestPlugin):
         self.effort += (
             budget.EFFORT_OF_A_UNIT * self._state.tile_units + budget.EFFORT_OF_A_HELPER * machine.helper_calls
         )
-        self._meter.update(machine)
-        is_late = self._meter.seconds > budget.WATCHING_SECONDS and self._most_effort < math.inf
+        self._timer.update(machine)
+        is_late = self._timer.seconds > budget.WATCHING_SECONDS and self._most_effort < math.inf
         if is_late or self.effort > self._most_effort:
             raise budget.TooLong
         if self._state.patterns.length > MOST_PATTERNS:
@@ -224,7 +224,7 @@ class Counter(RequestPlugin):
         starts, efforts = kernel.derived(_block_efforts)
         weighted, run = (self._visits[name][starts] @ efforts for name in ("warps", "warps_run"))
         self.whole_effort = self.effort * weighted / max(run, 1) / self._weights.mean()
-        scales, numbers = self._add_free_visits(kernel), kernel.derived(block_numbers)
+        scales, numbers = self._add_unwatched(kernel), kernel.derived(block_numbers)
 
         def scaled(count: int, instruction: Instruction) -> int:
             return round(count * scales[numbers[instruction]]) if isinstance(self.loops, FastForward) else count
@@ -251,7 +251,7 @@ class Counter(RequestPlugin):
         starts, numbers = kernel.derived(basic_blocks.first_pcs)
         return np.bincount(numbers, self._visits[name][starts], len(kernel.derived(block_starts)))
 
-    def _add_free_visits(self, kernel: LinkedKernel) -> Array:
+    def _add_unwatched(self, kernel: LinkedKernel) -> Array:
         """Returns by how much that has raised the visits of warps to each basic block."""
         watched = self.block_visits(kernel)
         if isinstance(self.loops, FastForward):

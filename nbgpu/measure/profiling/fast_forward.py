@@ -18,7 +18,7 @@ from nbgpu.measure.profiling import budget
 from nbgpu.measure.profiling.basic_blocks import ENTER, block_numbers, real_instructions, split_at_calls
 from nbgpu.measure.profiling.loop_sampling import LoopSample, LoopSampler, running_warp
 from nbgpu.measure.profiling.rounds import BlockRound, Rounds, fewest_visits
-from nbgpu.measure.profiling.waits import spin_loops
+from nbgpu.measure.profiling.spinning import spin_loops
 from nbgpu.native import U32, U64, Bool, Embedded, Field, Indirect, Inline, Record, Variable, otherwise, when
 from nbgpu.native.control import jump_if
 from nbgpu.ptx.syntax import Instruction
@@ -40,25 +40,25 @@ class OutOfTime(Exception):
     """Ends a launch whose plugins have finished early."""
 
 
-class BlockVisits(Record):
+class ExecutionCounts(Record):
     """Of one warp, to one basic block."""
 
     watched = Embedded(BlockRound)
     threads = Field(U64)  # That were watched.
-    free_threads = Field(U64)
+    unwatched_threads = Field(U64)
 
 
 class ForwardedWarp(Record):
     rounds = Embedded(Rounds)
     stopped_at = Field(U32)  # One more than the block's number, if the time ran out.
     is_watched = Field(U32)  # What the leader has decided for the lanes that run with it.
-    free_instructions = Inline(U64, WARP_SIZE)
+    unwatched_instructions = Inline(U64, WARP_SIZE)
 
 
 class Forwarding(Record):
     sample = Embedded(LoopSample)
     warps = Indirect(ForwardedWarp)
-    visits = Indirect(BlockVisits)
+    visits = Indirect(ExecutionCounts)
     round_effort = Field(U64)
     is_time_up = Field(U32)
 
@@ -79,14 +79,14 @@ class Enter(Instruction):
 
 
 class FastForward(LoopSampler):
-    """Takes the place of a `LoopSampler`, and skips nothing. It owns the visits of every warp that runs."""
+    """Takes the place of a `LoopSampler`, and frees the unwatched threads. It owns every warp's counts."""
 
     shares_library_of, state_bytes, frees_threads = LoopSampler, Forwarding.stride, True
 
-    def __init__(self, meter: budget.Meter, is_watched: Array, round_effort: int) -> None:
-        """`is_watched` has an item for each block that runs. The others are free from the start."""
+    def __init__(self, timer: budget.CpuTimer, is_watched: Array, round_effort: int) -> None:
+        """`is_watched` has an item for each block that runs. The others are unwatched from the start."""
         super().__init__()
-        self._meter, self._is_watched, self._round_effort = meter, is_watched, round_effort
+        self._timer, self._is_watched, self._round_effort = timer, is_watched, round_effort
         self.was_used = self.is_incomplete = False
         self.stand_ins = 0  # The warps that ended, if they stand for others.
         self.effort = 0.0
@@ -111,7 +111,7 @@ class FastForward(LoopSampler):
         self._lengths, self._efforts = (np.array(list(map(size, blocks))) for size in (len, budget.effort_of))
         self._spins = [numbers[item] for item in machine.kernel.derived(spin_loops) if item in numbers]
         self._forwarded = np.zeros(len(is_free), ForwardedWarp.dtype)
-        self._visits = np.zeros((len(is_free), len(self._lengths)), BlockVisits.dtype)
+        self._visits = np.zeros((len(is_free), len(self._lengths)), ExecutionCounts.dtype)
         self._forwarded["rounds"]["current"][is_free] = self._visits["watched"]["round"][is_free] = 1
         self._forwarding = state = Forwarding.struct.from_address(machine.state_of(self))
         state.warps, state.visits = self._forwarded.ctypes.data, self._visits.ctypes.data
@@ -120,7 +120,7 @@ class FastForward(LoopSampler):
         machine.launch.pager = self._pager.address
 
     def inspect(self, machine: Machine) -> None:
-        launch, seconds = machine.launch, self._meter.seconds
+        launch, seconds = machine.launch, self._timer.seconds
         self._pager.raise_failure()
         if not self._forwarding.is_time_up:
             self._forwarding.is_time_up = seconds > budget.FORWARDING_SECONDS and not launch.fault_count
@@ -137,32 +137,33 @@ class FastForward(LoopSampler):
             raise OutOfTime
 
     def totals(self, weights: Array) -> Totals:
-        """`weights` has one for each warp. Free threads are taken to fill their warps as the watched ones did."""
+        """`weights` has one for each warp. Unwatched threads are taken to fill their warps as the watched ones did."""
         visits = self._visits
-        warps, threads, free = (
-            counts.astype(float) for counts in (visits["watched"]["visits"], visits["threads"], visits["free_threads"])
+        warps, threads, unwatched = (
+            counts.astype(float)
+            for counts in (visits["watched"]["visits"], visits["threads"], visits["unwatched_threads"])
         )
         usual_lanes = (threads.sum(axis=0) + 1e-3 * WARP_SIZE) / (warps.sum(axis=0) + 1e-3)
-        free_warps = np.ceil(free / np.where(warps, threads / warps.clip(1), usual_lanes))
+        unwatched_warps = np.ceil(unwatched / np.where(warps, threads / warps.clip(1), usual_lanes))
         # Lanes may have dropped out since, but no warp runs less than its longest lane.
-        missing = self._forwarded["free_instructions"].max(axis=1) - free_warps @ self._lengths
-        share = (missing / ((free - free_warps) @ self._lengths).clip(1)).clip(0, 1)
-        free_warps += share[:, None] * (free - free_warps)
-        totals = Totals(warps + free_warps, threads + free)
+        missing = self._forwarded["unwatched_instructions"].max(axis=1) - unwatched_warps @ self._lengths
+        share = (missing / ((unwatched - unwatched_warps) @ self._lengths).clip(1)).clip(0, 1)
+        unwatched_warps += share[:, None] * (unwatched - unwatched_warps)
+        totals = Totals(warps + unwatched_warps, threads + unwatched)
         for counts, number in itertools.product(totals, self._spins):  # It counts as often as the block before it.
             counts[:, number] = np.minimum(counts[:, number], counts[:, number - 1])
-        self.effort = budget.FREE_EFFORT * float(free.sum(axis=0) @ self._efforts)
-        self.was_used = self.is_incomplete or bool(free.any() or self._forwarded["stopped_at"].any())
+        self.effort = budget.FORWARDED_EFFORT * float(unwatched.sum(axis=0) @ self._efforts)
+        self.was_used = self.is_incomplete or bool(unwatched.any() or self._forwarded["stopped_at"].any())
         if self._forwarded["stopped_at"].any() and not self.is_incomplete:
             self._complete(totals, weights)
         return totals
 
     def _complete(self, totals: Totals, weights: Array) -> None:
         """Gives each warp that was stopped the average of its peers: those that were fast-forwarded to their end."""
-        stopped_at, was_free = self._forwarded["stopped_at"].astype(int), self._visits["free_threads"] > 0
+        stopped_at, was_forwarded = self._forwarded["stopped_at"].astype(int), self._visits["unwatched_threads"] > 0
         is_stopped, lengths = stopped_at > 0, totals.warps @ self._lengths
-        is_peer = ~is_stopped & was_free.any(axis=1) & (weights > 0)
-        is_same_code = was_free[is_peer][:, stopped_at[is_stopped] - 1].any(axis=0).all()
+        is_peer = ~is_stopped & was_forwarded.any(axis=1) & (weights > 0)
+        is_same_code = was_forwarded[is_peer][:, stopped_at[is_stopped] - 1].any(axis=0).all()
         if not is_same_code or lengths[is_stopped].max() > MOST_BEYOND_PEERS * lengths[is_peer].max():
             self.is_incomplete = True
             return
@@ -179,14 +180,14 @@ def _enter_block(emitter: Emitter) -> None:
     emitter.settle(emitter.live_before)
     is_watched = Variable(Bool(False))
 
-    def records() -> tuple[Forwarding, ForwardedWarp, BlockVisits]:
+    def records() -> tuple[Forwarding, ForwardedWarp, ExecutionCounts]:
         """No value outlives a suspension, so they are looked up again after one."""
         state, index = Forwarding(FastForward.state_of(emitter.launch)), running_warp(thread)
         return state, state.warps[index], state.visits[index * len(blocks) + number]
 
     _, warp, visits = records()
     with when(warp.rounds.is_open(visits.watched), unlikely=True):
-        emitter.wait(State.READY)  # In the midst, so lanes that stopped before it catch up first.
+        emitter.wait(State.READY)  # This position follows the block's start, so lanes that wait there run first.
         state, warp, visits = records()
         with when(thread.is_leader):
             fewest = kernel.derived(fewest_visits)[enter.first]
@@ -203,5 +204,6 @@ def _enter_block(emitter: Emitter) -> None:
             warp.stopped_at = number + 1
             emitter.end_unless(Bool(False))
         state.sample.is_free[thread.number], warp.rounds.has_gap = 1, 1
-        visits.free_threads += 1
-        warp.free_instructions[emitter.lane] += len(blocks[number]) * (enter.first not in kernel.derived(spin_loops))
+        visits.unwatched_threads += 1
+        if enter.first not in kernel.derived(spin_loops):
+            warp.unwatched_instructions[emitter.lane] += len(blocks[number])

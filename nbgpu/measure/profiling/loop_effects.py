@@ -24,8 +24,8 @@ LIBRARY_PREFIX = "__internal_"  # Of the maths library's slow paths.
 
 class Harm(enum.IntEnum):
     NONE = 0
-    BRANCHES = 1  # They may go another way, and inner loops may have other lengths.
-    LENGTH = 2  # An outer or a later loop may.
+    BRANCHES = 1  # Some branches may go another way, and inner loops may have other lengths.
+    LENGTH = 2  # An outer or a later loop may have another length.
 
 
 class Dependences:

@@ -16,7 +16,7 @@ from nbgpu.dtypes import Array
 from nbgpu.measure.profiling.basic_blocks import SKIP, is_real
 from nbgpu.measure.profiling.counted_loops import CountedLoop, ExitTest, Sum, counted_loop
 from nbgpu.measure.profiling.loop_effects import Dependences, Harm
-from nbgpu.measure.profiling.waits import spin_loops
+from nbgpu.measure.profiling.spinning import spin_loops
 from nbgpu.native import (
     S64,
     U8,

@@ -15,26 +15,26 @@ import numpy as np
 from nbgpu.backend import resident_blocks
 from nbgpu.errors import Deadlock, KernelFault, Unsupported
 from nbgpu.measure.profiling import sampling
-from nbgpu.measure.profiling.budget import WATCHING_SECONDS, Meter, TooLong
+from nbgpu.measure.profiling.budget import WATCHING_SECONDS, CpuTimer, TooLong
 from nbgpu.measure.profiling.fast_forward import FastForward, OutOfTime
 from nbgpu.measure.profiling.loop_sampling import LEVELS, LoopSampler, Nests
 from nbgpu.measure.profiling.sampling import BlockSample
+from nbgpu.measure.profiling.spinning import polling_loops
 from nbgpu.measure.profiling.target import ProfileTarget
 from nbgpu.measure.profiling.tracer import Tracer, room_for
-from nbgpu.measure.profiling.waits import polling_loops
 from nbgpu.measure.profiling.work_queues import has_queue, observed_atomics
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.sizes import WARP_SIZE, warps_for
 
 MOST_THREADS = 1 << 20
 MOST_EFFORT = 1 << 27  # Plain instructions of threads: up to a second or so.
-# Parts of that effort: after which a first run is taken for a long one, and the least for a sample of loops.
+# Shares of that: what a first run may take before its loops are sampled, and the least that such a sample gets.
 PROBING, LEAST_FOR_LOOPS = 1 / 64, 1 / 4
 GROWTH = 64  # From one sample's size to the next.
 UNEVEN_BLOCKS = 24  # That run cut short, where one would tell little of the others.
 LEAST_CAP, LEAST_CAP_IF_LARGE = 4, 2  # On the passes of a loop.
 LARGE = 1 << 23  # Threads times instructions in the code.
-FEWEST_TELLING = 4  # Of blocks whose data decides their length.
+FEWEST_TELLING = 4  # With fewer blocks than this, a report warns that data may decide their length.
 EFFORT_OF_A_THREAD = 1 << 12  # What each thread may add to a run with capped loops, before that counts as too long.
 MOST_FORWARDED = 8 * MOST_EFFORT  # Up to so much, fast-forwarding is preferred to a doubtful sample of passes.
 ROUNDS_IN_A_TRACE = 4
@@ -98,7 +98,7 @@ class _Surveyor:
     """Owns the time that one survey's runs have taken."""
 
     def __init__(self, target: ProfileTarget, max_blocks: int | None, effort: float) -> None:
-        self._target, self._max_blocks, self._effort, self._meter = target, max_blocks, effort, Meter()
+        self._target, self._max_blocks, self._effort, self._timer = target, max_blocks, effort, CpuTimer()
         self._size, self._total = target.cluster_size, math.prod(target.clusters)
 
     @functools.cached_property
@@ -110,7 +110,7 @@ class _Surveyor:
 
     def grow(self, *, is_leading: bool) -> Survey:
         """Each sample tells what a block costs, and so how many there is time for."""
-        size, total, meter = self._size, self._total, self._meter
+        size, total, timer = self._size, self._total, self._timer
         if self._max_blocks is not None:
             return self._run(self._choose(self._max_blocks // size, is_leading))
         most_clusters = MOST_THREADS / (size * WARP_SIZE * warps_for(self._target.threads_per_block))
@@ -120,7 +120,7 @@ class _Surveyor:
         while (ran := latest.sampled_blocks // size) < total and not latest.tracer.loops.skipped_heights:
             forwards = isinstance(latest.tracer.loops, FastForward)
             affordable = int(self._effort * min(MOST_EFFORT * ran / max(latest.tracer.effort, 1), most_clusters))
-            if affordable < min(2 * max(ran, asked), total) or meter.seconds > WATCHING_SECONDS / 2:
+            if affordable < min(2 * max(ran, asked), total) or timer.seconds > WATCHING_SECONDS / 2:
                 break
             blocks = self._choose(asked := min(affordable, GROWTH * ran), is_leading)
             try:
@@ -190,9 +190,9 @@ class _Surveyor:
         traced, loops = np.repeat(traced, size), LoopSampler(caps)
         if forwards:
             room = room_for(int(np.isfinite(traced).sum()) * warps_per_block)
-            loops = FastForward(self._meter, np.isfinite(traced), room // ROUNDS_IN_A_TRACE)
+            loops = FastForward(self._timer, np.isfinite(traced), room // ROUNDS_IN_A_TRACE)
         weights, places = np.repeat(sample.weights, size), target.blocks_of(sample.numbers)
-        tracer = Tracer(target, weights, loops, self._meter, most_effort, places, traced)
+        tracer = Tracer(target, weights, loops, self._timer, most_effort, places, traced)
         with contextlib.suppress(OutOfTime):
             target.replay([tracer, loops], None if ran == total else sample.numbers)
         of_loops = _notes_on_loops(loops)

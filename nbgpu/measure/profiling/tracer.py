@@ -9,9 +9,9 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.measure.estimating.trace import LOCAL, READS, REQUEST, SIGNAL, UPDATES, WRITES, SharedCost, WarpTrace
-from nbgpu.measure.profiling import costs, trace_log, waits
+from nbgpu.measure.profiling import costs, spinning, trace_log
 from nbgpu.measure.profiling.basic_blocks import block_numbers, real_instructions
-from nbgpu.measure.profiling.budget import Meter
+from nbgpu.measure.profiling.budget import CpuTimer
 from nbgpu.measure.profiling.counter import Counter, Patterns
 from nbgpu.measure.profiling.loop_sampling import LoopSampler, is_watched
 from nbgpu.measure.profiling.requests import Request, Style, style_of
@@ -45,13 +45,13 @@ class Tracer(Counter):
         target: ProfileTarget,
         weights: Array,
         loops: LoopSampler,
-        meter: Meter,
+        timer: CpuTimer,
         most_effort: float,
         places: Array,
         traced_weights: Array,
     ) -> None:
         """The last two have an item for each block that runs. A block is traced unless its `traced_weights` is NaN."""
-        super().__init__(target, weights, loops, meter, most_effort)
+        super().__init__(target, weights, loops, timer, most_effort)
         is_traced = ~np.isnan(traced_weights)
         self._traced = (np.cumsum(is_traced) * is_traced).astype(np.uint32)
         self._places, self._traced_weights = places[is_traced], traced_weights[is_traced]
@@ -107,7 +107,7 @@ class Tracer(Counter):
         spreads = [(locations[pc].instruction, self._spreads[pc]) for pc in np.flatnonzero(self._spreads["requests"])]
         requests, touches, storages = reader.requests()
         ran = {item for number in np.flatnonzero(all_visits) for item in blocks[number]}
-        self.unknown_wait = waits.unknown_wait(kernel, ran, self._target.shape.cooperative)
+        self.unknown_wait = spinning.unknown_wait(kernel, ran, self._target.shape.cooperative)
         self.trace = WarpTrace(
             basic_blocks=blocks,
             source_lines={item.instruction.line: self._target.names.line(item.site) for item in locations},
