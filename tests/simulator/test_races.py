@@ -222,6 +222,16 @@ def test_any_one_of_many_may_be_the_one_that_is_not_ordered(simulator, optimize,
             kernel(*np.zeros((2, 1), np.int32), np.zeros(4096, np.int32), unfenced, grid_dim=16, block_dim=256)
 
 
+def test_two_barriers_on_one_line_of_ptx_hide_no_race(simulator, optimize):
+    optimize(True)
+    source = r"""__global__ void k(int* y) { __shared__ int s[32]; int t = threadIdx.x; if (t < 32) s[t] = t;
+      asm volatile("{ .reg .pred p; setp.lt.u32 p, %2, 32; @p bra A; bar.sync 0; st.shared.u32 [%1], %2; bra B;"
+                   "A: bar.sync 0; ld.shared.u32 %0, [%1]; B: }"
+                   : "+r"(y[t]) : "r"(int(__cvta_generic_to_shared(s + t % 32))), "r"(t) : "memory"); }"""
+    with pytest.raises(nbgpu.DataRace):
+        nbgpu.compile(source).k(np.zeros(64, np.int32), grid_dim=1, block_dim=64)
+
+
 BINS = """__global__ void k(int* bins, const int* seen, int** table, int* out) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i == 100) *out = %s;

@@ -82,7 +82,7 @@ class ShadowCell(NamedTuple):
         # As in `x[i] += 1`: the same thread and epoch.
         is_own = ~(word ^ mine).has(~(self.pc_bits | AccessKind.WRITES))
         with when(~is_own), when((word != 0) & ~self._precedes_barrier(word)):
-            self._end_vector_code(unless_warps_meet=True)
+            self._end_vector_code(unless_has_warp_barriers=True)
             self._require(~word.has(IS_GENERAL))
             with when(~is_settled(word)):
                 self._require_no_new_race(word, mine)
@@ -107,7 +107,7 @@ class ShadowCell(NamedTuple):
         jump_if(self._precedes_barrier(word) if is_private else word == 0, replace)
         # The same thread and epoch.
         jump_if(~(word ^ mine).has(~(self.pc_bits | AccessKind.WRITES | HAS_OVERFLOW)), end)
-        self._end_vector_code(unless_warps_meet=True)
+        self._end_vector_code(unless_has_warp_barriers=True)
         is_copied = word & (KIND_BITS | HAS_HISTORY) == COPIED if self.clock else Bool(False)
         self._require(~word.has(IS_GENERAL) | is_copied)
         is_past = self._is_past(word, mine) & ~is_copied
@@ -190,9 +190,9 @@ class ShadowCell(NamedTuple):
         is_whole = ~word.has(CELL_FLAGS) | is_settled(word) & (word != SETTLED)
         return is_whole & (word - self.races.block_base < self.races.ordered_span)
 
-    def _end_vector_code(self, *, unless_warps_meet: bool = False) -> None:
+    def _end_vector_code(self, *, unless_has_warp_barriers: bool = False) -> None:
         """Vector code takes long to compile, so it has only the commonest cases."""
-        if self.warp_span is None or not unless_warps_meet:
+        if self.warp_span is None or not unless_has_warp_barriers:
             hints.scalar_only()
 
     def _stand_for_all(self, first: U64, second: U64, is_private: Bool) -> Bool:

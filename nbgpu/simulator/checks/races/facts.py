@@ -8,6 +8,7 @@ from nbgpu.ptx.program import argument_offsets
 from nbgpu.ptx.syntax import Immediate, Instruction
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.routine import Routine
+from nbgpu.simulator.checks.races.loads import is_block_barrier
 from nbgpu.simulator.checks.races.records import NOT_WRITTEN, PC_SHIFT
 from nbgpu.simulator.checks.races.volatile import is_data
 from nbgpu.simulator.state.records import ALL_LANES
@@ -129,6 +130,6 @@ def _may_order_some_threads(instruction: Instruction) -> bool:
     if opcode.name == "barrier.warp":
         return not isinstance(operands[0], Immediate) or operands[0].value not in (-1, ALL_LANES)
     if opcode.name == "barrier":
-        return "arrive" in opcode.modifiers or len(operands) > (3 if "red" in opcode.modifiers else 1)
+        return not is_block_barrier(instruction)
     is_release = opcode.order in ("release", "acq_rel") or opcode.name.startswith(("mbarrier", "barrier.cluster"))
     return is_release or opcode.does(Effect.FENCE)

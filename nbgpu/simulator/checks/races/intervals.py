@@ -2,6 +2,7 @@
 
 An interval is the code that a thread can reach from one plain `__syncthreads()` before the next. While a whole block is
 in one that has no write, its reads need no shadow. Most kernels that stage a tile spend their time in such an interval.
+That holds only if all warps came through the same barrier, which `inline` tests at each read.
 """
 
 from nbgpu.ptx.analysis.control_flow import BasicBlock
@@ -9,14 +10,15 @@ from nbgpu.ptx.opcode import Effect
 from nbgpu.ptx.syntax import Instruction
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.checks.races.facts import KernelFacts
+from nbgpu.simulator.checks.races.loads import is_block_barrier
 
 FROM_START = 1  # A set of intervals has a bit for each. This one comes before the first barrier.
 
 
 def unraced_reads(kernel: LinkedKernel) -> set[Instruction]:
     facts = kernel.derived(KernelFacts)
-    has_async_writes = any(item.decoded.does(Effect.ASYNC) for item in kernel.instructions)
-    if has_async_writes or not facts.has_private_shared_memory:
+    has_async = any(item.decoded.does(Effect.ASYNC) for item in kernel.instructions)
+    if has_async or not facts.has_private_shared_memory:
         return set()
     intervals, written = _intervals(kernel.entry.blocks), FROM_START
     for instruction, own in intervals.items():
@@ -27,7 +29,9 @@ def unraced_reads(kernel: LinkedKernel) -> set[Instruction]:
 def _intervals(blocks: list[BasicBlock]) -> dict[Instruction, int]:
     """Returns the intervals that each instruction is in."""
     instructions = (instruction for block in blocks for instruction in block.instructions)
-    bits = {barrier: 2 << number for number, barrier in enumerate(filter(_is_plain_barrier, instructions))}
+    barriers = list(filter(_is_plain_barrier, instructions))
+    lines = list(dict.fromkeys(item.line for item in barriers))  # At run time, only their lines tell barriers apart.
+    bits = {item: 2 << lines.index(item.line) for item in barriers}
     entering, found, is_settled = dict.fromkeys(blocks, 0) | {blocks[0]: FROM_START}, {}, False
     while not is_settled:
         before = dict(entering)
@@ -42,8 +46,7 @@ def _intervals(blocks: list[BasicBlock]) -> dict[Instruction, int]:
 
 
 def _is_plain_barrier(instruction: Instruction) -> bool:
-    opcode = instruction.decoded
-    return opcode.name == "barrier" and "sync" in opcode.modifiers and len(instruction.operands) == 1
+    return is_block_barrier(instruction) and "red" not in instruction.decoded.modifiers
 
 
 def _may_write(instruction: Instruction) -> bool:

@@ -28,6 +28,13 @@ class Ahead(NamedTuple):
     is_self_correcting: bool
 
 
+def is_block_barrier(instruction: Instruction) -> bool:
+    """Says whether it waits for the whole block, as `__syncthreads()` and `__syncthreads_or` do."""
+    opcode = instruction.decoded
+    has_count = len(instruction.operands) > (3 if "red" in opcode.modifiers else 1)
+    return opcode.name == "barrier" and "arrive" not in opcode.modifiers and not has_count
+
+
 def is_group_scratch(site: Site) -> bool:
     return any(GROUP_SCRATCH.search(file) for file, _ in site.trace[:1])
 

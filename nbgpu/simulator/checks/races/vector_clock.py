@@ -29,7 +29,7 @@ from nbgpu.native.containers import MIXER, Arena, Vector, push
 
 DIGIT_BITS = 2
 FAN_OUT = 1 << DIGIT_BITS
-HAS_HEIR = 1 << 31
+IS_CONTINUED = 1 << 31
 RECENT_JOIN_BITS = 6
 RECENT_CHANGES = 3  # A release changes that many entries, and a thread may repeat its release at every atomic.
 
@@ -41,7 +41,7 @@ class Clock(Record):
     epoch = Field(U32)
     base = Field(U32)
     trie = Field(U32)  # Its root, once it is built.
-    lineage = Field(U32)
+    chain = Field(U32)  # The first of the chain of versions that it is in; and `IS_CONTINUED` once that goes on.
 
 
 class TrieNode(Record):
@@ -49,7 +49,7 @@ class TrieNode(Record):
 
     children = Inline(U32, FAN_OUT)
     epoch = Field(U32)
-    lineage = Field(U32)
+    chain = Field(U32)  # As a clock's.
 
 
 class RecentJoin(Record):
@@ -78,7 +78,7 @@ class Clocks(Record):
 def _derive(clocks: Clocks, items: Vector, kind: type[Clock | TrieNode], original: U32) -> U32:
     """Returns the number of a new clock or node, which must come to cover the original. Without memory, returns 0.
 
-    The first that is derived from an item keeps its lineage. So of two with one lineage, the later covers the other.
+    The first that is derived from an item continues its chain. So of two in one chain, the later covers the other.
     """
     with when(items.length == 0, unlikely=True):
         push(clocks.arena, items, kind.stride)
@@ -86,13 +86,13 @@ def _derive(clocks: Clocks, items: Vector, kind: type[Clock | TrieNode], origina
     with when(clocks.arena.is_exhausted != 0, unlikely=True):
         ret(U32(0))
     number, old = U32(items.length) - 1, kind(items.data).after(original)
-    new.lineage = select((original == 0) | old.lineage.has(HAS_HEIR), number, old.lineage)
-    old.lineage |= HAS_HEIR
+    new.chain = select((original == 0) | old.chain.has(IS_CONTINUED), number, old.chain)
+    old.chain |= IS_CONTINUED
     return number
 
 
-def _share_lineage(first: Clock | TrieNode, second: Clock | TrieNode) -> Bool:
-    return ~(first.lineage ^ second.lineage).has(~HAS_HEIR)
+def _are_in_one_chain(first: Clock | TrieNode, second: Clock | TrieNode) -> Bool:
+    return ~(first.chain ^ second.chain).has(~IS_CONTINUED)
 
 
 @function
@@ -131,7 +131,7 @@ def join(clocks: Clocks, first: U32, second: U32) -> U32:
 
 @function
 def _join_anew(clocks: Clocks, first: U32, second: U32) -> U32:
-    with when(_share_lineage(clocks.clock(first), clocks.clock(second))):
+    with when(_are_in_one_chain(clocks.clock(first), clocks.clock(second))):
         ret(maximum(first, second))
     tries = _trie_of(clocks, first), _trie_of(clocks, second)
     joined = _join_tries(clocks, *tries)
@@ -213,7 +213,7 @@ def _raise_epoch(clocks: Clocks, root: U32, actor: U64, epoch: U32, first_own: U
 def _join_tries(clocks: Clocks, first: U32, second: U32) -> U32:
     with when((first == 0) | (second == 0) | (first == second)):
         ret(select(first == 0, second, first))
-    with when(_share_lineage(clocks.node(first), clocks.node(second))):
+    with when(_are_in_one_chain(clocks.node(first), clocks.node(second))):
         ret(maximum(first, second))
     sides = [_contents(clocks.node(side)) for side in (first, second)]
     joined = [_join_tries(clocks, *pair) for pair in zip(sides[0][:-1], sides[1])]

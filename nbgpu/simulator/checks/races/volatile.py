@@ -13,7 +13,7 @@ from nbgpu.ptx.program import Function
 from nbgpu.ptx.syntax import Instruction, registers_in
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.checks.races.arrays import KernelArrays
-from nbgpu.simulator.checks.races.loads import Uses, with_modifier
+from nbgpu.simulator.checks.races.loads import Uses, is_block_barrier, with_modifier
 
 DATA = "data"
 
@@ -70,15 +70,15 @@ def _evidence(function: Function) -> Iterator[tuple[Instruction, Evidence]]:
                 yield item, Evidence.IS_DATA
         elif may_poll or id(item) in spun_on:
             yield item, Evidence.POLLED
-        elif id(item) in repeated:  # A shared variable that ends a loop of barriers must look the same to all threads.
+        elif id(item) in repeated:
+            # All threads must leave a loop of barriers together, so a shared variable that ends one is no flag.
             yield item, Evidence.IS_DATA if item.decoded.space == "shared" else Evidence.POLLED
         else:
             yield item, Evidence.TESTED if uses.only_decide(item) else Evidence.IS_DATA
 
 
 def _has_barrier(loop: Iterable[BasicBlock]) -> bool:
-    barriers = (item for block in loop for item in block.instructions if item.decoded.name == "barrier")
-    return any(len(item.operands) == 1 for item in barriers)
+    return any(is_block_barrier(item) for block in loop for item in block.instructions)
 
 
 def _is_volatile(instruction: Instruction) -> bool:
