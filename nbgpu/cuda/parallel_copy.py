@@ -1,6 +1,6 @@
 """A `memmove` by several threads at once, for copies of a MiB and up.
 
-Waking a thread can take longer than such a copy, and so can handing it Python's lock. So the helpers run native code,
+Waking a thread can take longer than such a copy, and so can handing it the GIL. So the helpers run native code,
 and look for more work for about a millisecond before they sleep. The caller copies too, and never waits for a helper
 that has not begun a piece.
 """
@@ -28,12 +28,12 @@ from nbgpu.native import (
     otherwise,
     when,
 )
-from nbgpu.native.module import NONTEMPORAL, IrModule, compute, emit
+from nbgpu.native.module import NONTEMPORAL, compute, emit
 
 # A thread that is first to touch a huge page clears all of it, so no piece should share one with another.
 SMALLEST_PIECE_BYTES, HUGE_PAGE_BYTES = 64 << 10, 2 << 20
 PIECES_FOR_EACH_THREAD, BYTES_FOR_EACH_THREAD = 2, 128 << 10
-LINE_BYTES, LINE = 64, "<8 x i64>"
+CACHE_LINE_BYTES, LINE = 64, "<8 x i64>"
 IDLE_LOOKS = 2000  # Each gives way to any other thread, and takes about half a microsecond.
 
 GIVE_WAY = Function[None]("give_way", [], None)
@@ -67,15 +67,15 @@ def _change(job: CopyJob, name: str, operation: str, operand: S64) -> S64:
 
 @function
 def _copy_past_caches(destination: U64, source: U64, size_bytes: U64) -> None:
-    head_bytes = minimum(-destination % LINE_BYTES, size_bytes)
-    line_count = (size_bytes - head_bytes) // LINE_BYTES
+    head_bytes = minimum(-destination % CACHE_LINE_BYTES, size_bytes)
+    line_count = (size_bytes - head_bytes) // CACHE_LINE_BYTES
     c_library.memmove(destination, source, head_bytes)
     for line in count(line_count):
-        offset = head_bytes + line * LINE_BYTES
+        offset = head_bytes + line * CACHE_LINE_BYTES
         to, start = (compute(f"inttoptr {(base + offset).typed} to {LINE}*") for base in (destination, source))
         content = compute(f"load {LINE}, {LINE}* {start}, align 1")
-        emit(f"store {LINE} {content}, {LINE}* {to}, align {LINE_BYTES}, {NONTEMPORAL}")
-    done_bytes = head_bytes + line_count * LINE_BYTES
+        emit(f"store {LINE} {content}, {LINE}* {to}, align {CACHE_LINE_BYTES}, {NONTEMPORAL}")
+    done_bytes = head_bytes + line_count * CACHE_LINE_BYTES
     c_library.memmove(destination + done_bytes, source + done_bytes, size_bytes - done_bytes)
     emit("fence seq_cst")
 
@@ -126,10 +126,7 @@ class ParallelCopier:
     """Owns the helpers. One thread at a time may use it."""
 
     def __init__(self, most_threads: int) -> None:
-        module = IrModule({})
-        _lead.export(module)
-        _help.export(module)
-        self._code = jit.build(module.text, lambda: module, is_optimized=True)
+        self._code = jit.build_functions(_lead, _help)
         self._most_threads, self._helper_count = most_threads, 0
         self._sleepers: list[threading.Lock] = []  # Releasing one wakes its helper.
         self._job = c_library.allocate_zeros(1, CopyJob.stride)  # Never freed: a helper may be looking as Python exits.

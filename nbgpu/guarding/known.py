@@ -77,18 +77,18 @@ def _launch(owned: Object, arguments: U64, argument_count: U64, keywords: Object
         for index in count(table.key_bytes // 8):
             words[index] = Items(U64, table.record)[index] & Items(U64, table.mask)[index]
         found, left = Variable(cpython.dict_item(table.starts, key)), load(U64, table.new_keys_left)
-        cpython.release(key)
+        cpython.decref(key)
         with when(~found.value.exists & (left != 0)):
             store(table.new_keys_left, left - 1)
             found.value = cpython.dict_item(table.starts, table.any_key)
         start = found.value
         with when(start.exists):
-            cpython.hold(start)
+            cpython.incref(start)
             status = cpython.call_bare(start)
-            cpython.release(start)
+            cpython.decref(start)
             with when(~status.exists):
                 ret(status)
             with when(cpython.truth(status) == 0):
                 ret(status)
-            cpython.release(status)
+            cpython.decref(status)
     return cpython.call_bare(table.launch)

@@ -107,7 +107,7 @@ class _Writer(Record):
     tag = Field(U64)
     record = Field(U64)
     record_bytes = Field(U64)
-    number = Field(U64)  # These three are addresses.
+    number = Field(U64)  # This, `entries` and `count` are addresses.
     entries = Field(U64)
     count = Field(U64)
     codes = Field(Object)
@@ -119,7 +119,7 @@ class _Writer(Record):
 
 def _next(counter: Object) -> U64:
     number = cpython.as_unsigned(item := cpython.next_item(counter))
-    cpython.release(item)
+    cpython.decref(item)
     return number
 
 
@@ -128,18 +128,18 @@ def _users_frame(writer: _Writer) -> Object:
     """Returns a new reference to the innermost frame that is not nbgpu's, or else to the outermost."""
     latest_code = cpython.list_item(writer.codes, (load(U64, writer.count) - 1) % REMEMBERED_LAUNCHES)
     frame = Variable(cpython.current_frame())
-    cpython.hold(frame.value)
+    cpython.incref(frame.value)
     with loop() as frames:
         frames.leave_if(~frame.value.exists)
-        cpython.release(code := cpython.frame_code(frame.value))
+        cpython.decref(code := cpython.frame_code(frame.value))
         frames.leave_if(code == latest_code)
-        cpython.release(scope := cpython.frame_globals(frame.value))
+        cpython.decref(scope := cpython.frame_globals(frame.value))
         name = cpython.dict_item(scope, writer.name_key)
         frames.leave_if(~name.exists)
         frames.leave_if(~cpython.is_true(cpython.call_with(writer.is_own_module, name)))
         outer = cpython.outer_frame(frame.value)
         frames.leave_if(~outer.exists)
-        cpython.release(frame.value)
+        cpython.decref(frame.value)
         frame.value = outer
     return frame.value
 
@@ -147,7 +147,7 @@ def _users_frame(writer: _Writer) -> Object:
 @function
 def _write(owned: Object, arguments: U64, argument_count: U64, keywords: Object) -> Object:
     writer = cpython.record_of(_Writer, owned)
-    stream = load(U64, writer.record + writer.record_bytes - 8)
+    stream = load(U64, writer.record + writer.record_bytes - 8)  # The record's last word.
     with when(writer.is_capturing.exists & (stream != 0)):
         is_capturing = cpython.is_true(cpython.call_bare(writer.is_capturing))
         with when(is_capturing):
@@ -156,7 +156,7 @@ def _write(owned: Object, arguments: U64, argument_count: U64, keywords: Object)
         ret(Object(0))
     frame = _users_frame(writer)
     with when(cpython.pending_error().exists):
-        cpython.release(frame)
+        cpython.decref(frame)
         ret(Object(0))
     # No Python code runs from here until the entry is whole, so no other thread sees a part of it.
     place = load(U64, writer.count) % REMEMBERED_LAUNCHES
@@ -169,5 +169,5 @@ def _write(owned: Object, arguments: U64, argument_count: U64, keywords: Object)
     with when(frame.exists):  # A thread that runs only a builtin has none.
         entry.instruction = cpython.frame_instruction(frame)
         cpython.set_list_item(writer.codes, place, cpython.frame_code(frame))
-        cpython.release(frame)
+        cpython.decref(frame)
     return cpython.call_bare(writer.call)

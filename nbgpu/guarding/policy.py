@@ -28,9 +28,9 @@ from nbgpu.ptx.guards.survey import GuardSurvey
 from nbgpu.recent import keep_latest
 
 WAITING_LAUNCHES = 32  # A kernel's first so many launches with new keys wait, and so raise at once.
-# Judging a key takes longer than the launch, and most new keys never come back. So after each launch that has run
-# every guard without waiting, so many more whose keys are not settled do the same.
-UNJUDGED_LAUNCHES = 7
+# Recording a key takes longer than the launch, and most new keys never come back. So after a launch that runs every
+# guard and does not wait, the next so many with unknown keys do the same, unrecorded.
+UNRECORDED_LAUNCHES = 7
 STREAM_BYTES, MOST_SHAPES = 8, 1024
 
 # Of a launch that did not wait: a number drawn after it, its stream, and the count of failures before it.
@@ -154,7 +154,7 @@ class GuardedPlan(Plan):
             if state is CLEAN and not copy.looks_up:
                 self._known.add(whole_key, self._settled_start(copy, whole_key))
             elif not copy.looks_up:
-                self._known.add_for_new_keys(self._writer(copy, self._calls[copy.function]), UNJUDGED_LAUNCHES)
+                self._known.add_for_new_keys(self._writer(copy, self._calls[copy.function]), UNRECORDED_LAUNCHES)
 
     def _writer(self, copy: Loaded, call: Start | None, is_captured: bool = False) -> Start:
         """Returns what logs a launch, and then makes any `call`. That is for a launch that need not wait."""

@@ -1,7 +1,7 @@
 """Makes Python's builtins of native functions. A call of one takes a tenth as long as a call through ctypes.
 
 The function takes `self`, the address and the count of the arguments, and a tuple of the keywords or else zero. It runs
-with Python's lock held. `self` is an `Owned` record, so the same machine code serves any number of builtins.
+with the GIL held. `self` is an `Owned` record, so the same machine code serves any number of builtins.
 """
 
 import ctypes
@@ -13,7 +13,6 @@ from nbgpu.native import cpython
 from nbgpu.native.control import count, otherwise, ret, when
 from nbgpu.native.cpython import ABSENT, Object, Owned
 from nbgpu.native.functions import Function, function
-from nbgpu.native.module import IrModule
 from nbgpu.native.records import Items, load, scratch
 from nbgpu.native.values import S32, U64
 
@@ -54,8 +53,7 @@ def _c_caller() -> Callable[..., int]:
 def _definition_of(native: Function[Object]) -> int:
     from nbgpu.native import jit  # LLVM takes a while to import.
 
-    native.export(module := IrModule({}))
-    code = jit.build(module.text, lambda: module, is_optimized=True)
+    code = jit.build_functions(native)
     definition = _Definition(native.name.encode(), code.address_of(native.name), FASTCALL_WITH_KEYWORDS)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((definition, code)))  # A builtin may be used until Python has ended.
     return ctypes.addressof(definition)
@@ -75,7 +73,7 @@ def _call_c(_: Object, arguments: U64, argument_count: U64, keywords: Object) ->
             cpython.release_buffer(view)
     with when(cpython.pending_error().exists):
         ret(Object(0))
-    thread = cpython.release_lock()
+    thread = cpython.release_gil()
     status = C_FUNCTION.call_at(*(words[index] for index in range(1 + MOST_WORDS)))
-    cpython.take_lock(thread)
+    cpython.acquire_gil(thread)
     return cpython.new_int(status)

@@ -40,15 +40,15 @@ next_item = _api("PyIter_Next", Object, Object)
 frame_code, frame_globals, outer_frame = (
     _api(f"PyFrame_Get{name}", Object, Object) for name in ("Code", "Globals", "Back")
 )
-# These lend one.
+# These return a borrowed one.
 current_frame = _api("PyEval_GetFrame", Object)
 list_item = _api("PyList_GetItem", Object, Object, U64)
 dict_item = _api("PyDict_GetItem", Object, Object, Object)
 tuple_item = _api("PyTuple_GetItem", Object, Object, U64)
 pending_error = _api("PyErr_Occurred", Object)
 
-hold = _api("Py_IncRef", None, Object)
-release = _api("Py_DecRef", None, Object)  # It takes zero too.
+incref = _api("Py_IncRef", None, Object)
+decref = _api("Py_DecRef", None, Object)  # It takes zero too.
 # These two take over the item's reference.
 set_tuple_item, set_list_item = (_api(f"Py{kind}_SetItem", S32, Object, U64, Object) for kind in ("Tuple", "List"))
 tuple_length, list_length, bytes_length = (_api(f"Py{kind}_Size", S64, Object) for kind in ("Tuple", "List", "Bytes"))
@@ -62,7 +62,7 @@ _error_matches, _clear_error = _api("PyErr_ExceptionMatches", S32, Object), _api
 fetch_error = _api("PyErr_Fetch", None, U64, U64, U64)
 normalize_error = _api("PyErr_NormalizeException", None, U64, U64, U64)
 set_traceback = _api("PyException_SetTraceback", S32, Object, Object)
-release_lock, take_lock = _api("PyEval_SaveThread", U64), _api("PyEval_RestoreThread", None, U64)
+release_gil, acquire_gil = _api("PyEval_SaveThread", U64), _api("PyEval_RestoreThread", None, U64)
 _compare = _api("PyObject_RichCompareBool", S32, Object, Object, S32)
 _EQUAL = 2
 
@@ -87,11 +87,11 @@ def _truth_of(result: Object) -> S32:
     verdict = Variable(S32(-1))
     with when(result.exists):
         verdict.value = truth(result)
-        release(result)
+        decref(result)
     return verdict.value
 
 
-def forgive_error(kind: Object) -> Bool:
+def clear_error_of(kind: Object) -> Bool:
     """Clears a pending exception of that class. Says whether none is left."""
     with when(pending_error().exists), when(_error_matches(kind) != 0):
         _clear_error()
@@ -105,7 +105,7 @@ def tuple_of(*items: Object) -> Object:
         with when(result.value.exists):
             set_tuple_item(result.value, index, item)
     with when(pending_error().exists):
-        release(result.value)
+        decref(result.value)
         result.value = Object(0)
     return result.value
 

@@ -115,6 +115,14 @@ def start_optimizing(key: object, module: IrModule) -> concurrent.futures.Future
     return building
 
 
+def build_functions(*functions: Function[Any]) -> LoadedCode:
+    """For functions that need no other module. Their text is the key, so they may be written anywhere."""
+    module = IrModule({})
+    for function in functions:
+        function.export(module)
+    return build(module.text, lambda: module, is_optimized=True)
+
+
 def _compile(key: object, text: str, is_optimized: bool) -> bytes:
     with _LOCK:
         machine, module = _target_machine(is_optimized), llvm.parse_assembly(text)

@@ -233,7 +233,8 @@ class Kernel(functools.partial[None]):
             launch = FastPath(lambda *_: loaded, None, check, on_fault).launch
         else:
             choose = overloads.chooser(code, backend, name, given)
-            launch = FastPath(lambda *call: load(choose(*call)), overloads.conditions, check, on_fault).launch
+            conditions = functools.partial(overloads.conditions, code.is_template(name))
+            launch = FastPath(lambda *call: load(choose(*call)), conditions, check, on_fault).launch
         return functools.partial(launch, **self.launch_options) if self.launch_options else launch
 
     def fix(

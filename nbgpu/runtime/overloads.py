@@ -29,6 +29,8 @@ from nbgpu.wording import counted
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 INTEGER_LIMITS = (-(2**63), INT_MIN, INT_MAX + 1, 2**63, 2**64)  # Where an integer's C++ type changes.
+# Where the range of some type of parameter ends.
+SCALAR_LIMITS = sorted([0, *(sign * 2**bits for bits in (1, 7, 8, 15, 16, 31, 32, 63, 64, 128) for sign in (1, -1))])
 
 
 def chooser(code: Code, backend: Backend, name: str, given: tuple[str, ...]) -> Callable[..., Entry]:
@@ -47,13 +49,22 @@ def chooser(code: Code, backend: Backend, name: str, given: tuple[str, ...]) -> 
     return find
 
 
-def conditions(value: Any) -> list[Clause]:
+def conditions(is_template: bool, value: Any) -> list[Clause]:
     """Returns the clauses that another value of this type must pass, for the same kernel to be chosen."""
-    if type(value) in (float, DeviceBuffer):  # The clauses that pack these test enough.
+    if type(value) is DeviceBuffer or (is_template and type(value) is float):  # Their packing tests enough.
         return []
     if type(value) is int and INT_MIN <= value <= INT_MAX:
-        return [integer(0, 0, range(INT_MIN, INT_MAX + 1), required=int)]
-    return [equal(_key(value), convert=_key)]
+        limits = INTEGER_LIMITS if is_template else SCALAR_LIMITS
+        place = bisect.bisect(limits, value)
+        return [integer(0, 0, range(limits[place - 1], limits[place]), required=int)]
+    key = _magnitude if not is_template and isinstance(value, int | float | np.integer | np.floating) else _key
+    return [equal(key(value), convert=key)]
+
+
+def _magnitude(number: Any) -> tuple[int, bool]:
+    """Returns what decides which parameters can hold a number."""
+    plain = number.item() if isinstance(number, np.generic) else number
+    return bisect.bisect(SCALAR_LIMITS, plain), plain % 1 == 0
 
 
 def argument_type(value: Any) -> Argument:

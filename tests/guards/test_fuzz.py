@@ -33,9 +33,9 @@ def changed(values, sizes, rng):
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.filterwarnings("ignore::nbgpu.CompileWarning")
 def test_each_bad_launch_raises_and_no_good_one_does(guarded_device, monkeypatch, seed):
-    if seed % 2:  # As in a kernel's later life: no launch waits, only some are judged, and repeats go by graphs.
+    if seed % 2:  # As in a kernel's later life: no launch waits, only some are recorded, and repeats go by graphs.
         monkeypatch.setattr("nbgpu.guarding.policy.WAITING_LAUNCHES", 0)
-        monkeypatch.setattr("nbgpu.guarding.policy.UNJUDGED_LAUNCHES", 1)
+        monkeypatch.setattr("nbgpu.guarding.policy.UNRECORDED_LAUNCHES", 1)
         monkeypatch.setattr("nbgpu.cuda.kernel_graphs.PLAIN_LAUNCHES", 1)
     device, rng, outcome = guarded_device, np.random.default_rng(seed), None
     while not outcome:

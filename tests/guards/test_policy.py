@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nbgpu
-from nbgpu.guarding.policy import UNJUDGED_LAUNCHES, WAITING_LAUNCHES
+from nbgpu.guarding.policy import UNRECORDED_LAUNCHES, WAITING_LAUNCHES
 from nbgpu.ptx.guards.survey import GuardSurvey
 from nbgpu.ptx.program import parse
 
@@ -123,10 +123,12 @@ def test_new_sizes_stop_waiting_and_those_that_come_back_run_plain(guards, modul
     for size in range(1, WAITING_LAUNCHES + 4):
         module.fill(y[:size], 1, 0, **WARP)
     assert set(guards.launches) == {"first"}
-    for _ in range(3 * (UNJUDGED_LAUNCHES + 1)):
+    for _ in range(3 * (UNRECORDED_LAUNCHES + 1)):
         module.fill(y, 1, 0, **WARP)
     assert (guards.launches[-1], guards.waits) == ("plain", WAITING_LAUNCHES)
-    for _ in range(4 * (UNJUDGED_LAUNCHES + 1)):  # A launch that did not wait counts as clean only once that is known.
+    for _ in range(
+        4 * (UNRECORDED_LAUNCHES + 1)
+    ):  # A launch that did not wait counts as clean only once that is known.
         with pytest.raises(nbgpu.OutOfBounds):
             module.fill(y[:3], 4, 0, **WARP)
             nbgpu.context().synchronize()

@@ -23,7 +23,8 @@ __global__ void arrays(const float* a, float4* b, const void* c, Outer d) {}
 __global__ void views(gpu::Tensor<const float, 2> a, cuda::std::span<float> b) {}
 __global__ void overloaded(int a, const float* b) {}
 __global__ void overloaded(long long a, const float* b) {}
-__global__ void overloaded(double a, const float* b) {}
+__global__ void overloaded(double a, const void* b) {}
+__global__ void overloaded(unsigned char a, const float* b) {}
 """
 Mode = enum.IntEnum("Mode", "off on", start=0)
 EDGES = [sign * 2**bits + step for bits in (7, 8, 15, 16, 31, 32, 63, 64) for sign in (1, -1) for step in (0, -1)]

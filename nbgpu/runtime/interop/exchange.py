@@ -84,7 +84,7 @@ def _read(reader: _Reader, value: Object, tensor: DLTensor, stream: U64) -> Bool
 
 @function
 def _ask_python(reader: _Reader, value: Object) -> Object:
-    with when(~cpython.forgive_error(reader.exception)):
+    with when(~cpython.clear_error_of(reader.exception)):
         ret(Object(0))
     return cpython.call_with(reader.in_python, value)
 
@@ -114,15 +114,15 @@ def _extract(owned: Object, arguments: U64, argument_count: U64, keywords: Objec
             ret(_ask_python(reader, value))
         size.value *= tensor.shape[axis]
     with when(reader.note_writes.exists):
-        cpython.hold(value)
+        cpython.incref(value)
         tensors = cpython.tuple_of(value)
         with when(~tensors.exists):
             ret(tensors)
         result = cpython.call_with(reader.note_writes, tensors)
-        cpython.release(tensors)
+        cpython.decref(tensors)
         with when(~result.exists):
             ret(result)
-        cpython.release(result)
+        cpython.decref(result)
     kind, _ = _new_key(tensor, stream, U64(0))
     return cpython.tuple_of(kind, cpython.new_int(tensor.data), cpython.new_int(size.value * tensor.element_bits // 8))
 

@@ -63,7 +63,7 @@ def host_repeater(launch: PreparedLaunch, given: Sequence[Any], run: Callable[[]
                 sources = [sources[first] if index == second else source for index, source in enumerate(sources)]
                 contents = [x if sources[index] == index else np.empty(0, x.dtype) for index, x in enumerate(arrays)]
                 written = sorted({sources[index] for index in outputs})
-            elif (one is other or not one.base is other.base is None) and np.may_share_memory(one, other):
+            elif (one is other or one.base is not None or other.base is not None) and np.may_share_memory(one, other):
                 return True
         if strided_outputs and any(overlaps_itself(arrays[index]) for index in strided_outputs):
             return True

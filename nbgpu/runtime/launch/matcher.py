@@ -47,7 +47,7 @@ class Handling(enum.IntEnum):
     NOTHING = 0
     COMPARE = enum.auto()  # It must equal `expected`.
     COUNT = enum.auto()  # It must be a tuple of `size` items.
-    WRITE_INTEGER = enum.auto()  # It must be in `allowed`, whose step counts too.
+    WRITE_INTEGER = enum.auto()  # It must lie within `allowed`, and be a multiple of its step.
     WRITE_FLOAT = enum.auto()  # It must not overflow.
     WRITE_BYTES = enum.auto()
     KEEP = enum.auto()  # It becomes argument number `target` of the repeat's `run`.
@@ -84,7 +84,7 @@ class Repeat(NamedTuple):
 
 
 class _ThreadsRepeats(threading.local):
-    """Each thread has records of its own, since the driver reads them with Python's lock released."""
+    """Each thread has records of its own, since the driver reads them with the GIL released."""
 
     repeats: tuple[Owned, ...] = ()
 
@@ -233,7 +233,7 @@ def _act(clause: _Clause, value: Object, kept: Object) -> Bool:
             ret(Bool(False))
         c_library.memmove(clause.target, cpython.bytes_address(value), clause.size)
     with when(clause.handling == Handling.KEEP):
-        cpython.hold(value)
+        cpython.incref(value)
         cpython.set_tuple_item(kept, clause.target, value)
     with when(clause.handling == Handling.LIMIT_PRODUCT):
         x, y, z = (U64(Items(U32, clause.target)[axis]) for axis in range(3))
@@ -263,7 +263,7 @@ def _passes(clause: _Clause, given: Object, kept: Object) -> Bool:
             has_passed.value = part.value.exists
             with when(has_passed.value):
                 has_passed.value = _passes(child, part.value, kept)
-    cpython.release(converted.value)
+    cpython.decref(converted.value)
     return has_passed.value
 
 
@@ -295,10 +295,10 @@ def _run_match(matcher: _Matcher, repeats: Object, arguments: U64, positional_co
         with when(_matches(repeat, arguments, positional_count, keywords, kept)):
             matcher.latest = index
             result = cpython.call(repeat.run, kept, 0)
-            cpython.release(kept)
+            cpython.decref(kept)
             ret(result)
-        cpython.release(kept)
-        with when(~cpython.forgive_error(matcher.exception)):  # It is an interrupt.
+        cpython.decref(kept)
+        with when(~cpython.clear_error_of(matcher.exception)):  # It is an interrupt.
             ret(Object(0))
     return Object(0)
 
@@ -311,8 +311,8 @@ def _take_error() -> Object:
     kind, error, traceback = (load(Object, place) for place in places)
     with when(traceback.exists):
         cpython.set_traceback(error, traceback)
-    cpython.release(kind)
-    cpython.release(traceback)
+    cpython.decref(kind)
+    cpython.decref(traceback)
     return error
 
 
@@ -325,11 +325,11 @@ def _launch(owned: Object, arguments: U64, positional_count: U64, keywords: Obje
     with when(~repeats.exists):
         ret(repeats)
     result = _run_match(matcher, repeats, *call)
-    cpython.release(repeats)
+    cpython.decref(repeats)
     with when(result.exists):
         with when(~cpython.is_false(result)):
             ret(cpython.vectorcall(matcher.declined, *call))
-        cpython.hold(matcher.none)
+        cpython.incref(matcher.none)
         ret(matcher.none)
     with when(~cpython.pending_error().exists):
         ret(cpython.vectorcall(matcher.unmatched, *call))
@@ -337,9 +337,9 @@ def _launch(owned: Object, arguments: U64, positional_count: U64, keywords: Obje
         ret(Object(0))
     error = _take_error()
     handler = cpython.call_with(matcher.failed, error)
-    cpython.release(error)
+    cpython.decref(error)
     with when(~handler.exists):
         ret(handler)
     outcome = cpython.vectorcall(handler, *call)
-    cpython.release(handler)
+    cpython.decref(handler)
     return outcome

@@ -1,6 +1,6 @@
 """Turns a call that has just been checked and made into a `Repeat`, which serves other sizes, values and addresses.
 
-Each function here raises `LookupError` for a value that has no quick way.
+Each function here raises `LookupError` for a value that no clause can pack.
 """
 
 import functools
@@ -122,7 +122,7 @@ class _Arguments:
         return unless, run_and_release
 
     def _pairs_to_keep_apart(self) -> list[tuple[int, int]]:
-        """Those that `__restrict__` is about, unless they overlap now. Staging compares the host's arrays."""
+        """Returns the offsets of the device arrays that `__restrict__` keeps apart, less any that overlap now."""
         packing, offsets = self._packing, self._launch.entry.function.parameter_offsets
         on_device = packing.sizes.keys() - self._on_host.keys()
         pairs = (pair for pair in restrictions(self._launch.entry).pairs if not packing.overlap(*pair))
