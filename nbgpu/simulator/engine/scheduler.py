@@ -54,7 +54,7 @@ def _lowest_position(warp: Warp, lanes: U32) -> U32:
 
 
 def _deepest(warp: Warp, lanes: U32) -> U32:
-    """Returns those with the most calls under way. On a GPU, lanes at two depths of a recursion never converge."""
+    """Returns those with the most calls under way. Running them first keeps the depths of a recursion apart."""
     depth, found = Variable(U32(0)), Variable(U32(0))
     for lane in set_bits(lanes):
         own = warp.threads[lane].depth
