@@ -51,7 +51,9 @@ def _choose(target: Target, name: str, x: Operand) -> tuple[int, int, int]:
         {2: 32 if name == "softmax" else 64, 4: 32, 8: 8 if name == "softmax" else 16}[element_bytes], 16 * width
     )
     # Fewer will do where a short row should still coalesce over several lanes, or a small array still fill the GPU.
-    wanted = min(columns, max(columns // 8, 8), ceil_div(x.size, target.info.sm_count * THREADS))
+    # Every store that covers only part of a sector costs a whole one, so a lane with narrow vectors takes only a few.
+    few = min(8, width * (4 if element_bytes == 2 else 2))
+    wanted = min(columns, max(columns // 8, few), ceil_div(x.size, target.info.sm_count * THREADS))
     items = min(power_of_two(max(wanted, width, ceil_div(columns, MOST_THREADS))), most)
     chunks = ceil_div(columns, items * MOST_THREADS)
     if chunks > target.most_cluster:

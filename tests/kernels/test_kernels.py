@@ -76,6 +76,13 @@ def test_rows_of_every_length(device, reference, shape, dtype):
     assert_close(getattr(kernels, reference.__name__)(x), reference, x)
 
 
+@pytest.mark.parametrize(("columns", "dtype"), [(13, np.float32), *more((3, np.float32), (9, np.float16))])
+def test_many_short_odd_rows_are_each_shared_by_several_lanes(device, two_sms, columns, dtype):
+    x = normal((1403, columns), dtype)
+    assert_close(kernels.softmax(x), softmax, x)
+    assert_close(kernels.layer_norm(x), layer_norm, x)
+
+
 def test_rows_far_from_zero_masked_or_holding_nan(device):
     x = normal((4, 500)) + np.float32([[1e6], [-1e6], [0], [0]])
     x[2] = 0.1
