@@ -109,6 +109,16 @@ def test_a_launch_that_cannot_end_in_time_gives_a_lower_bound(monkeypatch):
         assert "at least" in text and "too long to simulate" in text
 
 
+def test_a_slow_computer_keeps_the_sample_that_it_had_time_for(monkeypatch):
+    monkeypatch.setattr(
+        budget.CpuTimer,
+        "update",
+        lambda timer, machine: setattr(timer, "seconds", 9 * (machine.launch.block_count > 1)),
+    )
+    report = nbgpu.profile(launch_of("count_to", 4, 1000, 32))
+    assert (report.sampled_blocks, report.is_incomplete, report.totals.flops) == (1, False, 3 * 4 * 1000 * 32)
+
+
 def test_a_lower_bound_does_not_win_a_search(monkeypatch):
     monkeypatch.setattr(budget, "FORWARDING_SECONDS", 0.02)
     source = "__global__ void run(double* x) { for (double t = 0; t < END; t++) *x = *x * 0.5 + t; }"

@@ -124,9 +124,15 @@ class _Surveyor:
                 break
             blocks = self._choose(asked := min(affordable, GROWTH * ran), is_leading)
             try:
-                latest = self._run(blocks, forwards=True) if forwards else self._run(blocks, 2 * MOST_EFFORT)
-            except TooLong:  # The earlier sample had missed the longest blocks.
+                larger = self._run(blocks, forwards=True) if forwards else self._run(blocks, 2 * MOST_EFFORT)
+            except TooLong:
+                if timer.seconds > WATCHING_SECONDS:  # On a slow computer, the earlier sample must do.
+                    break
+                # The earlier sample had missed the longest blocks.
                 return self._run_briefly(self._choose(min(asked, UNEVEN_BLOCKS), is_leading))
+            if larger.is_incomplete and larger.tracer.effort <= MOST_EFFORT:  # Only the computer was slow.
+                break
+            latest = larger
         return latest
 
     def _choose(self, wanted: int, is_leading: bool) -> Blocks:
