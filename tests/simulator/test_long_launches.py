@@ -1,6 +1,7 @@
 """What only a long launch meets: the change to optimized code, the watch for livelocks, interrupts and huge grids."""
 
 import _thread
+import sys
 import threading
 import uuid
 
@@ -114,16 +115,17 @@ def test_an_early_fault_ends_the_largest_grid(body, kind):
         compiled(body)(np.zeros(5000, np.uint32), 0, grid_dim=LARGEST_GRID, block_dim=1024)
 
 
+@pytest.mark.skipif(sys.version_info[:2] == (3, 12), reason="it may start no thread once the main one has ended")
 def test_a_thread_that_outlives_the_main_one_can_optimize(python):
     result = python("""
         import threading, uuid, numpy as np, nbgpu
+        nbgpu.set_device("sim")
+        source = "__global__ void %s(int* x) { x[blockIdx.x * 256 + threadIdx.x]++; }"
+        kernel, x = nbgpu.compile(source % (name := f"k{uuid.uuid4().hex}"))[name], np.ones(1 << 20, np.int32)
         def work():
             threading.main_thread().join()
-            x = np.ones(1 << 20, np.int32)
-            source = "__global__ void %s(int* x) { x[blockIdx.x * 256 + threadIdx.x]++; }"
-            nbgpu.compile(source % (name := f"k{uuid.uuid4().hex}"))[name](x, grid_dim=1 << 12, block_dim=256)
+            kernel(x, grid_dim=1 << 12, block_dim=256)
             print(x.min())
-        nbgpu.set_device("sim")
         threading.Thread(target=work).start()
     """)
     assert result.stdout == "2\n", result.stderr

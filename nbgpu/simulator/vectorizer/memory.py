@@ -5,14 +5,16 @@ rows are read and written whole, which lets the processor forward a store to the
 lane's address is touched.
 """
 
-from nbgpu.native import when
+from nbgpu.native import U64, when
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import compute, current_body, emit, new_label, place
+from nbgpu.simulator.state.records import CACHE_LINE_BYTES
 from nbgpu.simulator.vectorizer import values
 from nbgpu.simulator.vectorizer.hints import LanePattern
 from nbgpu.simulator.vectorizer.values import LANES, MASK, LaneValue, call_intrinsic, constant, wide
 
 WIDEST_STRIDE = 32  # In bytes. Up to this, one long vector covers all the lanes' elements.
+PREFETCHED_AHEAD = 16  # In vectors.
 
 
 def size_of(kind: str) -> int:
@@ -31,6 +33,8 @@ def pointer_to(kind: str, address: str) -> str:
 def load(address: LaneValue, kind: str, mask: str) -> str:
     if not is_dense(address, kind):
         return _gather(address.vector, kind, mask)
+    if address.guess:
+        _prefetch(address)
     if not (guess := address.guess) or guess.worst is LanePattern.STRIDED:
         return load_dense(address, kind, mask)
     result, dense, end = new_vector_variable(kind), new_label(), new_label()
@@ -76,6 +80,14 @@ def new_vector_variable(kind: str) -> str:
     body = current_body()
     body.allocas.append(f"{(name := body.fresh('%a'))} = alloca {wide(kind)}")
     return name
+
+
+def _prefetch(address: LaneValue) -> None:
+    """Asks for what a later warp will probably load. Masked loads do not start the processor's own prefetcher."""
+    span = LANES * address.stride
+    for line in range(0, span, CACHE_LINE_BYTES):
+        ahead = pointer_to("i8", (U64.named(address.scalar) + (PREFETCHED_AHEAD * span + line)).text)
+        call_intrinsic("void", "@llvm.prefetch.p0i8", ("i8*", ahead), ("i32", 0), ("i32", 3), ("i32", 1))
 
 
 def _is_row(address: LaneValue, kind: str) -> bool:
