@@ -347,3 +347,24 @@ def test_a_read_of_a_tile_races_with_any_write_before_the_next_barrier(simulator
     }}"""
     with pytest.raises((nbgpu.DataRace, nbgpu.BadSync), match=r"race on s\[|at different barriers"):
         nbgpu.compile(source).k(np.zeros(65, np.int32), grid_dim=1, block_dim=64)
+
+
+@pytest.mark.parametrize("is_optimized", [False, True])
+def test_reads_of_a_tile_use_none_of_the_room_for_many_readers(simulator, optimize, is_optimized):
+    """Threads 0 and 95 flag that they have read `x[0]`. Thread 40 does not."""
+    optimize(is_optimized)
+    source = """__global__ void k(int* x, int* done, int* out, int passes) {
+      __shared__ int s[1024];
+      int t = threadIdx.x, sum = 0;
+      _Pragma("unroll 1") for (int pass = 0; pass < passes; pass++) {
+        for (int i = t; i < 1024; i += 128) s[i] = i;
+        __syncthreads();
+        _Pragma("unroll 1") for (int i = 0; i < 1024; i++) sum += s[i];
+        __syncthreads();
+      }
+      if (t == 0 || t == 40 || t == 95) out[t] = x[0] + sum;
+      if (t == 0 || t == 95) __threadfence(), atomicAdd(done, 1);
+      if (t == 127) { while (atomicAdd(done, 0) < 2) {} __threadfence(); x[0] = 1; }
+    }"""
+    with pytest.raises(nbgpu.DataRace, match=r"thread \(40, 0, 0\)"):
+        nbgpu.compile(source).k(*(np.zeros(128, np.int32) for _ in range(3)), 2, grid_dim=1, block_dim=128)

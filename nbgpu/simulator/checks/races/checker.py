@@ -38,7 +38,7 @@ from nbgpu.simulator.checks.races.common_cases import is_logged
 from nbgpu.simulator.checks.races.facts import KernelFacts, Targets
 from nbgpu.simulator.checks.races.findings import race_of
 from nbgpu.simulator.checks.races.inline import check_inline
-from nbgpu.simulator.checks.races.intervals import unraced_reads
+from nbgpu.simulator.checks.races.intervals import unraced_pcs, unraced_reads
 from nbgpu.simulator.checks.races.operations import OperationTracker
 from nbgpu.simulator.checks.races.records import (
     LANE_BITS,
@@ -96,6 +96,7 @@ class RaceChecker(Plugin):
         races.spare_accesses = 0 if facts.is_hierarchical else SPARE_IF_STRICT if self.is_strict else SPARE_ACCESSES
         races.is_hierarchical, races.has_private_shared_memory = facts.is_hierarchical, facts.has_private_shared_memory
         races.has_narrow_acquires, races.has_granules = facts.has_narrow_acquires, facts.has_granules
+        races.is_unraced = machine.kernel.derived(unraced_pcs).ctypes.data
         self._list_written_storages(machine)
 
     def _list_written_storages(self, machine: Machine) -> None:
@@ -214,7 +215,8 @@ class RaceChecker(Plugin):
             is_scoped = access.has(Mode.BLOCK_SCOPE) & access.has(Mode.WRITES) & (access.space == Space.GLOBAL)
             kind |= select(access.has(Mode.STRONG) & access.has(Mode.IS_USED) & subsumes, U64(AccessKind.SUBSUMES), 0)
             kind |= select(access.has(Mode.STRONG) & is_scoped, U64(AccessKind.BLOCK_SCOPED), 0)
-            _check(races, thread, kind)
+            with when((races.is_unraced[access.pc] == 0) | (thread.block.passed_key == 0)):
+                _check(races, thread, kind)
             with when(access.has(Mode.STRONG) & ~access.has(Mode.ASYNC)):
                 with when(access.has(Mode.WRITES)):
                     releases.on_strong_write(races, thread)

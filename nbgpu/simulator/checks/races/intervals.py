@@ -2,9 +2,12 @@
 
 An interval is the code that a thread can reach from one plain `__syncthreads()` before the next. While a whole block is
 in one that has no write, its reads need no shadow. Most kernels that stage a tile spend their time in such an interval.
-That holds only if all warps came through the same barrier, which `inline` tests at each read.
+That holds only if all warps came through the same barrier, which is tested at each read.
 """
 
+import numpy as np
+
+from nbgpu.dtypes import Array
 from nbgpu.ptx.analysis.control_flow import BasicBlock
 from nbgpu.ptx.opcode import Effect
 from nbgpu.ptx.syntax import Instruction
@@ -24,6 +27,14 @@ def unraced_reads(kernel: LinkedKernel) -> set[Instruction]:
     for instruction, own in intervals.items():
         written |= own * _may_write(instruction)
     return {item for item, own in intervals.items() if item.decoded.space == "shared" and not own & written}
+
+
+def unraced_pcs(kernel: LinkedKernel) -> Array:
+    """Returns whether the instruction at each pc is one of those."""
+    reads, flags = kernel.derived(unraced_reads), np.zeros(kernel.pc_count, bool)
+    for step, offset in zip(kernel.entry.steps if reads else (), kernel.offsets[kernel.entry]):
+        flags[kernel.bases[kernel.entry] + offset] = step in reads
+    return flags
 
 
 def _intervals(blocks: list[BasicBlock]) -> dict[Instruction, int]:

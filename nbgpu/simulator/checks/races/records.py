@@ -10,7 +10,7 @@ the largest, and a block's number wraps. Either can hide a race, and neither can
 
 import enum
 
-from nbgpu.native import U32, U64, Embedded, Field, Indirect, Inline, Record
+from nbgpu.native import U8, U32, U64, Embedded, Field, Indirect, Inline, Record
 from nbgpu.native.containers import Map, Vector
 from nbgpu.simulator.checks.races.vector_clock import Clocks
 from nbgpu.simulator.state.records import BARRIER_COUNT, TLB_ENTRIES
@@ -175,6 +175,7 @@ class Races(Record):
     has_private_shared_memory = Field(U64)
     has_narrow_acquires = Field(U64)
     has_granules = Field(U64)
+    is_unraced = Indirect(U8)  # For each pc: see `intervals`.
     written_count = Field(U64)
     written = Inline(WrittenStorage, MOST_WRITTEN_STORAGES)
     first_operation = Field(U64)  # Of the instruction that a helper is running.
