@@ -33,9 +33,9 @@ def pointer_to(kind: str, address: str) -> str:
 def load(address: LaneValue, kind: str, mask: str) -> str:
     if not is_dense(address, kind):
         return _gather(address.vector, kind, mask)
-    if address.guess:
+    if guess := address.guess:
         _prefetch(address)
-    if not (guess := address.guess) or guess.worst is LanePattern.STRIDED:
+    if not guess or guess.worst is LanePattern.STRIDED:
         return load_dense(address, kind, mask)
     result, dense, end = new_vector_variable(kind), new_label(), new_label()
 
@@ -56,7 +56,7 @@ def load(address: LaneValue, kind: str, mask: str) -> str:
 
 
 def load_dense(address: LaneValue, kind: str, mask: str) -> str:
-    gap = address.stride // size_of(kind)
+    gap = _gap(address, kind)
     if _is_row(address, kind):
         return compute(f"load {wide(kind)}, {wide(kind)}* {pointer_to(wide(kind), address.scalar)}, align 1")
     name, long, pointer, long_mask = _masked("load", address, kind, mask)
@@ -71,9 +71,7 @@ def store_dense(address: LaneValue, kind: str, mask: str, vector: str) -> None:
         emit(f"store {wide(kind)} {values.blend(mask, kind, vector, old)}, {row}, align 1")
         return
     name, long, pointer, long_mask = _masked("store", address, kind, mask)
-    call_intrinsic(
-        "void", name, (long, _spread(kind, vector, address.stride // size_of(kind))), pointer, ("i32", 1), long_mask
-    )
+    call_intrinsic("void", name, (long, _spread(kind, vector, _gap(address, kind))), pointer, ("i32", 1), long_mask)
 
 
 def new_vector_variable(kind: str) -> str:
@@ -83,11 +81,16 @@ def new_vector_variable(kind: str) -> str:
 
 
 def _prefetch(address: LaneValue) -> None:
-    """Asks for what a later warp will probably load. Masked loads do not start the processor's own prefetcher."""
+    """Asks for what a later warp will probably load, or masked loads wait on memory."""
     span = LANES * address.stride
     for line in range(0, span, CACHE_LINE_BYTES):
         ahead = pointer_to("i8", (U64.named(address.scalar) + (PREFETCHED_AHEAD * span + line)).text)
         call_intrinsic("void", "@llvm.prefetch.p0i8", ("i8*", ahead), ("i32", 0), ("i32", 3), ("i32", 1))
+
+
+def _gap(address: LaneValue, kind: str) -> int:
+    """Returns the stride in elements."""
+    return address.stride // size_of(kind)
 
 
 def _is_row(address: LaneValue, kind: str) -> bool:
@@ -96,7 +99,7 @@ def _is_row(address: LaneValue, kind: str) -> bool:
 
 def _masked(verb: str, address: LaneValue, kind: str, mask: str) -> tuple[str, str, tuple[str, str], tuple[str, str]]:
     """Returns the intrinsic's name, the long vector's type, and the pointer and the mask with their types."""
-    gap = address.stride // size_of(kind)
+    gap = _gap(address, kind)
     long, suffix = wide(kind, LANES * gap), _suffix(kind, LANES * gap)
     pointer = f"{long}*", pointer_to(long, address.scalar)
     return (
