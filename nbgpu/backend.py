@@ -52,7 +52,7 @@ NamesFor = Callable[[bytes], Names]  # Takes the packed arguments of a launch.
 
 SIZE_FORMAT = "Q"
 SHAPE_FORMAT = "7I4xQ"  # grid_dim, block_dim, shared_mem_bytes and the stream, as in the driver's `CUlaunchConfig`.
-SHAPE_BYTES = 28  # Without the stream.
+SHAPE_BYTES, STREAM_BYTES = 28, 8
 
 
 class RecordLayout:
@@ -85,7 +85,7 @@ class Plan(RecordLayout, abc.ABC):
         super().__init__(kernel, bounded)
         self.settings = shape
         self.record = bytearray(self.end_offset + spare_bytes)
-        self.stream = memoryview(self.record)[self.end_offset - 8 : self.end_offset].cast("Q")  # Its one item.
+        self.stream = memoryview(self.record)[self.end_offset - STREAM_BYTES : self.end_offset].cast("Q")  # One item.
 
     def fill(self, shape: LaunchShape, arguments: bytes | bytearray, sizes: Mapping[int, int], stream: Stream) -> None:
         self.record[: self._arguments_bytes] = arguments

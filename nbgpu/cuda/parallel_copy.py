@@ -29,11 +29,12 @@ from nbgpu.native import (
     when,
 )
 from nbgpu.native.module import NONTEMPORAL, compute, emit
+from nbgpu.sizes import CACHE_LINE_BYTES
 
 # A thread that is first to touch a huge page clears all of it, so no piece should share one with another.
 SMALLEST_PIECE_BYTES, HUGE_PAGE_BYTES = 64 << 10, 2 << 20
 PIECES_FOR_EACH_THREAD, BYTES_FOR_EACH_THREAD = 2, 128 << 10
-CACHE_LINE_BYTES, LINE = 64, "<8 x i64>"
+LINE = f"<{CACHE_LINE_BYTES // 8} x i64>"
 IDLE_LOOKS = 2000  # Each gives way to any other thread, and takes about half a microsecond.
 
 GIVE_WAY = Function[None]("give_way", [], None)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbgpu.backend import NamesFor, Plan, RecordLayout
+from nbgpu.backend import STREAM_BYTES, NamesFor, Plan, RecordLayout
 from nbgpu.errors import is_own_module
 from nbgpu.native import U64, Field, Record, Variable, c_library, cpython, function, load, loop, ret, store, when
 from nbgpu.native.builtins import builtin
@@ -147,7 +147,7 @@ def _users_frame(writer: _Writer) -> Object:
 @function
 def _write(owned: Object, arguments: U64, argument_count: U64, keywords: Object) -> Object:
     writer = cpython.record_of(_Writer, owned)
-    stream = load(U64, writer.record + writer.record_bytes - 8)  # The record's last word.
+    stream = load(U64, writer.record + writer.record_bytes - STREAM_BYTES)
     with when(writer.is_capturing.exists & (stream != 0)):
         is_capturing = cpython.is_true(cpython.call_bare(writer.is_capturing))
         with when(is_capturing):

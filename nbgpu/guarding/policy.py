@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from nbgpu.backend import (
     ALIGNMENT_BYTES,
     DEFAULT_STREAM,
+    STREAM_BYTES,
     BoundCall,
     Event,
     LaunchShape,
@@ -31,7 +32,7 @@ WAITING_LAUNCHES = 32  # A kernel's first so many launches with new keys wait, a
 # Recording a key takes longer than the launch, and most new keys never come back. So after a launch that runs every
 # guard and does not wait, the next so many with unknown keys do the same, unrecorded.
 UNRECORDED_LAUNCHES = 7
-STREAM_BYTES, MOST_SHAPES = 8, 1024
+MOST_SHAPES = 1024
 
 # Of a launch that did not wait: a number drawn after it, its stream, and the count of failures before it.
 Unproven = tuple[int, Stream, int]

@@ -10,17 +10,17 @@ import numpy as np
 
 from nbgpu.dtypes import DType
 from nbgpu.errors import ArgumentError
+from nbgpu.sizes import VECTOR_BYTES
 
 HALF, BFLOAT, FLOAT, DOUBLE = FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
 REALS = (float, numbers.Real)  # `float` comes first, since `isinstance` is slow with `numbers.Real`.
-WIDEST_BYTES = 16  # Of one load or store, and what TMA aligns to.
 
 
 class Operand(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # In elements.
     dtype: DType
-    alignment_bytes: int = WIDEST_BYTES  # Of its address, up to the widest.
+    alignment_bytes: int = VECTOR_BYTES  # Of its address, up to the widest.
     copy: "Copy | None" = None  # Where this is not the caller's array, but must be made from it.
 
     @classmethod
@@ -47,7 +47,7 @@ class Operand(NamedTuple):
         """Whether each row is contiguous and starts on a 16-byte boundary, as TMA needs."""
         steps = [stride for size, stride in zip(self.shape[:-1], self.strides) if size > 1]
         is_dense = self.shape[-1] == 1 or self.strides[-1] == 1
-        return is_dense and self.width(*steps) * self.dtype.itemsize == WIDEST_BYTES
+        return is_dense and self.width(*steps) * self.dtype.itemsize == VECTOR_BYTES
 
     def view(self, shape: Sequence[int], strides: Sequence[int]) -> Self:
         return self._replace(shape=tuple(shape), strides=tuple(strides))

@@ -8,12 +8,12 @@ import numpy as np
 
 from nbgpu.dtypes import DType
 from nbgpu.errors import ArgumentError, entry_point
-from nbgpu.kernels.operand import WIDEST_BYTES, Copy, Operand, require_floats
+from nbgpu.kernels.operand import Copy, Operand, require_floats
 from nbgpu.kernels.plans import MOST_PLANS, Launch, Plan, Target, instance, one_launch, plan_of, power_of_two
 from nbgpu.kernels.staging import after_copies, contiguous, repacker, word_type, zeros
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.context import context
-from nbgpu.sizes import WARP_SIZE, ceil_div
+from nbgpu.sizes import VECTOR_BYTES, WARP_SIZE, ceil_div
 from nbgpu.wording import describe
 
 THREADS = 256
@@ -77,7 +77,7 @@ def _plan_sum(target: Target, x: Operand) -> Plan:
     # Smaller blocks spread a small array over more SMs, and meet sooner.
     threads = THREADS if size_bytes <= SMALL_SUM_BYTES else SUM_THREADS
     kernel = instance("sum.cu", "sum", x.dtype, total, result, threads, SUM_LOADS, False)
-    blocks = min(ceil_div(size_bytes, threads * SUM_LOADS * WIDEST_BYTES), target.info.sm_count, threads)
+    blocks = min(ceil_div(size_bytes, threads * SUM_LOADS * VECTOR_BYTES), target.info.sm_count, threads)
     add = target.launcher(kernel, blocks, threads, x.size, cooperative=True)
     new_totals = target.allocator((blocks,), total)
 

@@ -15,7 +15,7 @@ from nbgpu.compiler.source import Source
 from nbgpu.dtypes import DType
 from nbgpu.errors import ArgumentError
 from nbgpu.info import Info
-from nbgpu.kernels.operand import BFLOAT, WIDEST_BYTES, Operand
+from nbgpu.kernels.operand import BFLOAT, Operand
 from nbgpu.runtime import buffer, copies
 from nbgpu.runtime.buffer import DeviceBuffer
 from nbgpu.runtime.context import SESSION, DeviceContext
@@ -26,7 +26,7 @@ from nbgpu.runtime.kernel import Kernel
 from nbgpu.runtime.module import Module, compile_source
 from nbgpu.runtime.scalars import Mismatch
 from nbgpu.runtime.tensor_map import TensorMap
-from nbgpu.sizes import PORTABLE_CLUSTER_SIZE
+from nbgpu.sizes import PORTABLE_CLUSTER_SIZE, VECTOR_BYTES
 
 MOST_PLANS = 1024
 GROUP_ROWS, WARP_ROWS = 64, 16  # Of a product, in a warpgroup and in each of its warps.
@@ -180,7 +180,7 @@ def _facts(array: Any) -> ArrayFacts | None:
 def _in_place(array: Any, facts: ArrayFacts) -> tuple[Any, Operand]:
     if min(facts.strides, default=0) < 0:
         raise ArgumentError("the array runs backwards in a device's memory\n  Pass a contiguous copy.")
-    return array, Operand(facts.shape, facts.strides, facts.dtype, math.gcd(WIDEST_BYTES, facts.address))
+    return array, Operand(facts.shape, facts.strides, facts.dtype, math.gcd(VECTOR_BYTES, facts.address))
 
 
 def _uploaded(device: DeviceContext, values: Any) -> tuple[Any, Operand]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbgpu.info import Info
 from nbgpu.kernels import product_costs
-from nbgpu.kernels.operand import FLOAT, HALF, WIDEST_BYTES, Operand
+from nbgpu.kernels.operand import FLOAT, HALF, Operand
 from nbgpu.kernels.plans import power_of_two
 from nbgpu.kernels.product_costs import (
     Costs,
@@ -37,7 +37,7 @@ from nbgpu.kernels.product_designs import (
 )
 from nbgpu.kernels.product_vectors import MOST_VECTORS, choose_vectors
 from nbgpu.kernels.staging import with_aligned_rows
-from nbgpu.sizes import LINE_BYTES, WARP_SIZE, ceil_div
+from nbgpu.sizes import LINE_BYTES, VECTOR_BYTES, WARP_SIZE, ceil_div
 
 # What the host takes for each launch, and how many it makes in the time of a call of cuBLAS from PyTorch.
 HOST_LAUNCH_US, FREE_LAUNCHES = 7.0, 1.9
@@ -150,7 +150,7 @@ def _most_vectors(product: Product) -> int:
 
 
 def _has_wide_loads(x: Operand) -> bool:
-    return is_along_k(x) and 2 * width_of(x) * x.dtype.itemsize >= WIDEST_BYTES
+    return is_along_k(x) and 2 * width_of(x) * x.dtype.itemsize >= VECTOR_BYTES
 
 
 def _for_hopper(product: Product) -> Family:
@@ -215,7 +215,7 @@ def _for_mma(product: Product) -> Family:
 
 def _for_thin(product: Product) -> Family:
     """Narrow loads each take a register, so then a warp asks for one step at a time."""
-    step_depth = 4 * WIDEST_BYTES // product.a.dtype.itemsize
+    step_depth = 4 * VECTOR_BYTES // product.a.dtype.itemsize
     steps = 2 if _has_wide_loads(product.a) and _has_wide_loads(product.b) and product.k > step_depth else 1
     turns, tilings = ceil_div(product.k, steps * step_depth), {}
     for (rows, columns), sm_warps in THIN_TILES.items():
@@ -241,5 +241,5 @@ def _from_table(product: Product, costs: Costs, table: Mapping[Mma, int] | Mappi
 def _side(x: Operand) -> Side:
     rows = in_memory(x)
     steps = (stride * x.dtype.itemsize for stride in rows.strides[:3])
-    alignment_bytes = math.gcd(LINE_BYTES if x.alignment_bytes == WIDEST_BYTES else x.alignment_bytes, *steps)
+    alignment_bytes = math.gcd(LINE_BYTES if x.alignment_bytes == VECTOR_BYTES else x.alignment_bytes, *steps)
     return Side(x.shape[2], alignment_bytes, is_along_k(x))

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbgpu.info import Info
-from nbgpu.kernels.operand import WIDEST_BYTES
-from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES, ceil_div
+from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, ceil_div
 
 
 class Costs(NamedTuple):
@@ -221,7 +220,7 @@ def _misalignment(side: Side) -> Any:
 def _store_us(costs: Costs, sizes: ProductSizes, tiling: ProductTiling, out_bytes: Any) -> Any:
     """For one tile."""
     inside = np.minimum(sizes.a.size, tiling.rows) * np.minimum(sizes.b.size, tiling.columns)
-    is_unaligned, element_us = sizes.row_size * out_bytes % WIDEST_BYTES > 0, costs.store_us * out_bytes / 1e6
+    is_unaligned, element_us = sizes.row_size * out_bytes % VECTOR_BYTES > 0, costs.store_us * out_bytes / 1e6
     if not costs.uses_tma:  # Half of the work is done for the whole tile, however little of it is inside C.
         return element_us * (inside * (1 + 2 * costs.unaligned_store * is_unaligned) + tiling.rows * tiling.columns) / 2
     narrowness, panels = _panel_narrowness(sizes, tiling), tiling.columns / np.gcd(tiling.columns, 64)

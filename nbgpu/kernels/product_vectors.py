@@ -1,9 +1,8 @@
 """Shares out a product whose A is only a few rows. It takes as long as reading B, so many loads go at once."""
 
-from nbgpu.kernels.operand import WIDEST_BYTES
 from nbgpu.kernels.plans import power_of_two
 from nbgpu.kernels.product_designs import Product, Vectors, is_along_k, width_of
-from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES, WARP_SIZE, ceil_div
+from nbgpu.sizes import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP_SIZE, ceil_div
 
 MOST_VECTORS, MOST_SUMS, MOST_LOADS = 8, 32, 16  # Rows of A in a block; and sums, and loads at once, in a thread.
 THREADS, FULL_SM_THREADS = 256, 1024
@@ -24,7 +23,7 @@ def choose_vectors(product: Product) -> tuple[Product, Vectors]:
     if steps <= (MANY_STEPS if blocks >= NEARLY_ALL * sm_count else FEW_STEPS):
         return product, design
     held_bytes = design.unroll * design.outputs * b.dtype.itemsize * (design.width if is_along_k(b) else 1)
-    sm_threads = FULL_SM_THREADS // (2 if held_bytes >= MOST_LOADS * WIDEST_BYTES else 1)  # As its registers allow.
+    sm_threads = FULL_SM_THREADS // (2 if held_bytes >= MOST_LOADS * VECTOR_BYTES else 1)  # As its registers allow.
     slices = min(sm_count * sm_threads // (design.along * design.across * blocks), steps // 2)
     return product._replace(slices=max(slices, 1)), design
 
@@ -32,7 +31,7 @@ def choose_vectors(product: Product) -> tuple[Product, Vectors]:
 def _along_k(product: Product, rows: int, width: int) -> Vectors:
     """Neighbouring lanes share a row of B. As few do as coalesce and fill the GPU: each sum costs shuffles."""
     pieces, piece_bytes = ceil_div(product.k, width), width * product.b.dtype.itemsize
-    loads = MOST_LOADS // 2 if piece_bytes == WIDEST_BYTES else MOST_LOADS
+    loads = MOST_LOADS // 2 if piece_bytes == VECTOR_BYTES else MOST_LOADS
     # A thread takes several rows of B, so that each element of A serves them all. One long vector has less need to.
     outputs = loads // 4 if rows == 1 and pieces >= 2 * WARP_SIZE else loads // 2
     outputs = min(outputs, 8 if width == 1 or rows <= 2 else 4, power_of_two(product.n))
@@ -50,7 +49,7 @@ def _along_n(product: Product, rows: int, width: int) -> Vectors:
     k, sm_count, piece_bytes = product.k, product.target.info.sm_count, width * product.b.dtype.itemsize
     pieces = power_of_two(ceil_div(product.n, width))
     # Where pieces are narrow, a thread takes several side by side, so that each element of A serves more of B.
-    count = min(WIDEST_BYTES // piece_bytes, MOST_SUMS // rows // width, 4, ceil_div(pieces, WARP_SIZE))
+    count = min(VECTOR_BYTES // piece_bytes, MOST_SUMS // rows // width, 4, ceil_div(pieces, WARP_SIZE))
     while count > 1 and product.tiles(rows, count * width * WARP_SIZE) < sm_count:
         count //= 2
     outputs = count * width

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from nbgpu.dtypes import DType
-from nbgpu.kernels.operand import WIDEST_BYTES, Copy, Operand
+from nbgpu.kernels.operand import Copy, Operand
 from nbgpu.kernels.plans import Launch, Plan, Target, instance, template
 from nbgpu.runtime.buffer import DeviceBuffer
-from nbgpu.sizes import ceil_div, round_up
+from nbgpu.sizes import VECTOR_BYTES, ceil_div, round_up
 
 THREADS = 256
 
@@ -25,7 +25,7 @@ def with_aligned_rows(x: Operand, dtype: DType | None = None) -> Operand:
         return x
     dtype = x.dtype if dtype is None else dtype
     shape = [size if stride else 1 for size, stride in zip(x.shape[:-1], x.strides)]
-    pitch = round_up(x.shape[-1], WIDEST_BYTES // dtype.itemsize)
+    pitch = round_up(x.shape[-1], VECTOR_BYTES // dtype.itemsize)
     return _copied(x.view((*shape, x.shape[-1]), x.strides), pitch, dtype).broadcast(x.shape)
 
 
@@ -47,7 +47,7 @@ def repacker(target: Target, first: Copy, second: Copy | None = None) -> Launch:
 def _in_cpp(copy: Copy) -> tuple[str, tuple[Any, ...]]:
     """Returns its type in repack.cu, and its fields."""
     x, shape, dtype = copy
-    source, width = x.broadcast((1, 1)[len(x.shape) :] + x.shape), math.gcd(shape[-1], WIDEST_BYTES // dtype.itemsize)
+    source, width = x.broadcast((1, 1)[len(x.shape) :] + x.shape), math.gcd(shape[-1], VECTOR_BYTES // dtype.itemsize)
     types, pieces = (word_type(dtype),) * 2 if dtype == x.dtype else (x.dtype, dtype), math.prod(shape) // width
     arguments = *types, len(source.shape), width, source.strides[-2] == 1, np.uint32 if pieces < 2**31 else np.uint64
     return template("Copy", *arguments), (source.shape, source.strides, shape[-1], pieces)
@@ -90,4 +90,4 @@ def zeros(target: Target, shape: tuple[int, ...], dtype: DType) -> Callable[[], 
 
 def word_type(dtype: DType) -> DType:
     """Returns the type that moves elements of this size, so that all of them share one compiled kernel."""
-    return np.dtype(f"u{dtype.itemsize}" if dtype.itemsize < WIDEST_BYTES else np.complex128)
+    return np.dtype(f"u{dtype.itemsize}" if dtype.itemsize < VECTOR_BYTES else np.complex128)

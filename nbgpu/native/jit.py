@@ -63,18 +63,6 @@ class LoadedCode:
         return imports
 
 
-class Standalone:
-    """Owns one small function that depends on no other module."""
-
-    def __init__(self, function: Function[Any]) -> None:
-        def write() -> IrModule:
-            function.export(module := IrModule({}))
-            return module
-
-        self._code = build(("standalone", function.name), write, is_optimized=True)
-        self.address, self.call = self._code.address_of(function.name), self._code[function]
-
-
 def once(make: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
     """Like `functools.cache`, which may let two threads each make some code, and free one's while that runs."""
     remembered, lock = functools.cache(make), threading.Lock()

@@ -403,8 +403,8 @@ class Schedule(NamedTuple):
 
 
 @jit.once
-def _native() -> jit.Standalone:
-    return jit.Standalone(run)
+def _native() -> jit.LoadedCode:
+    return jit.build_functions(run)
 
 
 def schedule(workload: Workload, blocks: Array, total_instructions: float, most_instructions: int) -> Schedule:
@@ -425,7 +425,7 @@ def schedule(workload: Workload, blocks: Array, total_instructions: float, most_
     sm["block_count"] = len(blocks)
 
     def run_until(limit: int) -> tuple[Schedule, bool]:
-        has_ended = _native().call(sm.ctypes.data, limit)
+        has_ended = _native()[run](sm.ctypes.data, limit)
         state, schedulers = sm[0], sm[0]["schedulers"]
         cycles = float(max(state["now"], state["units_free"].max()))
         pipes, units = schedulers["pipes_busy"].max(axis=0), state["units_busy"].copy()

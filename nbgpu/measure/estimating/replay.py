@@ -85,8 +85,8 @@ def _look_up_all(cache: Cache) -> None:
 
 
 @jit.once
-def _native() -> jit.Standalone:
-    return jit.Standalone(_look_up_all)
+def _native() -> jit.LoadedCode:
+    return jit.build_functions(_look_up_all)
 
 
 def replay(
@@ -117,6 +117,6 @@ def replay(
     cache["lookups"], cache["touches"], cache["lines"] = (x.ctypes.data for x in (lookups, trace.touches, lines))
     cache["lookup_count"], cache["capacity"] = len(order), capacity_bytes // LINE_BYTES
     cache["warps_in_step"], cache["fetches_pairs"] = warps_in_step, fetches_pairs
-    _native().call(cache.ctypes.data)
+    _native()[_look_up_all](cache.ctypes.data)
     results[order] = lookups
     return results

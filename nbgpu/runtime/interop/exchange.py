@@ -29,9 +29,9 @@ from nbgpu.native.cpython import ABSENT, Object
 from nbgpu.native.records import scratch
 from nbgpu.runtime.interop import dlpack
 from nbgpu.runtime.interop.dlpack import DLTensor
+from nbgpu.sizes import VECTOR_BYTES
 
 LOWEST_ADDRESS = 1 << 32  # A tensor whose storage was freed has its offset for an address.
-WIDEST_ACCESS_BYTES = 16
 KIND_WORDS = 3  # The device, the type of the elements, and the stream.
 
 DESCRIBE = Function("describe", [Object, U64], S32)
@@ -134,7 +134,7 @@ def _layout_key(owned: Object, arguments: U64, argument_count: U64, keywords: Ob
     with when(~_read(reader, value, tensor, stream)):
         ret(_ask_python(reader, value))
     key, words = _new_key(tensor, stream, 2 * U64(tensor.rank) + 1)
-    words[0] = tensor.data % WIDEST_ACCESS_BYTES
+    words[0] = tensor.data % VECTOR_BYTES
     for axis in count(tensor.rank):
         words[2 * axis + 1], words[2 * axis + 2] = tensor.shape[axis], tensor.strides[axis]
     return key

@@ -14,7 +14,8 @@ import numpy as np
 
 from nbgpu.backend import DEFAULT_STREAM, Backend, Stream
 from nbgpu.dtypes import DLPACK_CUDA
-from nbgpu.runtime.interop.exchange import LOWEST_ADDRESS, WIDEST_ACCESS_BYTES, native_extractor, native_layout_key
+from nbgpu.runtime.interop.exchange import LOWEST_ADDRESS, native_extractor, native_layout_key
+from nbgpu.sizes import VECTOR_BYTES
 
 # Returns an array's kind, its address and its size in bytes. Arrays of one kind suit the same parameters, and go
 # on the same stream.
@@ -138,7 +139,7 @@ def add_torch(torch: Any, example: Any) -> None:
         address, index, dtype = tensor.data_ptr(), tensor.get_device(), tensor.dtype
         if address < LOWEST_ADDRESS or index < 0 or tensor.is_neg() or (dtype in complex_types and tensor.is_conj()):
             raise LookupError
-        return dtype, tensor.shape, tensor.stride(), address % WIDEST_ACCESS_BYTES, index, current_stream(index)
+        return dtype, tensor.shape, tensor.stride(), address % VECTOR_BYTES, index, current_stream(index)
 
     STRIDED_TO_READ[kind] = functools.partial(extract_strided, False)
     STRIDED_TO_WRITE[kind] = functools.partial(extract_strided, True)
@@ -166,7 +167,7 @@ def add_cupy(cupy: Any, kind: type) -> None:
 
     def layout_key(array: Any) -> object:
         address, index = array.data.ptr, array.data.device_id
-        return array.dtype, array.shape, array.strides, address % WIDEST_ACCESS_BYTES, index, current_stream(index).ptr
+        return array.dtype, array.shape, array.strides, address % VECTOR_BYTES, index, current_stream(index).ptr
 
     TO_READ[kind] = TO_WRITE[kind] = extract
     STRIDED_TO_READ[kind] = STRIDED_TO_WRITE[kind] = extract_strided

@@ -10,11 +10,10 @@ from nbgpu.ptx.indices import MOST_AXES
 from nbgpu.simulator.addresses import SHARED_TAGS
 from nbgpu.simulator.state.access import Access, BoundedArray, Storage, TlbEntry
 from nbgpu.simulator.state.events import LoggedEvent
-from nbgpu.sizes import WARP_SIZE
+from nbgpu.sizes import CACHE_LINE_BYTES, WARP_SIZE
 
 ALL_LANES = 0xFFFFFFFF
 BARRIER_COUNT = 16
-CACHE_LINE_BYTES = 64
 STEPS_SHIFT = 8
 # The TLB's first entries go by the address. Each of the others belongs to the accesses through one pointer.
 HASHED_TLB_ENTRIES, TLB_ENTRIES = 32, 56

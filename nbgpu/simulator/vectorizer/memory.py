@@ -8,10 +8,10 @@ lane's address is touched.
 from nbgpu.native import U64, when
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import compute, current_body, emit, new_label, place
-from nbgpu.simulator.state.records import CACHE_LINE_BYTES
 from nbgpu.simulator.vectorizer import values
 from nbgpu.simulator.vectorizer.hints import LanePattern
 from nbgpu.simulator.vectorizer.values import LANES, MASK, LaneValue, call_intrinsic, constant, wide
+from nbgpu.sizes import CACHE_LINE_BYTES
 
 WIDEST_STRIDE = 32  # In bytes. Up to this, one long vector covers all the lanes' elements.
 PREFETCHED_AHEAD = 16  # In vectors.

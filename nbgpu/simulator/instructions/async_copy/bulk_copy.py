@@ -107,7 +107,7 @@ def start_store(group: Group, words: CopyWording) -> tuple[Task, Task]:
 
 
 @jit.once
-def _updater(name: str, kind: str) -> jit.Standalone:
+def _updater(name: str, kind: str) -> jit.LoadedCode:
     element = native_type(kind.removesuffix(".ftz"))
 
     def update(values: U64, operands: U64, size_bytes: U32) -> None:
@@ -115,7 +115,7 @@ def _updater(name: str, kind: str) -> jit.Standalone:
             old = Items(element, values)
             old[index] = update_function(name, kind)(old[index], Items(element, operands)[index])
 
-    return jit.Standalone(Function(f"update.{name}.{kind}", UPDATE.parameters, None, update))
+    return jit.build_functions(Function(UPDATE.name, UPDATE.parameters, None, update))
 
 
 def reduce(
@@ -133,7 +133,7 @@ def reduce(
     task.group.demand(None if bad is None else (bad.max(axis=2) * mask).max(axis=1), "goes into a reduction")
     accesses, operations = task.locate(operation, addresses, mask)
     mode = Mode.ASYNC if must_be_set else Mode.ASYNC | Mode.TRUSTED
-    accesses.update(_updater(name, kind).address, data[mask], operations, mode)
+    accesses.update(_updater(name, kind).address_of(UPDATE.name), data[mask], operations, mode)
 
 
 def _writer(operand: Address, width: int, name: str, kind: str) -> Callable[..., None]:

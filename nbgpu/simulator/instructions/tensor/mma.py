@@ -27,6 +27,7 @@ MODIFIERS = (
     r"f16|f32|f64|bf16|tf32|e4m3|e5m2|e3m2|e2m3|e2m1|s32|[su][48]|b1))+)"
 )
 E2M1_SHIFT = 2  # In a byte of its own, it takes the middle four bits.
+ACCUMULATE = Function[None]("accumulate", [U64] * 4, None)
 Source = Callable[[Group], Tagged]  # Gives each warp's matrices, and their poison.
 
 
@@ -118,13 +119,13 @@ def _scaled(form: Form, source: Source, index: int, kind: str, scales: int) -> S
 
 
 @jit.once
-def _fused_multiply_add(mode: str) -> jit.Standalone:
+def _fused_multiply_add(mode: str) -> jit.LoadedCode:
     def accumulate(totals: U64, lefts: U64, rights: U64, length: U64) -> None:
         total, left, right = (Items(F64, start) for start in (totals, lefts, rights))
         for index in count(length):
             total[index] = rounding.fused(left[index], right[index], total[index], FORMATS["f64"], mode)
 
-    return jit.Standalone(Function(f"accumulate.{mode}", [U64] * 4, None, accumulate))
+    return jit.build_functions(Function(ACCUMULATE.name, ACCUMULATE.parameters, None, accumulate))
 
 
 def _fused_in_turn(a: Array, b: Array, c: Array, mode: str) -> Array:
@@ -134,7 +135,7 @@ def _fused_in_turn(a: Array, b: Array, c: Array, mode: str) -> Array:
             np.array(np.broadcast_to(item, total.shape), order="C")
             for item in (a[..., depth, None], b[..., None, depth, :])
         )
-        _fused_multiply_add(mode).call(total.ctypes.data, left.ctypes.data, right.ctypes.data, total.size)
+        _fused_multiply_add(mode)[ACCUMULATE](total.ctypes.data, left.ctypes.data, right.ctypes.data, total.size)
     return total
 
 
