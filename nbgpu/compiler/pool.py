@@ -6,6 +6,7 @@ can be killed and measured, its crash spares the notebook, and several can run a
 
 import atexit
 import contextlib
+import functools
 import os
 import pickle
 import sys
@@ -17,7 +18,7 @@ from nbgpu.compiler import worker
 from nbgpu.compiler.precompiled import PrecompiledHeaders
 from nbgpu.compiler.worker import Reply
 from nbgpu.errors import CompileError, DeviceError
-from nbgpu.host import core_count, end_child, start_child
+from nbgpu.host import core_count, end_child, start_child, start_thread
 
 Arguments = ParamSpec("Arguments")
 
@@ -57,13 +58,13 @@ class Worker:
     def call(self, function: Callable[Arguments, Reply], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Reply:
         """Runs one of the functions of `worker.py` in the child. An interrupt or a limit ends the child."""
         replies: list[Reply | OSError] = []
-        # A thread does the reading, since Windows can neither poll a pipe nor interrupt a read from one.
-        exchange = threading.Thread(target=self._exchange, args=((function.__name__, args), replies), daemon=True)
+        exchange = functools.partial(self._exchange, (function.__name__, args), replies)
         try:
-            exchange.start()
-            exchange.join(POLL_SECONDS)
-            if exchange.is_alive():
-                self._watch(exchange)
+            # A thread does the reading, since Windows can neither poll a pipe nor interrupt a read from one.
+            if thread := start_thread(exchange, "compiler", daemon=True):
+                self._watch(thread)
+            else:
+                exchange()
             if not replies:
                 raise CompilerCrash(
                     "the compiler crashed\n  Code that is nested very deeply can do that, and so can a lack of memory."
@@ -87,6 +88,9 @@ class Worker:
             replies.append(pickle.load(self._process.stdout))
 
     def _watch(self, exchange: threading.Thread) -> None:
+        exchange.join(POLL_SECONDS)
+        if not exchange.is_alive():
+            return
         import psutil  # Slow to import, and most jobs end before it is needed.
 
         with contextlib.suppress(psutil.Error):  # The child has died.

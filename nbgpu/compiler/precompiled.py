@@ -49,7 +49,7 @@ class PrecompiledHeaders:
         self._lock: BaseFileLock | None = None
 
     def flags(self, key: str) -> list[str]:
-        """Returns the options that keep precompiled headers under `key`, or none if the disk will not have them."""
+        """Returns the options that keep precompiled headers under `key`, or none if they cannot be kept."""
         if not self._is_usable:
             return []
         try:
@@ -62,7 +62,7 @@ class PrecompiledHeaders:
                     return []
                 folder.mkdir()
             os.utime(folder)
-        except OSError:
+        except (OSError, RuntimeError):  # Some versions of filelock cannot be imported once the main thread has ended.
             return []
         return ["--pch", f"--pch-dir={folder}", "--pch-messages=false"]
 

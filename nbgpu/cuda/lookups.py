@@ -17,6 +17,7 @@ from nbgpu.cuda.modules import LoadedModule
 from nbgpu.dtypes import Array
 from nbgpu.faults import Extent
 from nbgpu.guarding.library import MOST_KNOWN
+from nbgpu.host import start_thread
 from nbgpu.ptx.guards.layout import INVALID, TAG_SHIFT, Host
 
 PAGE_BYTES = 2 << 20
@@ -49,7 +50,7 @@ class Lookups:
     def start(self, table: GpuMemory) -> None:
         """A launch that does not wait, or is in another library's graph, needs a thread to answer it."""
         self._table, self._gpu.while_waiting = table, self.answer
-        threading.Thread(target=self._answer_for_ever, name="nbgpu lookups", daemon=True).start()
+        start_thread(self._answer_for_ever, "lookups", daemon=True)
 
     def refresh(self) -> None:
         """Brings the table up to date. If that cannot be done now, threads ask about what it lacks."""

@@ -11,6 +11,7 @@ import sys
 import threading
 from typing import Any
 
+from nbgpu.host import start_thread
 from nbgpu.native import (
     S64,
     U64,
@@ -139,8 +140,7 @@ class ParallelCopier:
         wanted = min(self._most_threads, size_bytes // BYTES_FOR_EACH_THREAD) - 1
         for _ in range(min(wanted, self._helper_count) - self._helper_count + len(self._sleepers)):
             self._sleepers.pop().release()
-        while self._helper_count < wanted:
-            threading.Thread(target=self._serve, name="nbgpu transfers", daemon=True).start()
+        while self._helper_count < wanted and start_thread(self._serve, "transfers", daemon=True):
             self._helper_count += 1
 
     def copy(self, destination: int, source: int, size_bytes: int, *, skips_caches: bool) -> None:

@@ -15,6 +15,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from nbgpu.compiler import cache
+from nbgpu.host import ThreadPool
 from nbgpu.native import c_library
 from nbgpu.native.functions import Function
 from nbgpu.native.module import IrModule
@@ -90,16 +91,9 @@ def build(key: object, write: Callable[[], IrModule], *, is_optimized: bool) -> 
 
 
 def start_optimizing(key: object, module: IrModule) -> concurrent.futures.Future[LoadedCode]:
-    """Builds optimized code on a thread of its own. An executor would refuse once the main thread had ended."""
-    _BUILDS.add(building := concurrent.futures.Future[LoadedCode]())
-
-    def work() -> None:
-        try:
-            building.set_result(LoadedCode(_compile(key, module.text, is_optimized=True)))
-        except Exception as error:
-            building.set_exception(error)
-
-    threading.Thread(target=work, daemon=False).start()
+    """Builds optimized code on a thread of its own."""
+    building = ThreadPool(1, "optimizer").submit(lambda: LoadedCode(_compile(key, module.text, is_optimized=True)))
+    _BUILDS.add(building)
     return building
 
 

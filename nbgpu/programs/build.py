@@ -4,13 +4,13 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from nbgpu.compiler.cache import Output
 from nbgpu.compiler.source import Source
 from nbgpu.compiler.standard import include_dir
+from nbgpu.host import ThreadPool
 from nbgpu.programs import diagnostics
 from nbgpu.programs.nvcc import DEPENDENCIES, WORK, Made, Nvcc, NvccStep, StepFailed
 from nbgpu.programs.project import Project, TranslationUnit
@@ -66,7 +66,7 @@ def build(project: Project, arch: str, folder: Path, api_names: Callable[[], Ite
         "-G" not in project.flags
     )
     steps = [_compilation(project, unit, arch, flags, ["unit.o", "unit.ptx", "unit.cubin"]) for unit in project.units]
-    with ThreadPoolExecutor(MOST_JOBS) as pool:
+    with ThreadPool(MOST_JOBS, "nvcc") as pool:
         try:
             compiling = pool.map(nvcc.make, steps)
             # The loader is the same for every project, so its step runs in a fixed directory and is cached once.

@@ -1,7 +1,6 @@
 """What only a long launch meets: the change to optimized code, the watch for livelocks, interrupts and huge grids."""
 
 import _thread
-import sys
 import threading
 import uuid
 
@@ -115,16 +114,23 @@ def test_an_early_fault_ends_the_largest_grid(body, kind):
         compiled(body)(np.zeros(5000, np.uint32), 0, grid_dim=LARGEST_GRID, block_dim=1024)
 
 
-@pytest.mark.skipif(sys.version_info[:2] == (3, 12), reason="it may start no thread once the main one has ended")
-def test_a_thread_that_outlives_the_main_one_can_optimize(python):
-    result = python("""
-        import threading, uuid, numpy as np, nbgpu
-        nbgpu.set_device("sim")
-        source = "__global__ void %s(int* x) { x[blockIdx.x * 256 + threadIdx.x]++; }"
-        kernel, x = nbgpu.compile(source % (name := f"k{uuid.uuid4().hex}"))[name], np.ones(1 << 20, np.int32)
+@pytest.mark.parametrize("starts_threads", [True, False])
+def test_a_thread_that_outlives_the_main_one_can_compile_and_optimize(python, starts_threads):
+    result = python(f"""
+        import sys, threading, uuid, numpy as np, nbgpu
+        def refuse(*_):
+            raise RuntimeError("after shutdown")
+        class LateImports:
+            find_spec = staticmethod(lambda name, *_: refuse() if name == "filelock" else None)
         def work():
             threading.main_thread().join()
-            kernel(x, grid_dim=1 << 12, block_dim=256)
+            if not {starts_threads}:  # As Python 3.12.1 and filelock 3.29 do.
+                threading.Thread.start = refuse
+                sys.meta_path.insert(0, LateImports)
+            nbgpu.set_device("sim")
+            name, x = "k" + uuid.uuid4().hex, np.ones(1 << 20, np.int32)
+            source = "__global__ void %s(int* x) {{ x[blockIdx.x * 256 + threadIdx.x]++; }}"
+            nbgpu.compile(source % name)[name](x, grid_dim=1 << 12, block_dim=256)
             print(x.min())
         threading.Thread(target=work).start()
     """)

@@ -5,6 +5,8 @@ import ctypes
 import threading
 from collections.abc import Iterator
 
+from nbgpu.host import start_thread
+
 # A finalizer swallows an exception that lands in it. This is longer than a GPU takes to stop a kernel.
 REPEAT_SECONDS = 15
 
@@ -27,7 +29,7 @@ def deadline(seconds: float | None) -> Iterator[None]:
             wait = REPEAT_SECONDS
 
     try:
-        threading.Thread(target=interrupt, daemon=True).start()
+        start_thread(interrupt, "deadline", daemon=True)
         yield
     finally:
         with lock:

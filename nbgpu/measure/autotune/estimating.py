@@ -5,7 +5,6 @@ beside CUDA and LLVM, or run the user's script again.
 """
 
 import collections
-import concurrent.futures
 import contextlib
 import math
 import pickle
@@ -15,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from nbgpu.errors import Error
-from nbgpu.host import core_count, end_child, import_path, reply_pipe, start_child
+from nbgpu.host import ThreadPool, core_count, end_child, import_path, reply_pipe, start_child
 from nbgpu.info import Info
 from nbgpu.measure import counts
 from nbgpu.measure.arguments import Snapshot
@@ -36,7 +35,7 @@ class Estimator:
 
     def __init__(self, job: Job, arguments: Arguments, info: Info, expected_count: int) -> None:
         self._job, self._arguments, self._info, self._expected_count = job, arguments, info, expected_count
-        self._threads = concurrent.futures.ThreadPoolExecutor(MOST_PROCESSES)
+        self._threads = ThreadPool(MOST_PROCESSES, "estimates")
         self._children: list[_Child] | None = None  # They start when the first estimate is missing from the disk.
         self._idle = queue.SimpleQueue[_Child]()
 

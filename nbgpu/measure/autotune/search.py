@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from nbgpu.errors import ArgumentError, entry_point, require_count
-from nbgpu.host import core_count
+from nbgpu.host import ThreadPool, core_count
 from nbgpu.measure import counts
 from nbgpu.measure.autotune import remembering
 from nbgpu.measure.autotune.choosing import Chooser
@@ -219,7 +219,7 @@ class _Search:
 @contextlib.contextmanager
 def _compilers() -> Iterator[concurrent.futures.Executor]:
     """Threads that wait for the compiler's processes. Work that has not begun by the end is dropped."""
-    threads = concurrent.futures.ThreadPoolExecutor(min(core_count(), MOST_COMPILERS))
+    threads = ThreadPool(min(core_count(), MOST_COMPILERS), "compiler")
     try:
         yield threads
     finally:

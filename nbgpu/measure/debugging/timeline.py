@@ -17,6 +17,7 @@ import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.faults import Dim
+from nbgpu.host import ThreadPool
 from nbgpu.measure.debugging.instrumentation.stops import Stop
 from nbgpu.measure.debugging.instrumentation.tracer import NEVER, Enough, LineStep, Observer
 from nbgpu.measure.debugging.moments import Moment, capture
@@ -185,9 +186,7 @@ class BlockHistory:
                     clone.step(end)
                 clone.each_moment(clone._around(number, moves), lambda *_: None)
 
-        thread = concurrent.futures.ThreadPoolExecutor(1, "nbgpu debugger")
-        self._prefetch = _Prefetch(clone, set(around), thread.submit(work))
-        thread.shutdown(wait=False)
+        self._prefetch = _Prefetch(clone, set(around), ThreadPool(1, "debugger").submit(work))
 
     def _collect(self, waits: bool) -> None:
         """Takes over what the thread has fetched, if it has ended or this `waits`."""

@@ -15,6 +15,7 @@ from typing import Self
 from nbgpu.backend import DEFAULT_STREAM, Backend, NamesFor, Stream
 from nbgpu.compiler.build import Build
 from nbgpu.errors import DeviceError, Error, KernelWarning, warner
+from nbgpu.host import start_thread
 from nbgpu.runtime.launch.names import LaunchNames
 from nbgpu.runtime.launch.packed import PackedLaunch
 from nbgpu.runtime.launch.prepare import PreparedLaunch
@@ -61,7 +62,7 @@ class Sample:
         self._warn: Callable[[Warning], None] | None = warner()  # None once there is nothing more to warn of.
         self._warning: KernelWarning | None = None
         self._seconds_left = 0.0
-        self._naming: threading.Thread | None = None
+        self._naming: Callable[[], None] | None = None
         self._has_ended, self._has_launch_returned = threading.Event(), threading.Event()
 
     def __enter__(self) -> Self:
@@ -80,19 +81,19 @@ class Sample:
             job = SampleJob(binary.program.text, binary.resources, snapshot.layout)
             # A notebook tells by the context which cell a late warning belongs to.
             run = functools.partial(contextvars.copy_context().run, self._run, job, snapshot, names_for)
-            thread = threading.Thread(target=run, name="nbgpu sample", daemon=False)
+            if not (thread := start_thread(run, "sample", daemon=False)):
+                return
             _UNDER_WAY[thread] = snapshot.size_bytes
-            thread.start()
             if launch.entry.resources.shared_bytes and launch.entry.build.is_quick_to_compile:
-                self._naming = threading.Thread(target=_describe_shared_arrays, args=[launch.entry.build])
+                self._naming = functools.partial(_describe_shared_arrays, launch.entry.build)
             self._seconds_left = deadline - time.perf_counter()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         deadline = time.perf_counter() + self._seconds_left
         try:
-            if self._naming and not (kind or self._has_ended.is_set()):  # Only now is the compiler's process free.
-                self._naming.start()
-                self._naming.join(self._seconds_left)
+            naming = None if kind or self._has_ended.is_set() else self._naming  # Only now is the compiler free.
+            if naming and (thread := start_thread(naming, "names", daemon=False)):
+                thread.join(self._seconds_left)
             if kind or self._has_ended.wait(max(deadline - time.perf_counter(), 0)):
                 warn, self._warn = self._warn, None
                 if not kind and warn and self._warning:
@@ -110,7 +111,8 @@ class Sample:
                 self._warn(self._warning)
         finally:
             self._has_ended.set()
-            del _UNDER_WAY[threading.current_thread()]
+            self._has_launch_returned.wait()  # By then this thread has been listed.
+            _UNDER_WAY.pop(threading.current_thread(), None)
 
 
 def _describe_shared_arrays(build: Build) -> None:

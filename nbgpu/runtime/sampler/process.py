@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from nbgpu.backend import NamesFor
 from nbgpu.errors import Error
-from nbgpu.host import end_child, import_path, start_child
+from nbgpu.host import end_child, import_path, start_child, start_thread
 from nbgpu.runtime.sampler.messages import BytesWanted, NameWanted, SampleJob, SampleResult, send
 
 MOST_SECONDS = 30  # For one job, with the child's start and the compilations that a report takes.
@@ -37,7 +37,7 @@ class Sampler:
                 self._running()
             self._turn.release()
         # A report needs this, and importing it then would take most of the launch's wait.
-        threading.Thread(target=importlib.import_module, args=["nbgpu.compiler.dwarf"]).start()
+        start_thread(lambda: importlib.import_module("nbgpu.compiler.dwarf"), "imports", daemon=False)
 
     def run(
         self, job: SampleJob, read: Callable[[int, int, int], bytes | None], names_for: NamesFor
