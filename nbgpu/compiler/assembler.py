@@ -80,9 +80,9 @@ def _with_dynamic_shared_aligned(ptx: str, cubin: bytes) -> str:
 
 
 def _link(ptx: str, arch: str, options: tuple[str, ...]) -> Output:
-    flags = [f"-arch={arch}", "-Xptxas=-v", "-no-cache", *options]
+    paths, flags = linker(), [f"-arch={arch}", "-Xptxas=-v", "-no-cache", *options]  # `linker` may need a worker.
     with POOL.borrow() as process:
-        status, log, _, cubin, _ = process.call(worker.link_ptx, linker(), ptx, flags)
+        status, log, _, cubin, _ = process.call(worker.link_ptx, paths, ptx, flags)
     if status:
         raise _refusal(log.strip() or f"nvJitLink's status is {status}", ptx)
     return Output(ptx, cubin, log)

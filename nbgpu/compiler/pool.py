@@ -12,15 +12,15 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import ParamSpec
+from typing import ParamSpec, TypeVar
 
 from nbgpu.compiler import worker
 from nbgpu.compiler.precompiled import PrecompiledHeaders
-from nbgpu.compiler.worker import Reply
 from nbgpu.errors import CompileError, DeviceError
 from nbgpu.host import core_count, end_child, start_child, start_thread
 
 Arguments = ParamSpec("Arguments")
+Reply = TypeVar("Reply")
 
 MOST_WORKERS = min(core_count(), 8)
 POLL_SECONDS = 0.1

@@ -1,12 +1,14 @@
 """Finds the compiler, the assembler and the headers in NVIDIA's wheels."""
 
-import ctypes
 import functools
+import os
 import re
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from nbgpu.compiler import cache, worker
+from nbgpu.compiler.pool import POOL
 from nbgpu.errors import DeviceError
 
 # For each major version of CUDA, the wheel that holds each of `cuda-toolkit`'s extras.
@@ -91,17 +93,17 @@ def toolkit() -> Toolkit:
     wheels = _installed(major)
     compiler = _libraries(wheels["nvrtc"], "nvrtc-builtins", "nvrtc")
     try:
-        version, architectures = _ask(ctypes.CDLL(compiler[-1]))
+        own_major, minor, *architectures = _ask(compiler)
     except (OSError, IndexError) as error:
         raise DeviceError(f"NVIDIA's compiler, NVRTC, does not load: {error}\n  {install_command(major)}") from None
     folders = (
         Path(str(wheel.locate_file(f"nvidia/{part}"))) for part in INCLUDE_DIRS[major] for wheel in wheels.values()
     )
     return Toolkit(
-        version=version,
+        version=(own_major, minor),
         wheels={WHEELS[major][extra]: wheel.version for extra, wheel in wheels.items()},
         include_dirs=tuple(folder for folder in dict.fromkeys(folders) if folder.is_dir()),
-        architectures=architectures,
+        architectures=tuple(architectures),
         compiler=compiler,
     )
 
@@ -119,14 +121,16 @@ def _requirement(major: int) -> str:
     return f"cuda-toolkit[{','.join(extra for extra in WHEELS[major] if extra not in OPTIONAL)}]"
 
 
-def _ask(nvrtc: ctypes.CDLL) -> tuple[tuple[int, int], tuple[int, ...]]:
-    """Returns NVRTC's version, and the architectures that it knows."""
-    major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count))
-    architectures = (ctypes.c_int * count.value)()
-    nvrtc.nvrtcGetSupportedArchs(architectures)
-    return (major.value, minor.value), tuple(architectures)
+def _ask(compiler: list[str]) -> list[int]:
+    """Returns NVRTC's version, and then the architectures that it knows. To load it here would take 36 MiB."""
+    status = os.stat(compiler[-1])
+    if parts := cache.load_parts(key := cache.key_of("nvrtc", compiler, status.st_mtime_ns, status.st_size)):
+        return list(map(int, parts))
+    with POOL.borrow() as process:
+        if isinstance(answer := process.call(worker.describe_compiler, compiler), str):
+            raise OSError(answer)
+    cache.store_parts(key, (b"%d" % number for number in answer))
+    return answer
 
 
 @functools.cache

@@ -24,6 +24,18 @@ Reply: TypeAlias = tuple[int, str, str, bytes, str]
 _libraries: dict[str, ctypes.CDLL] = {}
 
 
+def describe_compiler(paths: list[str]) -> list[int] | str:
+    """Returns NVRTC's major and minor version, and then its architectures; or else why it does not load."""
+    try:
+        nvrtc, (major, minor, count) = _load(paths), (ctypes.c_int() for _ in range(3))
+    except OSError as error:
+        return str(error)
+    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    nvrtc.nvrtcGetSupportedArchs(architectures := (ctypes.c_int * count.value)())
+    return [major.value, minor.value, *architectures]
+
+
 def compile_cpp(
     paths: list[str], name: str, text: str, headers: dict[str, str], flags: list[str], expression: str
 ) -> Reply:
@@ -105,7 +117,7 @@ def _decode(content: bytes) -> str:
 
 
 def _serve() -> None:
-    functions: dict[str, Callable[..., Reply]] = {function.__name__: function for function in (compile_cpp, link_ptx)}
+    functions: dict[str, Any] = {item.__name__: item for item in (describe_compiler, compile_cpp, link_ptx)}
     jobs: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
 
     def listen() -> None:
@@ -121,7 +133,7 @@ def _serve() -> None:
     while True:
         name, arguments = jobs.get()
         try:
-            reply: Reply | OSError = functions[name](*arguments)
+            reply = functions[name](*arguments)
         except OSError as error:  # A library does not load.
             reply = error
         pickle.dump(reply, replies)

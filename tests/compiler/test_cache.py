@@ -24,6 +24,17 @@ def test_a_plain_kernel_is_compiled_once_in_all(value_of, compilations):
     assert len(compilations) == 1
 
 
+def test_only_the_child_loads_the_compiler(python):
+    script = """
+        import nbgpu, psutil
+        nbgpu.set_device("sim")
+        nbgpu.compile("__global__ void k() {}")
+        process = psutil.Process()
+        print(any("nvrtc" in item.path for item in process.memory_maps()), len(process.children()))
+    """
+    assert [python(script).stdout for _ in range(2)] == ["False 1\n", "False 0\n"]
+
+
 @pytest.mark.parametrize(
     "outer", ['#include "deep/inner.h"', "#  include /* why */ <deep/inner.h>", '#define H "deep/inner.h"\n#include H']
 )
@@ -146,5 +157,5 @@ def test_processes_share_the_cache_and_leave_no_litter(cache, python):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         results = list(pool.map(lambda _: python(script, NBGPU_DEVICE="sim"), range(3)))
     assert {(result.stdout, result.stderr) for result in results} == {("01234567", "")}
-    assert len(list((cache / "compiled").iterdir())) == 8
+    assert len(list((cache / "compiled").iterdir())) == 8 + 1  # One says what the compiler is.
     assert not list(cache.glob("precompiled/*/"))

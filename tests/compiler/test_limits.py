@@ -100,7 +100,7 @@ def test_a_forked_process_has_a_compiler_of_its_own(python, tmp_path):
 def test_a_full_disk_is_only_a_miss(python, tmp_path):
     script = """
         import nbgpu, resource
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, -1))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50, -1))
         for name in "ab":
             print(*nbgpu.compile(f"#include <cuda_fp16.h>\\n__global__ void {name}(half* y) {{}}"))
     """
