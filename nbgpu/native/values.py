@@ -1,6 +1,7 @@
 """Typed values, whose operators emit IR. No operator has an undefined case, except as its comment says."""
 
 import ctypes
+import operator
 import struct
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
@@ -8,6 +9,10 @@ from typing import Any, ClassVar, Self, TypeVar
 from nbgpu.native.module import compute, current_body
 
 Kind = TypeVar("Kind", bound="Value")
+
+# Folding constants here makes a third less IR for LLVM to read.
+FOLDED = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "and": operator.and_, "or": operator.or_}
+WITH_ZERO_AS_IDENTITY = ("add", "sub", "or", "shl", "lshr", "ashr")
 
 
 class Value:
@@ -87,6 +92,8 @@ class Integer(Value):
             self.text = str(int(source) % (1 << self.bits))
         elif source.llvm == self.llvm:
             self.text = source.text
+        elif isinstance(source, Integer) and source.constant is not None:
+            self.text = str(source.constant % (1 << self.bits))
         elif isinstance(source, Float):
             self.text = compute(f"fpto{'s' if self.is_signed else 'u'}i {source.typed} to {self.llvm}")
         else:
@@ -127,6 +134,27 @@ class Integer(Value):
 
     def trailing_zeros(self) -> Self:
         return self.intrinsic("cttz", Bool(False))
+
+    @property
+    def constant(self) -> int | None:
+        """Its value, if that is known as the IR is written."""
+        if not self.text.isdigit():
+            return None
+        return int(self.text) - (int(self.text) >> self.bits - 1 << self.bits) * self.is_signed
+
+    def _binary(self, operation: str, other: Value | float) -> Self:
+        second = self.named(self._operand(other))
+        if second.constant is not None and self.constant is not None and operation in FOLDED:
+            return type(self)(FOLDED[operation](self.constant, second.constant))
+        if second.constant == 0 and operation in WITH_ZERO_AS_IDENTITY:
+            return self.named(self.text)
+        return super()._binary(operation, second)
+
+    def _compare(self, test: str, other: Value | float) -> "Bool":
+        second = self.named(self._operand(other))
+        if second.constant is None or self.constant is None:
+            return super()._compare(test, second)
+        return Bool(getattr(operator, test[-2:])(self.constant, second.constant))
 
     def _amount(self, amount: "Integer | int") -> "Integer | int":
         return amount % self.bits if isinstance(amount, int) else type(self)(amount) & self.bits - 1
@@ -242,6 +270,8 @@ def splat(kind: str, text: str, length: int) -> str:
 def select(condition: Bool, first: Any, second: Any) -> Any:
     """Both are computed. One may be a Python number, and takes the other's type."""
     kind = type(first) if isinstance(first, Value) else type(second)
+    if condition.constant is not None:
+        return kind(first if condition.constant else second)
     return kind.named(compute(f"select {condition.typed}, {kind(first).typed}, {kind(second).typed}"))
 
 

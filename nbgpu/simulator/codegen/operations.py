@@ -68,7 +68,7 @@ def _nth(function: Callable[..., Any], index: int, *arguments: Any) -> Any:
 
 def _compute(name: str, compute: Callable[..., Value], result: type[Value], values: Sequence[Value]) -> Value:
     body = current_body()
-    if name not in body.module.definitions:
+    if name not in body.module.definitions or any(value.text.isdigit() for value in values):
         start = len(body.lines)
         value = compute(*values).view(result)
         if len(body.lines) - start <= LONGEST_IN_PLACE:
