@@ -79,9 +79,9 @@ def emit_load(emitter: Emitter, operand: Address, address: U64, kind: AccessType
     pointer = _pointer(emitter, operand)
     if emitter.instruction.decoded.space not in OWN_SPACES and not (pointer and pointer.is_written):
         entry, checked = emitter.launch.tlb[index := _tlb_index(pointer, address)], new_label()
-        offset = address - entry.start
-        jump_if(_is_outside(offset, kind, entry.quiet_limits), checked, unlikely=pointer is not None)
-        offset = hints.likely_stride(offset, kind.width, LanePattern.SCATTERED)
+        jump_if((limit := _limit_for(kind, entry.quiet_limits)) == 0, checked, unlikely=pointer is not None)
+        offset = _require_inside(address - entry.start, kind, limit, slow_path, has_cells=False)
+        hints.streaming(entry.data + offset)
         for plugin in instrumentation() if Mode.UNOBSERVED not in kind.mode else ():
             plugin.on_quiet_read(InlineAccess(emitter.step, kind, Space.GLOBAL, offset, index, Bool(False), slow_path))
         finish(entry.data + offset)
@@ -190,9 +190,12 @@ def _require_defined(found: _Place, kind: AccessType, slow_path: str) -> None:
             jump_if(~is_defined, slow_path, unlikely=True)
 
 
-def _is_outside(offset: U64, kind: AccessType, limits: Items[U64] | U64) -> Bool:
-    shift = WIDTHS.index(kind.width)
-    return is_outside(offset, U64(shift), limits[shift] if isinstance(limits, Items) else limits)
+def _limit_for(kind: AccessType, limits: Items[U64]) -> U64:
+    return limits[WIDTHS.index(kind.width)]
+
+
+def _is_outside(offset: U64, kind: AccessType, limit: U64) -> Bool:
+    return is_outside(offset, U64(WIDTHS.index(kind.width)), limit)
 
 
 def _pointer(emitter: Emitter, operand: Address) -> TlbPointer | None:
@@ -243,28 +246,31 @@ def _locate(emitter: Emitter, operand: Address, space: str, address: U64, kind: 
     if space in ("local", "param"):
         name = emitter.routine.local_array(operand)
         span, offset = emitter.routine.spans[name], address - emitter.read(Symbol(name), "u64")
-        limit = 0 if span.start % kind.width else len(span) // kind.width
-        jump_if(_is_outside(offset, kind, U64(limit)), slow_path, unlikely=True)
+        limit = U64(0 if span.start % kind.width else len(span) // kind.width)
+        jump_if(_is_outside(offset, kind, limit), slow_path, unlikely=True)
         start = emitter.thread.stack_offset + emitter.frame + span.start
         return _Place(Space.LOCAL, offset, launch.stacks.data + start, launch.stacks.validity + start)
     if space == "shared":
         start, size_bytes, first_byte = _shared_array(emitter, operand, address)
         offset, block = address - start, emitter.thread.block
         limit = select(start.has(kind.width - 1), 0, size_bytes // kind.width)
-        jump_if(_is_outside(offset, kind, limit), slow_path, unlikely=True)
-        offset = _hinted(offset, kind, any(plugin.has_cells_for(emitter.step) for plugin in instrumentation()))
+        has_cells = any(plugin.has_cells_for(emitter.step) for plugin in instrumentation())
+        offset = _require_inside(offset, kind, limit, slow_path, has_cells=has_cells)
         return _Place(Space.SHARED, offset + first_byte, block.shared_data, block.shared_validity)
     index = _tlb_index(_pointer(emitter, operand), address)
     entry = launch.tlb[index]
-    offset, limits = address - entry.start, entry.write_limits if Mode.WRITES in kind.mode else entry.read_limits
-    jump_if(_is_outside(offset, kind, limits), slow_path, unlikely=True)
-    return _Place(Space.GLOBAL, _hinted(offset, kind, has_cells=True), entry.data, entry.validity, index)
+    limit = _limit_for(kind, entry.write_limits if Mode.WRITES in kind.mode else entry.read_limits)
+    offset = _require_inside(address - entry.start, kind, limit, slow_path, has_cells=True)
+    hints.streaming(entry.data + offset)
+    return _Place(Space.GLOBAL, offset, entry.data, entry.validity, index)
 
 
-def _hinted(offset: U64, kind: AccessType, has_cells: bool) -> U64:
+def _require_inside(offset: U64, kind: AccessType, limit: U64, slow_path: str, *, has_cells: bool) -> U64:
     """Vector code checks no scattered cells: its gathers and scatters would be slower than scalar code."""
     worst = LanePattern.BROADCAST if has_cells else LanePattern.SCATTERED
-    return hints.likely_stride(offset, kind.width, LanePattern.STRIDED if Mode.WRITES in kind.mode else worst)
+    offset = hints.likely_stride(offset, kind.width, limit, LanePattern.STRIDED if Mode.WRITES in kind.mode else worst)
+    jump_if(hints.known_false(_is_outside(offset, kind, limit)), slow_path, unlikely=True)
+    return offset
 
 
 def _shared_array(emitter: Emitter, operand: Address, address: U64) -> tuple[U64, U64, U64]:

@@ -169,7 +169,7 @@ class Recorder(ShadowKeeper):
             first, site = access.offset >> shift, state.planes.site_at(step.pc)
             for cell in (first + (byte >> shift) for byte in kind.span[:: 1 << shift]):
                 with when(plane.cells[cell] < site):
-                    jump_if(plane.pages[hints.uniform(cell >> PAGE_SHIFT)] == 0, access.slow_path, unlikely=True)
+                    jump_if(plane.pages[hints.uniform(cell, PAGE_SHIFT)] == 0, access.slow_path, unlikely=True)
                     plane.cells[cell] = site
 
     on_quiet_read = on_inline_access

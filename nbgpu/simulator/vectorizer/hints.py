@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Iterable
 
-from nbgpu.native import U64, Value
+from nbgpu.native import U64, Bool, Value
 from nbgpu.native.module import compute, emit
 
 
@@ -15,14 +15,31 @@ class LanePattern(enum.IntEnum):
     SCATTERED = 2
 
 
-def likely_stride(offset: U64, stride: int, worst: LanePattern) -> U64:
-    """Returns an offset below 2^62, and hints that it grows by `stride` from lane to lane. A store aborts if not."""
-    return U64.named(compute(f"add {offset.typed}, 0 ; stride {stride} {worst}"))
+def _comment(name: str, *operands: U64 | int) -> str:
+    return f"; {name} " + ", ".join(U64(operand).typed for operand in operands)
 
 
-def uniform(value: U64) -> U64:
-    """Returns a value, and aborts unless all lanes agree on it."""
-    return U64.named(compute(f"add {value.typed}, 0 ; uniform"))
+def likely_stride(offset: U64, width: int, limit: U64, worst: LanePattern) -> U64:
+    """Returns an access's offset, and hints that it grows evenly from lane to lane. A store aborts if not.
+
+    Vector code also aborts if a lane `is_outside` the limit, for which it need test only the first and the last.
+    """
+    return U64.named(compute(f"add {offset.typed}, 0 {_comment('stride', offset, width, limit, worst)}"))
+
+
+def known_false(condition: Bool) -> Bool:
+    """Returns a condition that vector code has already ruled out."""
+    return Bool.named(compute(f"or {condition.typed}, 0 {_comment('false')}"))
+
+
+def uniform(value: U64, shift: int = 0) -> U64:
+    """Returns `value >> shift`, and aborts unless all lanes agree on that."""
+    return U64.named(compute(f"lshr {value.typed}, {shift} {_comment('uniform', value, shift)}"))
+
+
+def streaming(address: U64) -> None:
+    """Later warps will probably access what follows, and masked loads are not prefetched."""
+    emit(_comment("streaming", address))
 
 
 def scalar_only() -> None:

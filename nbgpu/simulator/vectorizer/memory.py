@@ -10,10 +10,10 @@ from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import compute, current_body, emit, new_label, place
 from nbgpu.simulator.vectorizer import values
 from nbgpu.simulator.vectorizer.hints import LanePattern
+from nbgpu.simulator.vectorizer.strides import WIDEST_STRIDE
 from nbgpu.simulator.vectorizer.values import LANES, MASK, LaneValue, call_intrinsic, constant, wide
 from nbgpu.sizes import CACHE_LINE_BYTES
 
-WIDEST_STRIDE = 32  # In bytes. Up to this, one long vector covers all the lanes' elements.
 PREFETCHED_AHEAD = 16  # In vectors.
 
 
@@ -33,20 +33,19 @@ def pointer_to(kind: str, address: str) -> str:
 def load(address: LaneValue, kind: str, mask: str) -> str:
     if not is_dense(address, kind):
         return _gather(address.vector, kind, mask)
-    if guess := address.guess:
-        _prefetch(address)
-    if not guess or guess.worst is LanePattern.STRIDED:
+    if not (guess := address.guess) or guess.worst is LanePattern.STRIDED:
         return load_dense(address, kind, mask)
+    first = LaneValue(address.at(guess.first_lane).text)
     result, dense, end = new_vector_variable(kind), new_label(), new_label()
 
     def finish(vector: str) -> None:
         emit(f"store {wide(kind)} {vector}, {wide(kind)}* {result}")
         jump(end)
 
-    jump_if(guess.is_right, dense)
-    first, is_broadcast = values.is_broadcast(mask, address, guess)
+    if guess.is_same.constant is None:
+        jump_if(guess.is_right, dense)
     if guess.worst is LanePattern.SCATTERED:
-        with when(~is_broadcast):
+        with when(~guess.is_same):
             finish(_gather(address.vector, kind, mask, first))
     finish(LaneValue(compute(f"load {kind}, {kind}* {pointer_to(kind, first.scalar)}, align 1")).widened(kind))
     place(dense)
@@ -80,8 +79,7 @@ def new_vector_variable(kind: str) -> str:
     return name
 
 
-def _prefetch(address: LaneValue) -> None:
-    """Asks for what a later warp will probably load, or masked loads wait on memory."""
+def prefetch(address: LaneValue) -> None:
     span = LANES * address.stride
     for line in range(0, span, CACHE_LINE_BYTES):
         ahead = pointer_to("i8", (U64.named(address.scalar) + (PREFETCHED_AHEAD * span + line)).text)
@@ -112,7 +110,7 @@ def _masked(verb: str, address: LaneValue, kind: str, mask: str) -> tuple[str, s
 
 def _gather(addresses: str, kind: str, mask: str, first: LaneValue | None = None) -> str:
     """Inactive lanes repeat an active one's address, so that a processor with no gather needs no branches."""
-    first = first or LaneValue(values.first_active(mask, addresses)[1].text)
+    first = first or values.first_active(mask, addresses)
     safe = values.blend(mask, "i64", addresses, first.widened("i64"))
     pointers = wide(f"{kind}*"), compute(f"inttoptr {wide('i64')} {safe} to {wide(f'{kind}*')}")
     name = f"@llvm.masked.gather.{_suffix(kind, LANES)}.v{LANES}p0{_suffix(kind)}"

@@ -19,7 +19,7 @@ ARITHMETIC = re.compile(
 )
 OPERANDS = re.compile(rf"({TYPE}|,) ({OPERAND})")
 COUNTING_FLAG = re.compile(r"(@llvm\.ct[lt]z\..*), i1 0\)")
-HINT = re.compile(rf"add (i64) ({OPERAND}), 0 ; (stride|uniform) ?(.*)")
+HINT = re.compile(r".*; (stride|false|uniform|streaming) (.*)")
 ACCESS = re.compile(rf"(load|store) ({TYPE}) ?({OPERAND})?, {TYPE}\* ({OPERAND})")
 POINTER = re.compile(rf"inttoptr i64 ({OPERAND}) to {TYPE}\*")
 WORD = re.compile(rf"getelementptr inbounds i64, i64\* {OPERAND}, i64 (\d+)|bitcast i64\* ({OPERAND}) to {TYPE}\*")
@@ -47,7 +47,7 @@ class IrStatement(NamedTuple):
     opcode: str
     result: str = ""
     operands: tuple[IrOperand, ...] = ()
-    text: str = ""  # Arithmetic, with `{}` for each operand; or what a load gives, or a hint's numbers.
+    text: str = ""  # Arithmetic, with `{}` for each operand; or what a load gives.
     reads: tuple[IrVariable, ...] = ()
     writes: tuple[IrVariable, ...] = ()
 
@@ -104,7 +104,7 @@ class ParsedFunction:
         elif found := WORD.fullmatch(text):
             self._words[result] = int(found[1]) if found[1] else self._words[found[2]]
         elif found := HINT.fullmatch(text):
-            return [IrStatement(found[3], result, (IrOperand(found[1], found[2]),), found[4])]
+            return [IrStatement(found[1], result, tuple(IrOperand(*item) for item in OPERANDS.findall(found[2])))]
         elif text.startswith("; keep"):
             words = (word.split(":") for word in text.split()[2:])
             return [IrStatement("keep", reads=tuple(IrVariable(int(slot), kind) for slot, kind in words))]

@@ -39,9 +39,7 @@ class ResumeRegion:
     def __init__(self, function: ParsedFunction, label: str, most_statements: int) -> None:
         self.conditions: dict[BasicBlock, str] = {}
         blocks = self._link(_returning(_reachable(function, label, most_statements)))
-        statements: list[Any] = [statement for block in blocks for statement in block.instructions]
-        self.size = len(statements)
-        self.stores = collections.Counter[IrVariable](slot for statement in statements for slot in statement.writes)
+        self.size, self.written = sum(len(block.instructions) for block in blocks), written_in(blocks)
         blocks = ordered(blocks[0], set(blocks))
         self.liveness: Any = Liveness(blocks)
         self.root = _dominator_tree(blocks)
@@ -57,6 +55,11 @@ class ResumeRegion:
             elif condition:
                 self.conditions[block] = condition
         return list(blocks.values())
+
+
+def written_in(blocks: list[BasicBlock]) -> list[IrVariable]:
+    statements: list[Any] = [statement for block in blocks for statement in block.instructions]
+    return list(dict.fromkeys(slot for statement in statements for slot in statement.writes))
 
 
 def _reachable(function: ParsedFunction, start: str, most_statements: int) -> dict[str, ParsedBlock]:

@@ -1,17 +1,19 @@
 """Writes the vector function of a region. Each block runs once for all the lanes that reach it, under their mask."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from nbgpu.native import S32, U32, U64, Bool, Value, Variable, ret, when
 from nbgpu.native.control import jump_if
 from nbgpu.native.module import INVARIANT, compute, current_body, emit, new_label, place
 from nbgpu.ptx.analysis.control_flow import BasicBlock
-from nbgpu.simulator.vectorizer import memory, values
+from nbgpu.simulator.memory.translation import is_outside
+from nbgpu.simulator.state.access import WIDTHS
+from nbgpu.simulator.vectorizer import memory, strides, values
 from nbgpu.simulator.vectorizer.hints import LanePattern
 from nbgpu.simulator.vectorizer.parser import IrStatement, IrVariable
-from nbgpu.simulator.vectorizer.region import DominatorNode, NotVectorizable, ResumeRegion
+from nbgpu.simulator.vectorizer.region import DominatorNode, NotVectorizable, ResumeRegion, written_in
 from nbgpu.simulator.vectorizer.undo import UNDO_LOG_BYTES, WIDEST_ELEMENT_BYTES, UndoEntry, roll_back
 from nbgpu.simulator.vectorizer.values import MASK, NO_LANES, LaneValue, bits_of, wide
 
@@ -46,9 +48,9 @@ class _Translator:
 
     def __init__(self, region: ResumeRegion, given: dict[str, LaneValue], file: U64, log: UndoEntry) -> None:
         self._region, self._file, self._log = region, file, log
-        self._values: dict[str | IrVariable, LaneValue] = dict(
-            given.items()
-        )  # A variable is here if it is set just once.
+        self._values = dict(given)
+        self._path: dict[DominatorNode, None] = {}  # The current node, after those that dominate it.
+        self._known: dict[Hashable, tuple[Any, DominatorNode]] = {}  # Values of variables, and each `Spacing`.
         self._variables: dict[IrVariable, str] = {}
         self._pending = collections.defaultdict[BasicBlock, str](lambda: memory.new_vector_variable("i1"))
         self._edges: list[_Edge] = []
@@ -62,10 +64,10 @@ class _Translator:
 
     def write(self, lanes: U32) -> Bool:
         liveness, lines = self._region.liveness, current_body().lines
-        self._read_first = set(liveness.names_in(liveness.live_in[self._region.root.block]))
-        for slot in self._region.stores:
+        read_first = set(liveness.names_in(liveness.live_in[self._region.root.block]))
+        for slot in self._region.written:
             self._variables[slot] = memory.new_vector_variable(slot.kind)
-            if slot in self._read_first and isinstance(slot.name, int):
+            if slot in read_first and isinstance(slot.name, int):
                 _store_vector(self._variables[slot], slot.kind, self._read_word(slot))
         start = len(lines)
         self._write_tree(self._region.root, values.mask_of(lanes))
@@ -79,16 +81,17 @@ class _Translator:
 
     def _write_tree(self, root: DominatorNode, mask: str) -> None:
         """A block that no lane reaches is skipped, with all that it dominates."""
-        stack: list[DominatorNode | str] = [root]
+        stack: list[DominatorNode | str] = [root]  # A label ends a node.
         while stack:
             if isinstance(node := stack.pop(), str):
                 place(node)
+                self._path.popitem()
                 continue
             self._mask, has_lanes = (mask, None) if node is root else self._gather_lanes(node)
+            stack.append(skipped := new_label())
             if has_lanes is not None:
-                stack.append(skipped := new_label())
                 jump_if(~has_lanes, skipped)
-            self._written[node] = len(self._written), self._mask
+            self._written[node], self._path[node] = (len(self._written), self._mask), None
             if node.body:
                 self._write_loop(node, node.body)
             else:
@@ -117,6 +120,8 @@ class _Translator:
         # Lanes that have left in an earlier pass wait all through this one.
         exits = {target for block in node.loop for target in block.successors}.difference(node.loop)
         self._edges += [_Edge(self._written[node][0], target) for target in exits]
+        for slot in written_in(node.loop):
+            self._known.pop(slot, None)
         known, logged, repeat = len(self._values), self._logged, new_label()
         _store_vector(self._pending[node.block], "i1", self._mask)
         place(repeat)
@@ -181,47 +186,77 @@ class _Translator:
             case "store":
                 self._store(operands[0], statement.text, operands[1].widened(statement.text))
             case "stride":
-                return self._guess_stride(operands[0], *map(int, statement.text.split()))
+                width, limit, worst = (operand.scalar for operand in operands[1:])
+                return self._guess_stride(operands[0], int(width), U64.named(limit), LanePattern(int(worst)))
+            case "false":
+                return LaneValue(Bool(False).text)
             case "uniform":
-                return self._uniform(*operands)
+                return self._uniform(operands[0], int(operands[1].scalar))
+            case "streaming":
+                memory.prefetch(*operands)
             case "abort if" | "abort unless":
                 self._abort_if(_is_any(mask, operands[0], holds=statement.opcode == "abort if"))
             case _:
                 return values.evaluate(statement, operands, mask)
         return None
 
-    def _guess_stride(self, value: LaneValue, stride: int, worst: int) -> LaneValue:
-        result = values.with_likely_stride(self._mask, value, stride, LanePattern(worst))
-        assert result.guess
-        if worst != LanePattern.SCATTERED:
-            with when(~result.guess.is_right):
-                is_broadcast = values.is_broadcast(self._mask, result, result.guess)[1]
-                self._abort_if(~is_broadcast if worst == LanePattern.BROADCAST else Bool(True))
-        return result
+    def _guess_stride(self, offset: LaneValue, width: int, limit: U64, worst: LanePattern) -> LaneValue:
+        origin, stride = strides.origin_of(offset, width)
+        if not (spacing := self._recall(key := (origin.root, stride, self._mask))):
+            spacing = self._remember(key, strides.measure(origin, stride, self._mask))
+        offset = strides.with_guess(offset, origin, spacing, stride * origin.scale, width, worst)
+        guess = offset.guess
+        assert guess
+        for lane in (guess.first_lane, guess.last_lane):
+            self._abort_if(is_outside(offset.at(lane), U64(WIDTHS.index(width)), limit))
+        with when(~guess.is_right if worst is LanePattern.STRIDED else ~(guess.is_right | guess.is_same)):
+            is_bad = Bool(True)
+            if worst is LanePattern.SCATTERED:  # Computing the offsets again keeps them out of the other paths.
+                offsets = origin.applied_to(LaneValue(vector=origin.root)).vector
+                is_bad = strides.is_any_outside(offsets, width, limit, self._mask)
+            self._abort_if(is_bad)
+        return offset
 
-    def _uniform(self, value: LaneValue) -> LaneValue:
+    def _uniform(self, value: LaneValue, shift: int) -> LaneValue:
         if not value.vector:
-            return value
-        first = LaneValue(values.first_active(self._mask, value.vector)[1].text)
-        self._abort_if(~values.all_equal(self._mask, value.vector, first.widened("i64")))
-        return first
+            return LaneValue((U64.named(value.scalar) >> shift).text)
+        if (guess := value.guess) and guess.worst is not LanePattern.SCATTERED:
+            self._abort_if((first := value.at(guess.first_lane) >> shift) != value.at(guess.last_lane) >> shift)
+            return LaneValue(first.text)
+        vector = compute(f"lshr {wide('i64')} {value.vector}, {LaneValue(str(shift)).widened('i64')}")
+        own = values.first_active(self._mask, vector)
+        self._abort_if(~values.all_equal(self._mask, "i64", vector, own.widened("i64")))
+        return own
+
+    def _remember(self, key: Hashable, value: Any) -> Any:
+        """Keeps something for the blocks that the current one dominates."""
+        self._known[key] = value, next(reversed(self._path))
+        return value
+
+    def _recall(self, key: Hashable) -> Any:
+        value, node = self._known.get(key, (None, None))
+        return value if node in self._path else None
 
     def _abort_if(self, condition: Bool) -> None:
-        jump_if(condition, self._aborted, unlikely=True)
-        self._needless_lines.clear()
+        if condition.constant != 0:
+            jump_if(condition, self._aborted, unlikely=True)
+            self._needless_lines.clear()
 
     def _get(self, slot: IrVariable) -> LaneValue:
+        if known := self._recall(slot):
+            return known
         if slot in self._variables:
-            return self._values.get(slot) or LaneValue(vector=_load_vector(self._variables[slot], slot.kind))
-        return LaneValue(vector=self._read_word(slot) if isinstance(slot.name, int) else "undef")
+            vector = _load_vector(self._variables[slot], slot.kind)
+        else:
+            vector = self._read_word(slot) if isinstance(slot.name, int) else "undef"
+        return self._remember(slot, LaneValue(vector=vector))
 
     def _set(self, slot: IrVariable, value: LaneValue) -> None:
         variable, vector = self._variables[slot], value.widened(slot.kind)
         if self._region.liveness.contains(self._waiting, slot):
             vector = values.blend(self._mask, slot.kind, vector, _load_vector(variable, slot.kind))
         _store_vector(variable, slot.kind, vector)
-        if self._region.stores[slot] == 1 and slot not in self._read_first:
-            self._values[slot] = value
+        self._remember(slot, value)
 
     def _read_word(self, slot: IrVariable) -> str:
         """Every lane has such a word, so no mask is needed."""

@@ -15,14 +15,32 @@ MASK = f"<{LANES} x i1>"
 NO_LANES = "zeroinitializer"
 WIDENED_TYPE = re.compile(rf"(?<![.\w]){TYPE}\b(?! false)")
 INTRINSIC = re.compile(r"call (.*) (@llvm\.[\w.]+)(\(.*\))")
+CASTS = ("sext", "zext", "trunc")
+MOST_STEPS = 12  # Of an `Origin`.
 
 
 class Guess(NamedTuple):
     """Says at run time whether a stride holds."""
 
     is_right: Bool
-    lane: U64  # One that is active. The stride gives its value even if the guess is wrong.
+    is_same: Bool  # All the active lanes have one value.
+    first_lane: U64  # The stride gives its value even if the guess is wrong.
+    last_lane: U64  # The first again, if the guess is wrong.
     worst: LanePattern
+
+
+class Origin(NamedTuple):
+    """How a value comes from one varying `root`, by steps that multiply any stride by `scale`."""
+
+    root: str
+    kind: str
+    scale: int = 1
+    steps: "tuple[tuple[IrStatement, Sequence[LaneValue]], ...]" = ()
+
+    def applied_to(self, root: "LaneValue") -> "LaneValue":
+        for statement, operands in self.steps:
+            root = evaluate(statement, [root if operand.vector else operand for operand in operands], NO_LANES)
+        return root
 
 
 class LaneValue(NamedTuple):
@@ -32,6 +50,10 @@ class LaneValue(NamedTuple):
     vector: str = ""
     stride: int = 0
     guess: Guess | None = None
+    origin: Origin | None = None
+
+    def at(self, lane: U64) -> U64:
+        return U64.named(self.scalar) + lane * self.stride
 
     def widened(self, kind: str) -> str:
         if self.vector:
@@ -81,27 +103,14 @@ def mask_of(bits: U32) -> str:
     return compute(f"bitcast i{LANES} {compute(f'trunc {bits.typed} to i{LANES}')} to {MASK}")
 
 
-def all_equal(mask: str, first: str, second: str) -> Bool:
-    """Compares two vectors of 64 bits, in the active lanes."""
-    return bits_of(where(mask, compute(f"icmp ne {wide('i64')} {first}, {second}"))) == 0
+def all_equal(mask: str, kind: str, first: str, second: str) -> Bool:
+    """Compares two vectors, in the active lanes."""
+    return bits_of(where(mask, compute(f"icmp ne {wide(kind)} {first}, {second}"))) == 0
 
 
-def first_active(mask: str, vector: str) -> tuple[U64, U64]:
-    """Returns the lowest active lane, and its value of 64 bits."""
-    lane = U64(bits_of(mask).trailing_zeros())
-    return lane, U64.named(compute(f"extractelement {wide('i64')} {vector}, {lane.typed}"))
-
-
-def with_likely_stride(mask: str, value: LaneValue, stride: int, worst: LanePattern) -> LaneValue:
-    lane, own = first_active(mask, vector := value.widened("i64"))
-    guessed = strided("i64", (own - lane * stride).text, stride)
-    return guessed._replace(vector=vector, guess=Guess(all_equal(mask, vector, guessed.vector), lane, worst))
-
-
-def is_broadcast(mask: str, value: LaneValue, guess: Guess) -> tuple[LaneValue, Bool]:
-    """Returns an active lane's value, and whether all have it."""
-    first = LaneValue((U64.named(value.scalar) + guess.lane * value.stride).text)
-    return first, all_equal(mask, value.vector, first.widened("i64"))
+def first_active(mask: str, vector: str) -> LaneValue:
+    """Returns the lowest active lane's value of 64 bits."""
+    return LaneValue(compute(f"extractelement {wide('i64')} {vector}, {bits_of(mask).trailing_zeros().typed}"))
 
 
 def evaluate(statement: IrStatement, operands: Sequence[LaneValue], mask: str) -> LaneValue:
@@ -120,22 +129,30 @@ def evaluate(statement: IrStatement, operands: Sequence[LaneValue], mask: str) -
 
 
 def _follow_stride(statement: IrStatement, operands: Sequence[LaneValue], vector: str) -> LaneValue:
-    """Follows a stride through the arithmetic that makes an address."""
-    opcode, differing = statement.opcode, [operand for operand in operands if operand.vector]
-    (source, *others), last = differing, operands[-1].scalar
-    number, stride = int(last) if last.isdigit() else None, 0
-    if others or not source.stride:
+    """Follows a stride, or an origin, through the arithmetic that makes an address."""
+    (source, *others), (kind, name) = [operand for operand in operands if operand.vector], statement.operands[0]
+    factor = 0 if others or kind not in ("i32", "i64") else _factor(statement.opcode, operands)
+    may_wrap = statement.opcode in CASTS and not (statement.opcode == "zext" and name.startswith("%p"))
+    if not may_wrap and 0 < (stride := source.stride * factor) < 1 << 16 and stride % 1 == 0:
+        text = statement.text.replace("lshr", "ashr")  # If lane 0 is not active, its offset may be negative.
+        scalar = compute(text.format(*(operand.scalar for operand in operands)))
+        return LaneValue(scalar, vector, int(stride), source.guess)
+    origin = source.origin or Origin(source.vector, kind)
+    if not 1 <= factor < 1 << 16 or len(origin.steps) == MOST_STEPS:
         return LaneValue(vector=vector)
-    if opcode == "add" or (opcode == "zext" and statement.operands[0].text.startswith("%p")):  # No parameter wraps.
-        stride = source.stride
-    elif opcode in ("mul", "shl") and number is not None:
-        stride = source.stride * number if opcode == "mul" else source.stride << number
-    elif opcode == "lshr" and source.guess and number is not None and source.stride % (1 << number) == 0:
-        stride = source.stride >> number
-    if not 0 < stride < 1 << 16:
-        return LaneValue(vector=vector)
-    text = statement.text.replace("lshr", "ashr")  # If lane 0 is not active, its offset may be negative.
-    return LaneValue(compute(text.format(*(operand.scalar for operand in operands))), vector, stride, source.guess)
+    steps = (*origin.steps, (statement, operands))
+    return LaneValue(vector=vector, origin=origin._replace(scale=origin.scale * int(factor), steps=steps))
+
+
+def _factor(opcode: str, operands: Sequence[LaneValue]) -> float:
+    """Returns what an operation multiplies the stride of its one varying operand by, or zero."""
+    if opcode in ("add", *CASTS) or (opcode == "sub" and operands[0].vector):
+        return 1
+    if not (last := operands[-1]).scalar.isdigit() or last.vector:
+        return 0
+    if opcode == "lshr":
+        return 2.0 ** -int(last.scalar) if operands[0].guess else 0
+    return int(last.scalar) if opcode == "mul" else 1 << int(last.scalar) if opcode == "shl" else 0
 
 
 def _divide(statement: IrStatement, mask: str, numerator: str, denominator: str) -> str:

@@ -1,0 +1,69 @@
+"""Finds out at run time whether the offsets of an access are evenly spaced, all the same, or scattered.
+
+The test is made on an offset's `Origin`, which many accesses share: `a[i]`, `b[i + 1]` and `c[i]` need one. The rest of
+their addresses, and their bounds checks, are then scalar arithmetic.
+"""
+
+from typing import NamedTuple
+
+from nbgpu.native import U32, U64, Bool, integer_type, select
+from nbgpu.native.module import compute
+from nbgpu.simulator.vectorizer import values
+from nbgpu.simulator.vectorizer.hints import LanePattern
+from nbgpu.simulator.vectorizer.values import Guess, LaneValue, Origin, wide
+
+WIDEST_STRIDE = 32  # In bytes. Up to this, one long vector covers all the lanes' elements.
+
+
+class Spacing(NamedTuple):
+    """What a test has found of the root of an `Origin`, in the active lanes."""
+
+    first_lane: U64
+    last_lane: U64
+    first: LaneValue  # The root's value in the first.
+    last: LaneValue  # The same in the last, if it `is_strided`.
+    is_strided: Bool
+    is_same: Bool
+
+
+def origin_of(offset: LaneValue, width: int) -> tuple[Origin, int]:
+    """Also returns the likeliest stride of its root: that of an index, or of a pointer to neighbouring elements."""
+    origin = offset.origin
+    if not origin or (origin.scale % width and width % origin.scale):
+        origin = Origin(offset.widened("i64"), "i64")
+    return origin, max(width // origin.scale, 1)
+
+
+def measure(origin: Origin, stride: int, mask: str) -> Spacing:
+    kind, bits = integer_type(int(origin.kind[1:])), values.bits_of(mask)
+    first_lane, last_lane = U64(bits.trailing_zeros()), U64(U32(31) - bits.leading_zeros())
+    first = kind.named(compute(f"extractelement {wide(origin.kind)} {origin.root}, {first_lane.typed}"))
+    start = first - kind(first_lane) * stride
+    is_strided, is_same = (
+        values.all_equal(mask, origin.kind, origin.root, expected.widened(origin.kind))
+        for expected in (values.strided(origin.kind, start.text, stride), LaneValue(first.text))
+    )
+    last = start + kind(last_lane) * stride
+    return Spacing(first_lane, last_lane, LaneValue(first.text), LaneValue(last.text), is_strided, is_same)
+
+
+def with_guess(
+    offset: LaneValue, origin: Origin, spacing: Spacing, stride: int, width: int, worst: LanePattern
+) -> LaneValue:
+    """`stride` is that which the offset has if its root `is_strided`."""
+    first = U64.named(origin.applied_to(spacing.first).scalar)
+    if stride > WIDEST_STRIDE or not offset.vector:
+        stride, is_right = width, spacing.first_lane == spacing.last_lane
+    else:  # An index of 32 bits may wrap between the two.
+        distance = U64.named(origin.applied_to(spacing.last).scalar) - first
+        is_right = spacing.is_strided & (distance == (spacing.last_lane - spacing.first_lane) * stride)
+    is_same = spacing.is_same if offset.vector else Bool(True)
+    guess = Guess(is_right, is_same, spacing.first_lane, select(is_right, spacing.last_lane, spacing.first_lane), worst)
+    return LaneValue((first - spacing.first_lane * stride).text, offset.widened("i64"), stride, guess)
+
+
+def is_any_outside(offsets: str, width: int, limit: U64, mask: str) -> Bool:
+    vectors, low_bits = wide("i64"), LaneValue(str(width - 1)).widened("i64")
+    is_aligned = values.all_equal(mask, "i64", compute(f"and {vectors} {offsets}, {low_bits}"), "zeroinitializer")
+    are_beyond = compute(f"icmp uge {vectors} {offsets}, {LaneValue((limit * width).text).widened('i64')}")
+    return ~is_aligned | (values.bits_of(values.where(mask, are_beyond)) != 0)
