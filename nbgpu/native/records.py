@@ -119,8 +119,12 @@ class Items(Generic[Kind]):
 
     def matching(self, value: Value | int) -> U32:
         """Returns a bit for each of the first 32 items that equals `value`."""
-        copies, items = self._copies(value).text, load(self._row, self.address)
-        return U32.named(compute(f"bitcast {BITS} {compute(f'icmp eq {items.typed}, {copies}')} to i32"))
+        return self._equal(load(self._row, self.address), value)
+
+    def rising_by(self, step: Value) -> U32:
+        """Returns a bit for each of the first 32 items that the next item exceeds by `step`."""
+        items, following = load(self._row, self.address), load(self._row, self._place(1))
+        return self._equal(self._row.named(compute(f"sub {following.typed}, {items.text}")), step)
 
     def fill(self, value: Value | int, where: U32 | None = None) -> None:
         """Sets the first 32 items, or those of them that have a bit."""
@@ -142,6 +146,10 @@ class Items(Generic[Kind]):
 
     def _copies(self, value: Value | int) -> Value:
         return self._row.named(splat(self._kind.llvm, self._kind(value).text, ROW_LENGTH))
+
+    def _equal(self, row: Value, value: Value | int) -> U32:
+        bits = compute(f"icmp eq {row.typed}, {self._copies(value).text}")
+        return U32.named(compute(f"bitcast {BITS} {bits} to i32"))
 
     def _place(self, index: Integer | int) -> U64:
         return self.address + U64(index) * (self._kind.bits // 8)

@@ -8,10 +8,12 @@ import numpy as np
 from nbgpu.dtypes import Array
 from nbgpu.native.containers import Arena, MapEntry, free_all
 from nbgpu.simulator.checks.races.checker import RaceChecker
+from nbgpu.simulator.checks.races.pages import copy_pages
 from nbgpu.simulator.checks.races.records import (
     HAS_HISTORY,
     HAS_OVERFLOW,
     IS_GENERAL,
+    PAGE_CELLS,
     PAGE_SHIFT,
     PC_SHIFT,
     AccessKind,
@@ -19,6 +21,7 @@ from nbgpu.simulator.checks.races.records import (
     Overflow,
     Races,
     Shadow,
+    ShadowPage,
 )
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.memory.heap import Allocation, Buffer, bytes_at
@@ -37,7 +40,7 @@ class WriteShadow:
         self._entries, self._capacity = races.shadows.entries, races.shadows.capacity
         self._mask = (1 << races.epoch_shift) - (1 << PC_SHIFT) | KINDS | IS_GENERAL
         self._newest_buffer, self._free_all = next(Buffer.numbers), machine.library[free_all]
-        self._arena = Arena.struct()
+        self._copy_pages, self._arena = machine.library[copy_pages], Arena.struct()
         self._arena.latest, machine.launch.arena.latest = machine.launch.arena.latest, 0
 
     def close(self) -> None:
@@ -52,13 +55,16 @@ class WriteShadow:
             return []
         entries = bytes_at(self._entries, self._capacity * MapEntry.stride).view(MapEntry.dtype)
         found = entries["value"][entries["first"] == ctypes.addressof(buffer.record)].tolist()
-        if not found or not (shadow := Shadow.struct.from_address(found[0])).cells:
+        if not found or not (shadow := Shadow.struct.from_address(found[0])).pages:
             return []
         first, last = (address - buffer.record.data >> shadow.cell_shift for address in (near[0], near[-1]))
-        cells = bytes_at(shadow.cells + 8 * first, 8 * (last + 1 - first)).view(np.int64)
+        page_count = (last >> PAGE_SHIFT) + 1 - (first >> PAGE_SHIFT)
+        cells = np.zeros(page_count * PAGE_CELLS, np.int64)
+        self._copy_pages(found[0], first >> PAGE_SHIFT, page_count, cells.ctypes.data)
+        cells = cells[first % PAGE_CELLS :][: last + 1 - first]
         starts, ends, words = _runs_in(cells & self._mask)
         for index in np.flatnonzero(words & (IS_GENERAL | int(AccessKind.WRITES)) == IS_GENERAL)[:MOST_SEARCHED]:
-            words[index] = _hidden_write(shadow, first + int(starts[index])) & self._mask
+            words[index] = _hidden_write(shadow, first + int(starts[index]), int(cells[starts[index]])) & self._mask
             ends[index] = starts[index] + 1
         bounds = (np.array([starts, ends]) + first << shadow.cell_shift) - allocation.offset
         ranges = np.vstack([bounds, words >> PC_SHIFT])
@@ -66,13 +72,12 @@ class WriteShadow:
         return [in_allocation(allocation, use, part) for use, part in parts.items() if part.size]
 
 
-def _hidden_write(shadow: Any, cell: int) -> int:
+def _hidden_write(shadow: Any, cell: int, word: int) -> int:
     """Returns a write from a cell's overflow or its history, or zero."""
-    word = ctypes.c_uint64.from_address(shadow.cells + 8 * cell).value
-    page = ctypes.c_uint64.from_address(shadow.pages + 8 * (cell >> PAGE_SHIFT)).value
     if not word & (HAS_OVERFLOW | HAS_HISTORY):
         return 0
-    overflow = Overflow.struct.from_address(page + cell % (1 << PAGE_SHIFT) * Overflow.stride)
+    page = ShadowPage.struct.from_address(shadow.pages + (cell >> PAGE_SHIFT) * ShadowPage.stride)
+    overflow = Overflow.struct.from_address(page.overflows + cell % PAGE_CELLS * Overflow.stride)
     accesses = [overflow.first, overflow.second]
     if word & HAS_HISTORY:
         history = History.struct.from_address(overflow.history)

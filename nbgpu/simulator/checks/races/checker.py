@@ -19,7 +19,7 @@ from nbgpu.native import (
     when,
 )
 from nbgpu.native.c_library import memmove, memset
-from nbgpu.native.containers import allocate, allocate_dense, allocate_sparse, entry_for
+from nbgpu.native.containers import allocate, allocate_sparse, entry_for
 from nbgpu.simulator import limits
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.routine import Routine
@@ -30,6 +30,7 @@ from nbgpu.simulator.checks.races import (
     loads,
     locks,
     operations,
+    pages,
     releases,
     shadow,
     volatile,
@@ -51,6 +52,7 @@ from nbgpu.simulator.checks.races.records import (
     Overflow,
     Races,
     Shadow,
+    ShadowPage,
     ThreadOrder,
     WarpOrder,
 )
@@ -79,7 +81,7 @@ class RaceChecker(Plugin):
     """Owns the shadow memory and the vector clocks of one launch."""
 
     state_bytes = Races.stride
-    exports = (*operations.EXPORTS, happens_before.next_epoch, is_logged)
+    exports = (*operations.EXPORTS, happens_before.next_epoch, is_logged, pages.copy_pages)
     services = (OperationTracker, TensorHazards)
     finds_races = True
     _warning: Race | None = None
@@ -201,8 +203,8 @@ class RaceChecker(Plugin):
         races = races_of(launch)
         memmove(races.tlb[tlb_index], _shadow_of(launch, region.storage, NOT_WRITTEN), Shadow.stride)
         own = races.tlb[tlb_index]
-        own.offset, own.cell_shift = region.offset, select(own.cells.address != 0, own.cell_shift, NOT_WRITTEN)
-        with when(own.cells.address != 0):
+        own.offset, own.cell_shift = region.offset, select(own.pages.address != 0, own.cell_shift, NOT_WRITTEN)
+        with when(own.pages.address != 0):
             memset(launch.tlb[tlb_index].quiet_limits.address, 0, 8 * len(WIDTHS))
 
     def on_access(self, thread: Thread) -> None:
@@ -302,11 +304,9 @@ def _shadow_of(launch: Launch, storage: Storage, write_shift: U64) -> Shadow:
         with when(races.written[index].storage == U64(storage)):
             shift.value = minimum(shift.value, races.written[index].cell_shift)
             own.is_all_strong = races.written[index].is_all_strong
-    with when((own.cells.address == 0) & (shift.value != NOT_WRITTEN) & (storage.space == Space.GLOBAL)):
+    with when((own.pages.address == 0) & (shift.value != NOT_WRITTEN) & (storage.space == Space.GLOBAL)):
         cells = (storage.size_bytes >> shift.value) + 1
-        own.cell_shift, own.pages = shift.value, allocate(arena, ((cells >> PAGE_SHIFT) + 1) * 8)
-        with when(own.pages.address != 0):
-            own.cells = allocate_dense(arena, cells * 8)
+        own.cell_shift, own.pages = shift.value, allocate(arena, ((cells >> PAGE_SHIFT) + 1) * ShadowPage.stride)
     return own
 
 
@@ -317,12 +317,13 @@ def _check(races: Races, thread: Thread, kind: U64) -> None:
     with when(access.space == Space.GLOBAL):
         own.value = races.tlb[tlb_index(access.address)]
         # A write that the provenance analysis did not foresee finds no cells.
-        with when((own.value.cells.address == 0) & kind.has(AccessKind.WRITES), unlikely=True):
+        with when((own.value.pages.address == 0) & kind.has(AccessKind.WRITES), unlikely=True):
             own.value = _shadow_of(launch, access.storage, minimum(width_shift, 2))
             memset(launch.tlb.address, 0, TLB_ENTRIES * TlbEntry.stride)
     # A write that is narrower than a cell would seem to race with writes of the cell's other bytes.
     is_too_narrow = kind.has(AccessKind.WRITES) & (width_shift < own.value.cell_shift)
-    with when((own.value.cells.address != 0) & ~is_too_narrow & (access.type.used != 0)):
+    has_cells = own.value.cells.address | own.value.pages.address != 0
+    with when(has_cells & ~is_too_narrow & (access.type.used != 0)):
         mine = shadow.stamp(races, thread, access.pc) | kind
         as_operation = mine % (U64(1) << races.epoch_shift) | access.operation << races.epoch_shift
         mine = select(kind.has(AccessKind.ASYNC), as_operation, mine)

@@ -32,6 +32,7 @@ from nbgpu.simulator.checks.races.records import (
     HAS_OVERFLOW,
     IS_GENERAL,
     KIND_BITS,
+    PAGE_CELLS,
     PAGE_SHIFT,
     AccessKind,
     History,
@@ -54,10 +55,10 @@ def overflow_of(thread: Thread, shadow: Shadow, cell: U64) -> Overflow:
     arena = thread.launch.arena
     with when(shadow.overflows.address != 0):
         ret(shadow.overflows[cell])
-    with when(shadow.pages[cell >> PAGE_SHIFT] == 0, unlikely=True):
-        shadow.pages[cell >> PAGE_SHIFT] = allocate(arena, Overflow.stride << PAGE_SHIFT)
     page = shadow.pages[cell >> PAGE_SHIFT]
-    return Overflow(select(page != 0, Overflow(page).after(cell % (1 << PAGE_SHIFT)), arena.discard.address))
+    with when(page.overflows.address == 0, unlikely=True):
+        page.overflows = allocate(arena, Overflow.stride * PAGE_CELLS)
+    return Overflow(select(page.overflows.address != 0, page.overflows[cell % PAGE_CELLS], arena.discard.address))
 
 
 def words_of(thread: Thread, shadow: Shadow, cell: U64) -> list[U64]:

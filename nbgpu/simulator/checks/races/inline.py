@@ -9,12 +9,14 @@ from nbgpu.simulator.checks.races.common_cases import ShadowCell
 from nbgpu.simulator.checks.races.facts import KernelFacts
 from nbgpu.simulator.checks.races.happens_before import clock_of
 from nbgpu.simulator.checks.races.intervals import unraced_reads
-from nbgpu.simulator.checks.races.records import PAGE_SHIFT, AccessKind, Overflow, Races, Shadow, pc_bits
+from nbgpu.simulator.checks.races.pages import cells_of
+from nbgpu.simulator.checks.races.records import PAGE_CELLS, PAGE_SHIFT, AccessKind, Overflow, Races, Shadow, pc_bits
 from nbgpu.simulator.checks.races.releases import has_fenced
 from nbgpu.simulator.checks.races.shadow import keep_if_write, stamp
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.state.access import Mode
 from nbgpu.simulator.state.instrumentation import InlineAccess
+from nbgpu.simulator.vectorizer import hints
 
 MOST_UNROLLED_CELLS = 4
 
@@ -35,7 +37,7 @@ def check_inline(races: Races, access: InlineAccess) -> None:
         shadow, shift = races.tlb[access.tlb_index], facts.likely_cell_shift(step.routine, step.instruction)
         offset = access.offset + shadow.offset
         with when(shadow.cell_shift != shift if shift is not None else Bool(True), unlikely=shift is not None):
-            jump_if(Bool(not writes) & (shadow.cells.address == 0), end)
+            jump_if(Bool(not writes) & (shadow.pages.address == 0), end)
             if shift is not None:
                 jump(slow_path)
     if writes and (shift is None or kind.width >> shift == 0):
@@ -56,15 +58,21 @@ def _check_cell(races: Races, access: InlineAccess, shadow: Shadow, index: U64) 
     thread, mode, is_shared = access.step.thread, access.type.mode, access.tlb_index is None
     facts, mine = access.step.kernel.derived(KernelFacts), stamp(races, thread, access.step.pc)
 
+    if is_shared:
+        cells = shadow.cells
+    else:
+        page = shadow.pages[number := hints.uniform(index, PAGE_SHIFT)]
+        jump_if(page.cells.address == 0, access.slow_path, unlikely=True)
+        cells = cells_of(page, number)
+
     def overflow() -> Overflow:
         if is_shared:
             return shadow.overflows[index]
-        page = shadow.pages[index >> PAGE_SHIFT]
-        jump_if(page == 0, access.slow_path, unlikely=True)
-        return Overflow(page).after(index % (1 << PAGE_SHIFT))
+        jump_if(page.overflows.address == 0, access.slow_path, unlikely=True)
+        return page.overflows[index % PAGE_CELLS]
 
     warp_span = races.warps[thread.warp.number].ordered_span if facts.has_warp_barriers else None
-    address = shadow.cells.address + index * 8
+    address = cells.address + index * 8
     clock = None if facts.is_hierarchical else functools.partial(clock_of, races, thread)
     pcs = pc_bits(U64(facts.epoch_shift))
     cell = ShadowCell(races, address, overflow, warp_span, clock, facts.has_volatile_data, pcs, access.slow_path)

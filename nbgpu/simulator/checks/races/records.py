@@ -23,7 +23,8 @@ MOST_ACCESSES = 36  # In one cell's history.
 MOST_WRITTEN_STORAGES = 32
 IS_GENERAL, HAS_OVERFLOW, HAS_HISTORY = 1, 2, 4  # A cell is general unless it has only a plain write and plain reads.
 CELL_FLAGS = IS_GENERAL | HAS_OVERFLOW | HAS_HISTORY
-PAGE_SHIFT = 10  # Overflows of global memory are allocated for 1 << PAGE_SHIFT cells at a time.
+PAGE_SHIFT = 10
+PAGE_CELLS, RECENT_PAGES = 1 << PAGE_SHIFT, 64
 KNOWN_ORDERS_SHIFT = 12
 NOT_WRITTEN = 0xFF  # The cell shift of a storage that nothing writes, and that so needs no cells.
 
@@ -94,12 +95,29 @@ class Overflow(Record):
     history = Field(History)
 
 
+class CellRun(Record):
+    """Neighbouring cells whose words rise evenly."""
+
+    first = Field(U64)
+    step = Field(U64)
+    length = Field(U64)
+
+
+class ShadowPage(Record):
+    """The shadow of `PAGE_CELLS` cells of global memory. Each pointer is null until it is needed."""
+
+    cells = Indirect(U64)  # Null again while the page is compressed.
+    overflows = Indirect(Overflow)
+    runs = Indirect(CellRun)
+    run_count = Field(U64)
+
+
 class Shadow(Record):
     """The shadow memory of one storage."""
 
-    cells = Indirect(U64)  # Null if nothing writes the storage.
-    overflows = Indirect(Overflow)  # Null for global memory, which makes them a page at a time.
-    pages = Indirect(U64)
+    cells = Indirect(U64)  # For global memory: see `pages.turn_to`.
+    overflows = Indirect(Overflow)  # Of shared memory.
+    pages = Indirect(ShadowPage)  # Of global memory. Null if nothing writes the storage.
     cell_shift = Field(U64)
     is_all_strong = Field(U64)  # Then nothing in it can race, and a cell keeps only its last write.
     offset = Field(U64)  # In a TLB's entry: where the region starts in the storage.
@@ -194,6 +212,8 @@ class Races(Record):
     coarse = Embedded(Shadow)  # Of shared memory, if the kernel `has_granules`.
     tlb = Inline(Shadow, TLB_ENTRIES)
     shadows = Embedded(Map)  # By storage.
+    recent_pages = Inline(U64, RECENT_PAGES)  # A ring of those that may be evicted.
+    page_count = Field(U64)  # How many have entered it.
     clocks = Embedded(Clocks)
     has_warp_epochs = Field(U64)  # Some warp has passed a barrier without the rest of its block.
     known_orders = Indirect(U64)  # A cache of accesses that clocks cover. Null until there is one.

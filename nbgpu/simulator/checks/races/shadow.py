@@ -46,6 +46,7 @@ from nbgpu.simulator.checks.races.history import (
     store_history,
     words_of,
 )
+from nbgpu.simulator.checks.races.pages import turn_to
 from nbgpu.simulator.checks.races.records import (
     HAS_HISTORY,
     IS_GENERAL,
@@ -93,6 +94,7 @@ def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> Non
             start = maximum(cell << shift, access.offset) - access.offset
             elements = (U64(1) << maximum((U64(1) << shift) // kind.element_bytes, 1)) - 1
             jump_if(~(U64(kind.used) >> start // kind.element_bytes).has(elements), end)
+        turn_to(races, thread.launch.arena, shadow, cell)
         with when((shadow.is_all_strong != 0) & mine.has(AccessKind.STRONG)):
             keep_if_write(shadow.cells.address + cell * 8, mine)
             jump(end)
