@@ -165,6 +165,7 @@ class SimulatedImage:
         workspace.reset()
         launch = workspace.launch
         launch.grid_dim[:], launch.block_count, launch.wave_limit = shape.grid_dim, block_count, wave_limit
+        launch.cluster_counts[:] = [blocks // size for blocks, size in zip(shape.grid_dim, launch.cluster_dim)]
         launch.chosen_clusters = 0 if clusters is None else clusters.ctypes.data
         launch.stack_limit = device.stack_limit
         launch.grid_workspace = counter.address if counter else 0

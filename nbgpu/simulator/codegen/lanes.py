@@ -62,21 +62,23 @@ def _run_region(region: ResumeRegion, warp: Warp, first: U32, lanes: U32) -> Boo
 def _dispatch(vectors: Mapping[int, Function[Bool]], scalar: Function[None], warp: Warp, lanes: U32) -> None:
     # Lanes at one position share a resume point, except after a call's return, which has no vector code.
     point = warp.resume_points[lanes.trailing_zeros()]
-    address, backoff = Variable(U64(0)), warp.block.launch.backoffs[point % BACKOFF_COUNT]
+    address = Variable(U64(0))
     for number, function in vectors.items():
         with when(point == number):
             address.value = function.address()
-    with when((address.value == 0) | (backoff.skips_left != 0)):
-        backoff.skips_left -= U32(address.value != 0)
+    with when(address.value == 0):
         scalar(warp, lanes)
         ret()
-    for first in range(0, WARP_SIZE, LANES):
+    for half, first in enumerate(range(0, WARP_SIZE, LANES)):
         own, end = lanes >> first & (1 << LANES) - 1, new_label()
-        with when(own.population() >= FEWEST_LANES):
+        backoff = warp.backoffs[point * 2 % BACKOFF_COUNT + half]
+        with when((own.population() >= FEWEST_LANES) & (backoff.skips_left == 0)):
             with when(RUN_REGION.call_at(address.value, warp, first, own)):
                 backoff.penalty >>= 1
                 jump(end)
             backoff.penalty = backoff.penalty * 2 + 1 & MOST_PENALTY
-            backoff.skips_left = backoff.penalty >> FREE_ABORTS
-        scalar(warp, own << first)
+            backoff.skips_left = (backoff.penalty >> FREE_ABORTS) + 1
+        with when(own != 0):
+            backoff.skips_left -= backoff.skips_left != 0
+            scalar(warp, own << first)
         place(end)

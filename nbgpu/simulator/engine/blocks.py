@@ -28,8 +28,11 @@ from nbgpu.sizes import WARP_SIZE
 
 
 def _coordinates(number: Any, sizes: list[Any]) -> list[Any]:
-    rest = number // sizes[0]
-    return [number % sizes[0], rest % sizes[1], rest // sizes[1]]
+    x, y, z = Variable(number), Variable(type(number)(0)), Variable(type(number)(0))
+    with when(number >= sizes[0]):  # Divisions would be most of what a small block takes.
+        rest = number // sizes[0]
+        x.value, y.value, z.value = number % sizes[0], rest % sizes[1], rest // sizes[1]
+    return [x.value, y.value, z.value]
 
 
 def _axes(sizes: Items[U32]) -> list[U32]:
@@ -54,7 +57,7 @@ def start_cluster(launch: Launch) -> None:
     with when(launch.chosen_clusters.address != 0):
         cluster.value = launch.chosen_clusters[cluster.value]
     cluster_dim = _axes(launch.cluster_dim)
-    corner = _coordinates(cluster.value, [grid // each for grid, each in zip(_axes(launch.grid_dim), cluster_dim)])
+    corner = _coordinates(cluster.value, _axes(launch.cluster_counts))
     for rank in count(size):
         block = launch.block(slot.value + rank)
         block.number = launch.next_block + rank
@@ -106,7 +109,8 @@ def _start_block(block: Block, is_new: Bool) -> None:
     block.phase, block.live_warps, block.is_queued = SlotState.RUNNING, launch.warps_per_block, 0
     block.has_lost_threads = block.has_mismatched_barriers = block.pending_barriers = 0
     block.spin_limit = block.rounds = 0
-    clock = launch.finish_times[block.number % launch.resident_limit]
+    block.finish_index = block.number % launch.resident_limit
+    clock = launch.finish_times[block.finish_index]
     for warp in block.each_warp():
         warp.alive, warp.clock, warp.idle_passes = warp.present, clock, 0
         for state in State:
@@ -135,9 +139,10 @@ def _start_block(block: Block, is_new: Bool) -> None:
 def finish_block(block: Block) -> None:
     launch = block.launch
     block.phase = SlotState.FINISHED
-    for index in count(launch.warps_per_block):
-        place = block.number % launch.resident_limit
-        launch.finish_times[place] = maximum(launch.finish_times[place], block.warps[index].clock)
+    latest = Variable(launch.finish_times[block.finish_index])
+    for warp in block.each_warp():
+        latest.value = maximum(latest.value, warp.clock)
+    launch.finish_times[block.finish_index] = latest.value
     for rank in count(launch.cluster_size):
         with when(block.cluster[rank].phase != SlotState.FINISHED):
             ret()

@@ -153,7 +153,7 @@ class Machine:
         if launch.chosen_clusters:
             cluster = ctypes.c_uint64.from_address(launch.chosen_clusters + 8 * cluster).value
         sizes: Any = tuple(launch.cluster_dim)
-        corner = unflatten(cluster, tuple(grid // size for grid, size in zip(launch.grid_dim, sizes)))
+        corner = unflatten(cluster, tuple(launch.cluster_counts))
         x, y, z = (at * size + within for at, size, within in zip(corner, sizes, unflatten(rank, sizes)))
         return x, y, z
 

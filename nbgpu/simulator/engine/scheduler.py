@@ -158,14 +158,15 @@ def _run_block(launch: Launch, block: Block) -> Bool:
                 _run_warp(launch, warp)
             with when(warp.lanes[State.ARRIVED] != 0):
                 waits.announce_arrivals(warp)
+        with when(block.live_warps == 0):
+            finish_block(block)
+            passes.leave()
+        passes.repeat_if(waits.release_if_together(block))
         waits.count_arrivals(block)
         for warp in block.each_warp():
             with when(warp.alive != warp.lanes[State.BARRIER]):
                 for state in NOTED_STATES:
                     states.value |= U32(warp.lanes[state] != 0) << state
-        with when(block.live_warps == 0):
-            finish_block(block)
-            passes.leave()
         has_released = Variable(states.value.has(1 << State.ARRIVED))
         with when(has_released.value):
             _wake(block, State.ARRIVED)

@@ -68,7 +68,8 @@ def enqueue(block: Block) -> None:
     launch = block.launch
     with when(block.is_queued == 0):
         block.is_queued = 1
-        launch.queue[(launch.queue_head + launch.queue_length) % launch.capacity] = block.slot
+        tail = launch.queue_head + launch.queue_length
+        launch.queue[select(tail >= launch.capacity, tail - launch.capacity, tail)] = block.slot
         launch.queue_length += 1
 
 
@@ -165,25 +166,21 @@ def announce_arrivals(warp: Warp) -> None:
             plugin.on_barrier_arrival(warp, key % BARRIER_COUNT)
 
 
-@inline
+@function
 def count_arrivals(block: Block) -> None:
     """Enters the lanes that have come to a barrier since the last count in that barrier's masks."""
-    pending, common_key = Variable(block.pending_barriers), Variable(block.common_key)
     for warp in block.each_warp():
         waits = warp.lanes[State.ARRIVING]
         for key, lanes in alike_lanes(warp.keys, waits | warp.lanes[State.ARRIVED]):
             number = key % BARRIER_COUNT
-            is_plain = (lanes == warp.alive) & (lanes == waits) & ~key.has(HAS_COUNT | HAS_VOTE)
-            common_key.value = select(is_plain & ((pending.value == 0) | (key == common_key.value)), key, 0)
-            pending.value |= U32(1) << number
+            block.pending_barriers |= U32(1) << number
             warp.arrived[number] |= lanes
             warp.blocked[number] |= lanes & waits
             block.expected[number] = select(key.has(HAS_COUNT), warp.masks[lanes.trailing_zeros()], 0)
         move(warp, waits, State.ARRIVING, State.BARRIER)
-    block.pending_barriers, block.common_key = pending.value, common_key.value
 
 
-@inline
+@function
 def release_barrier(block: Block, number: U32) -> Bool:
     """Threads that have exited count as arrived."""
     warp_count = block.launch.warps_per_block
@@ -209,18 +206,38 @@ def release_barrier(block: Block, number: U32) -> Bool:
         with when(waiting != 0):
             warp.clock = latest.value
     block.pending_barriers &= ~(U32(left.value == 0) << number)
-    with when((block.has_mismatched_barriers != 0) & (block.has_lost_threads != 0), unlikely=True):
-        log_event(block.threads[0], EventKind.OUT_OF_STEP, 0, 0, 0)
-    is_whole, block.passed_key = Variable(Bool(True)), block.common_key
-    with when(block.common_key == 0):
-        is_whole.value = _settle_mixed_arrivals(block, expected)
+    _check_lost_threads(block)
+    is_whole = _settle_arrivals(block, expected)
     for plugin in instrumentation():
-        plugin.on_barrier(block, number, is_whole.value)
+        plugin.on_barrier(block, number, is_whole)
     return Bool(True)
 
 
-@function
-def _settle_mixed_arrivals(block: Block, expected: U32) -> Bool:
+def release_if_together(block: Block) -> Bool:
+    """The common case, which needs no counting: all threads have just come to one plain `__syncthreads()`."""
+    key, is_released, end = block.warps[0].keys[0], Variable(Bool(False)), new_label()
+    jump_if(key.has(HAS_COUNT | HAS_VOTE) | (block.pending_barriers != 0), end)
+    latest = Variable(U64(0))
+    for warp in block.each_warp():
+        jump_if(warp.lanes[State.ARRIVING] & warp.keys.matching(key) != warp.alive, end)
+        latest.value = maximum(latest.value, select(warp.alive != 0, warp.clock, 0))
+    for warp in block.each_warp():
+        warp.participants = warp.waiting = warp.lanes[State.READY] = alive = warp.alive
+        warp.lanes[State.ARRIVING], warp.clock = 0, select(alive != 0, latest.value, warp.clock)
+    _check_lost_threads(block)
+    block.passed_key, is_released.value = key, True
+    for plugin in instrumentation():
+        plugin.on_barrier(block, key % BARRIER_COUNT, Bool(True))
+    place(end)
+    return is_released.value
+
+
+def _check_lost_threads(block: Block) -> None:
+    with when((block.has_mismatched_barriers != 0) & (block.has_lost_threads != 0), unlikely=True):
+        log_event(block.threads[0], EventKind.OUT_OF_STEP, 0, 0, 0)
+
+
+def _settle_arrivals(block: Block, expected: U32) -> Bool:
     """Checks the lines of those who waited, and counts their votes. Says whether every live thread waited."""
     is_whole = Variable((expected == 0) | (expected >= block.launch.threads_per_block))
     is_uniform, key = Variable(Bool(True)), Variable(U32(0))
@@ -234,6 +251,7 @@ def _settle_mixed_arrivals(block: Block, expected: U32) -> Bool:
         _check_in_step(block)
     with when(~is_uniform.value | key.value.has(HAS_VOTE)):
         _count_votes(block)
+    block.passed_key = select(is_whole.value & is_uniform.value & ~key.value.has(HAS_COUNT | HAS_VOTE), key.value, 0)
     return is_whole.value
 
 

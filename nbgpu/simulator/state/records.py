@@ -4,7 +4,7 @@ import enum
 from collections.abc import Iterator
 from typing import Any
 
-from nbgpu.native import U8, U32, U64, Bool, Embedded, Field, Indirect, Inline, Items, Record, count
+from nbgpu.native import U8, U16, U32, U64, Bool, Embedded, Field, Indirect, Inline, Items, Record, count
 from nbgpu.native.containers import Arena, Map, Vector
 from nbgpu.ptx.indices import MOST_AXES
 from nbgpu.simulator.addresses import SHARED_TAGS
@@ -18,7 +18,7 @@ STEPS_SHIFT = 8
 # The TLB's first entries go by the address. Each of the others belongs to the accesses through one pointer.
 HASHED_TLB_ENTRIES, TLB_ENTRIES = 32, 56
 SIGNAL_TIMES = 256
-BACKOFF_COUNT = 64
+BACKOFF_COUNT = 48
 
 
 class State(enum.IntEnum):
@@ -67,8 +67,8 @@ class StackArray(Record):
 class Backoff(Record):
     """Keeps vector code that often aborts from being tried each time."""
 
-    penalty = Field(U32)
-    skips_left = Field(U32)
+    penalty = Field(U16)
+    skips_left = Field(U16)
 
 
 class Launch(Record):
@@ -118,6 +118,7 @@ class Launch(Record):
 
     # Python sets these for each launch.
     grid_dim = Inline(U32, 3)
+    cluster_counts = Inline(U32, 3)  # The same, in clusters.
     block_count = Field(U64)
     chosen_clusters = Indirect(U64)  # Null if all run.
     grid_workspace = Field(U64)
@@ -165,7 +166,6 @@ class Launch(Record):
     arena = Embedded(Arena)
     access = Embedded(Access)
     tlb = Inline(TlbEntry, TLB_ENTRIES)
-    backoffs = Inline(Backoff, BACKOFF_COUNT)  # By resume point, modulo their number.
     signal_times = Inline(U64, SIGNAL_TIMES)  # When the latest strong write was, by a hash of its address.
 
     def block(self, slot: Any) -> "Block":
@@ -189,6 +189,7 @@ class Block(Record):
 
     number = Field(U64)  # Blocks start in order of cluster, and then of rank.
     index = Inline(U32, 3)
+    finish_index = Field(U32)  # Into the launch's `finish_times`.
     phase = Field(U32)
     is_queued = Field(U32)
     live_warps = Field(U32)
@@ -197,8 +198,7 @@ class Block(Record):
     spin_limit = Field(U32)  # How many rounds its spinning threads get before other blocks have a turn.
     rounds = Field(U32)
     pending_barriers = Field(U32)
-    common_key = Field(U32)  # Zero, unless only whole warps are at a barrier, all at one plain `__syncthreads()`.
-    passed_key = Field(U32)  # The same, of the last barrier that opened.
+    passed_key = Field(U32)  # Zero, unless all threads met at one plain `__syncthreads()` when a barrier last opened.
     expected = Inline(U32, BARRIER_COUNT)  # The threads that each barrier counts. Zero for all.
 
     @property
@@ -257,6 +257,7 @@ class Warp(Record):
     lanes = Inline(U32, len(State))
     arrived = Inline(U32, BARRIER_COUNT)
     blocked = Inline(U32, BARRIER_COUNT)
+    backoffs = Inline(Backoff, BACKOFF_COUNT)  # By resume point and half warp, modulo their number.
 
     @property
     def threads(self) -> "Items[Thread]":

@@ -13,6 +13,7 @@ from nbgpu.simulator.vectorizer.hints import LanePattern
 from nbgpu.simulator.vectorizer.values import Guess, LaneValue, Origin, wide
 
 WIDEST_STRIDE = 32  # In bytes. Up to this, one long vector covers all the lanes' elements.
+WIDEST_GAP = 2  # In elements, where there are stores or shadow cells. Beyond it, scalar code is quicker.
 
 
 class Spacing(NamedTuple):
@@ -52,7 +53,8 @@ def with_guess(
 ) -> LaneValue:
     """`stride` is that which the offset has if its root `is_strided`."""
     first = U64.named(origin.applied_to(spacing.first).scalar)
-    if stride > WIDEST_STRIDE or not offset.vector:
+    widest = WIDEST_STRIDE if worst is LanePattern.SCATTERED else min(WIDEST_STRIDE, WIDEST_GAP * width)
+    if stride > widest or not offset.vector:
         stride, is_right = width, spacing.first_lane == spacing.last_lane
     else:  # An index of 32 bits may wrap between the two.
         distance = U64.named(origin.applied_to(spacing.last).scalar) - first
