@@ -27,7 +27,7 @@ SOURCE_FOLDERS = (
     *("measure/profiling", "measure/estimating", "measure/debugging/instrumentation"),
 )
 SOURCE_FILES = ("sizes.py",)
-QUICK_PASSES = ("always_inliner", "simplify_cfg", "sroa", "instruction_combine", "simplify_cfg")
+QUICK_PASSES = ("always_inliner", "simplify_cfg", "sroa", "instruction_combine", "jump_threading", "simplify_cfg")
 LEGACY_NAMES = {"simplify_cfg": "cfg_simplification", "instruction_combine": "instruction_combining"}
 _LOCK = threading.RLock()
 _BUILDS = weakref.WeakSet[concurrent.futures.Future[Any]]()
