@@ -33,7 +33,7 @@ EXPORTS: tuple[Function[Any], ...] = (
     *(waits.exchanged, waits.synchronized, waits.synchronize_warps),
     *(waits.fence, waits.fence_all, waits.arrive_at_cluster),
     *(calls.clear_frame, calls.push_frame, calls.enter, calls.leave),
-    *(transfers.read, transfers.write, transfers.finish_update, transfers.copy_local),
+    *(transfers.read, transfers.read_plain, transfers.write, transfers.finish_update, transfers.copy_local),
     *(transfers.is_paged_out, translation.keep_translation),
     *async_copies.EXPORTS,
     *(bulk.transfer_all, bulk.describe_address, register_file.gather, register_file.scatter, register_file.any_set),
@@ -47,7 +47,7 @@ EXPORTS: tuple[Function[Any], ...] = (
 )
 WITH_FAST_PATHS = ("mma", "wmma.mma", "wmma.load", "wmma.store", "ldmatrix", "stmatrix")
 # A kernel is optimized once so many steps are behind it or to come: some to start, and more for each instruction.
-STEPS_TO_START_OPTIMIZING, STEPS_TO_OPTIMIZE_EACH = 3_000_000, 80_000
+STEPS_TO_START_OPTIMIZING, STEPS_TO_OPTIMIZE_EACH = 1_500_000, 40_000
 LARGE_KERNEL = 500  # In instructions. From there on, the time grows faster than the size.
 LEVELS = {False: OptimizationLevel.NONE, True: OptimizationLevel.QUICK}  # By whether the kernel is optimized.
 PluginKinds = tuple[type[Any], ...]

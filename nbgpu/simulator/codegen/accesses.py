@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from nbgpu.native import U64, Bool, Integer, Items, Value, Variable, integer_type, load, select, store, when
+from nbgpu.native import U64, Bool, Function, Integer, Items, Value, Variable, integer_type, load, select, store, when
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import new_label, place
 from nbgpu.ptx.opcode import Effect
@@ -57,17 +57,21 @@ def await_page(emitter: Emitter, address: U64, kind: U64) -> None:
         emitter.converge(select(transfers.is_paged_out(emitter.thread, address, kind), U64(State.HELPER), State.READY))
 
 
-def fetch(emitter: Emitter, address: U64, kind: AccessType) -> list[tuple[Any, U64]]:
+def fetch(
+    emitter: Emitter, address: U64, kind: AccessType, read: Function[Bool] = transfers.read
+) -> list[tuple[Any, U64]]:
     """Returns each element, with its poison, by way of the runtime library."""
     access, element = emitter.launch.access, integer_type(8 * kind.element_bytes)
-    emitter.end_unless(transfers.read(emitter.thread, address, emitter.pc, kind.word))
+    emitter.end_unless(read(emitter.thread, address, emitter.pc, kind.word))
     data, poisons = access.data.address, access.poison
     return [(load(element, data + index * kind.element_bytes), poisons[index]) for index in range(kind.count)]
 
 
 def emit_load(emitter: Emitter, operand: Address, address: U64, kind: AccessType) -> list[tuple[Any, U64]]:
+    is_own = emitter.instruction.decoded.space in OWN_SPACES
     if not _can_inline(emitter, operand, kind):
-        return fetch(emitter, address, kind)
+        is_plain = not is_own and Mode.STRONG not in kind.mode
+        return fetch(emitter, address, kind, transfers.read_plain if is_plain else transfers.read)
     element, slow_path, end = integer_type(8 * kind.element_bytes), new_label(), new_label()
     results = [(Variable(element), Variable(U64(0))) for _ in range(kind.count)]
 
@@ -77,7 +81,7 @@ def emit_load(emitter: Emitter, operand: Address, address: U64, kind: AccessType
         jump(end)
 
     pointer = _pointer(emitter, operand)
-    if emitter.instruction.decoded.space not in OWN_SPACES and not (pointer and pointer.is_written):
+    if not is_own and not (pointer and pointer.is_written):
         entry, checked = emitter.launch.tlb[index := _tlb_index(pointer, address)], new_label()
         jump_if((limit := _limit_for(kind, entry.quiet_limits)) == 0, checked, unlikely=pointer is not None)
         offset = _require_inside(address - entry.start, kind, limit, slow_path, has_cells=False)

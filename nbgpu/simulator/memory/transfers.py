@@ -26,7 +26,7 @@ from nbgpu.native import (
 )
 from nbgpu.native.c_library import calloc, memmove, memset
 from nbgpu.native.containers import allocate, entry_for, push
-from nbgpu.simulator.memory.translation import locate
+from nbgpu.simulator.memory.translation import locate, quiet_place
 from nbgpu.simulator.state.access import (
     DEFINED,
     MOST_ELEMENTS,
@@ -233,11 +233,27 @@ def read(thread: Thread, address: U64, pc: U32, kind: U64) -> Bool:
         ret(_read_if_waived(thread, address, pc))
     fetch(launch)
     with when(launch.access.is_poisoned == 0):
-        for element in range(MOST_ELEMENTS):
-            launch.access.poison[element] = 0
+        _clear_poison(launch.access)
     with when(~launch.access.has(Mode.UNOBSERVED | Mode.ATOMIC)):
         observe(thread)
     return Bool(True)
+
+
+@function
+def read_plain(thread: Thread, address: U64, pc: U32, kind: U64) -> Bool:
+    """The same for a weak load, but it may fill in only the access's data and poison."""
+    access = thread.launch.access
+    store(access.type, kind)
+    with when((place := quiet_place(thread.launch, address, access.type.width)) == 0):
+        ret(read(thread, address, pc, kind))
+    copy_bytes(access.data.address, place, access.type.width)
+    _clear_poison(access)
+    return Bool(True)
+
+
+def _clear_poison(access: Access) -> None:
+    for element in range(MOST_ELEMENTS):
+        access.poison[element] = 0
 
 
 @rare
