@@ -12,14 +12,24 @@ from nbgpu.dtypes import DType
 from nbgpu.native.module import INVARIANT, compute, current_body, emit
 from nbgpu.native.values import U8, U32, U64, Integer, Kind, Value, splat
 
-ROW_LENGTH = 32
+ROW_LENGTH, HALF_ROW = 32, 16
 BITS = f"<{ROW_LENGTH} x i1>"
 
 
 @functools.cache
-def _row_of(item: str) -> type[Value]:
+def _row_of(item: str, length: int = ROW_LENGTH) -> type[Value]:
     """Returns the type that has an item for each lane of a warp."""
-    return type("Row", (Value,), {"llvm": f"<{ROW_LENGTH} x {item}>"})
+    return type("Row", (Value,), {"llvm": f"<{length} x {item}>"})
+
+
+def _picked(source: str, places: str) -> str:
+    """Returns `source[places]`, for half rows of words."""
+    words, result = _row_of("i32", HALF_ROW).llvm, "undef"
+    for index in range(HALF_ROW):
+        place = compute(f"extractelement {words} {places}, i32 {index}")
+        item = compute(f"extractelement {words} {source}, i32 {place}")
+        result = compute(f"insertelement {words} {result}, i32 {item}, i32 {index}")
+    return result
 
 
 def load(kind: type[Kind], address: U64, *, is_constant: bool = False) -> Kind:
@@ -139,6 +149,21 @@ class Items(Generic[Kind]):
         own, other = load(self._row, self.address), load(self._row, others.address)
         is_greater = compute(f"icmp ugt {own.typed}, {other.text}")
         store(self.address, self._row.named(compute(f"select {BITS} {is_greater}, {own.typed}, {other.typed}")))
+
+    def permute(self, source: "Items[U64]", places: "Items[U32]") -> None:
+        """Sets each of the first 32 items to the low word of the source's item at its place, modulo 32.
+
+        It goes by half rows, since LLVM finds the processor's own permutation only for what fits in a register.
+        """
+        starts, words, wide = (0, HALF_ROW), _row_of("i32", HALF_ROW), _row_of("i64", HALF_ROW)
+        low, high = (compute(f"trunc {load(wide, source._place(start)).typed} to {words.llvm}") for start in starts)
+        for start in starts:
+            own = load(words, places._place(start))
+            within, beyond = (compute(f"and {own.typed}, {splat('i32', str(bits), HALF_ROW)}") for bits in (15, 16))
+            picked = ", ".join(f"{words.llvm} {_picked(half, within)}" for half in (low, high))
+            is_low = compute(f"icmp eq {words.llvm} {beyond}, zeroinitializer")
+            chosen = compute(f"select <{HALF_ROW} x i1> {is_low}, {picked}")
+            store(self._place(start), wide.named(compute(f"zext {words.llvm} {chosen} to {wide.llvm}")))
 
     @property
     def _row(self) -> type[Value]:

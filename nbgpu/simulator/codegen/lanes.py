@@ -4,8 +4,8 @@ import contextlib
 import functools
 from collections.abc import Mapping
 
-from nbgpu.native import U32, U64, Bool, Function, Value, Variable, ret, set_bits, when
-from nbgpu.native.control import jump
+from nbgpu.native import U32, U64, Bool, Function, Value, Variable, minimum, ret, set_bits, when
+from nbgpu.native.control import jump, switch
 from nbgpu.native.module import IrModule, new_label, place
 from nbgpu.simulator.engine.scheduler import RESUME_LANES
 from nbgpu.simulator.state.records import BACKOFF_COUNT, Thread, Warp
@@ -62,13 +62,17 @@ def _run_region(region: ResumeRegion, warp: Warp, first: U32, lanes: U32) -> Boo
 def _dispatch(vectors: Mapping[int, Function[Bool]], scalar: Function[None], warp: Warp, lanes: U32) -> None:
     # Lanes at one position share a resume point, except after a call's return, which has no vector code.
     point = warp.resume_points[lanes.trailing_zeros()]
-    address = Variable(U64(0))
+    address, found, missing = Variable(U64), new_label(), new_label()
+    labels = [new_label() if number in vectors else missing for number in range(max(vectors, default=0) + 2)]
+    switch(minimum(point, len(labels) - 1), labels)
+    place(missing)
+    scalar(warp, lanes)
+    ret()
     for number, function in vectors.items():
-        with when(point == number):
-            address.value = function.address()
-    with when(address.value == 0):
-        scalar(warp, lanes)
-        ret()
+        place(labels[number])
+        address.value = function.address()
+        jump(found)
+    place(found)
     for half, first in enumerate(range(0, WARP_SIZE, LANES)):
         own, end = lanes >> first & (1 << LANES) - 1, new_label()
         backoff = warp.backoffs[point * 2 % BACKOFF_COUNT + half]

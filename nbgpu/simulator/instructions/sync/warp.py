@@ -17,7 +17,6 @@ from nbgpu.native import (
     set_bits,
     when,
 )
-from nbgpu.native.control import unrolled
 from nbgpu.simulator.codegen.emitter import Emitter
 from nbgpu.simulator.codegen.poison import whole
 from nbgpu.simulator.codegen.table import emitted, flatten, native_type, raw
@@ -27,7 +26,6 @@ from nbgpu.simulator.instructions.scalar.floating import extreme
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.poison import PoisonCause, Use, poison_from
 from nbgpu.simulator.state.records import ALL_LANES, Warp
-from nbgpu.sizes import WARP_SIZE
 
 # The lane that each mode of shuffle reads from.
 SOURCE_LANES: dict[str, Callable[..., Any]] = {
@@ -49,7 +47,8 @@ def _post_operand(emitter: Emitter, kind: str) -> None:
 def _wait_for_mask(emitter: Emitter, resolve: Callable[[Warp], None], name: str = "") -> None:
     """Waits for the lanes of the last operand to reach the same opcode, on whichever line."""
     opcode, mask = emitter.instruction.opcode, emitter.demand(emitter.operands[-1], "u32", Use.IS_USED_AS_A_MASK)
-    emitter.fault_if(~mask.has(emitter.thread.bit), EventKind.LEFT_OUT_OF_MASK, mask)
+    if mask.constant != ALL_LANES:
+        emitter.fault_if(~mask.has(emitter.thread.bit), EventKind.LEFT_OUT_OF_MASK, mask)
     resolver = Function(f"{name or opcode}/resolve", RESOLVER.parameters, None, resolve)
     emitter.join_collective(mask, zlib.crc32(opcode.encode()) >> 1, resolver.address())
 
@@ -105,8 +104,7 @@ def _resolve_shuffle(warp: Warp) -> None:
     members = warp.participants
     with when((members == ALL_LANES) & (_poisoned(warp) == 0)):
         warp.result_poisons.fill(0)
-        for lane in unrolled(U64(WARP_SIZE)):
-            warp.results[lane] = warp.values[warp.source_lanes[lane] % IN_RANGE]
+        warp.results.permute(warp.values, warp.source_lanes)
     with otherwise():
         for lane in set_bits(members):
             source = warp.source_lanes[lane] % IN_RANGE
