@@ -14,6 +14,7 @@ from nbgpu.native import (
     function,
     maximum,
     ret,
+    select,
     when,
 )
 from nbgpu.native.containers import allocate
@@ -24,6 +25,7 @@ from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.reports import Party, SyncFault
 from nbgpu.simulator.state.access import Mode, Space
+from nbgpu.simulator.state.instrumentation import VectorRun
 from nbgpu.simulator.state.records import Block, Launch, Thread
 
 TOO_EARLY = ("may not have started", "Call `gpu::cluster::sync()` before the first access to another block.")
@@ -83,11 +85,11 @@ class ClusterLifetime(Plugin):
                 state.rounds[block.slot] = 0
 
     def on_access(self, thread: Thread) -> None:
-        access = thread.launch.access
-        # An mbarrier or an asynchronous copy is itself what the owner waits for.
-        is_remote = (access.space == Space.SHARED) & (access.owner != U64(thread.block))
-        with when(is_remote & ~access.has(Mode.MBARRIER | Mode.ASYNC), unlikely=True):
+        with when(_is_recorded(thread), unlikely=True):
             _record_access(thread)
+
+    def on_vectors(self, run: VectorRun) -> U64:
+        return select(_is_recorded(run.first_thread), run.start, run.stop)
 
     def on_cluster_departure(self, thread: Thread) -> None:
         rounds, slot = _state(thread.launch).rounds, thread.block.slot
@@ -101,6 +103,13 @@ class ClusterLifetime(Plugin):
 
 def _state(launch: Launch) -> Lifetimes:
     return Lifetimes(ClusterLifetime.state_of(launch))
+
+
+def _is_recorded(thread: Thread) -> Bool:
+    """An mbarrier or an asynchronous copy is itself what the owner waits for."""
+    access = thread.launch.access
+    is_remote = (access.space == Space.SHARED) & (access.owner != U64(thread.block))
+    return is_remote & ~access.has(Mode.MBARRIER | Mode.ASYNC)
 
 
 def _record_violation(found: Violation, thread: Thread, pc: U32, owner: Block) -> None:

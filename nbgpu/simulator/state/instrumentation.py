@@ -4,7 +4,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nbgpu.native import U32, U64, Bool, Function
+from nbgpu.native import U32, U64, Bool, Function, Items
 from nbgpu.native.module import current_body
 from nbgpu.ptx.syntax import Instruction
 from nbgpu.simulator.analysis.linking import LinkedKernel
@@ -43,6 +43,21 @@ class InlineAccess(NamedTuple):
     tlb_index: U64 | None
     writes: Bool  # A compare-and-swap may not.
     slow_path: str  # The label at which to give up, before anything has changed. `on_access` then follows.
+
+
+class VectorRun(NamedTuple):
+    """Weak accesses of 16 bytes each, by one instruction and block to one array. The launch's `access` is one."""
+
+    launch: Launch
+    threads: Items[U64]  # Their numbers.
+    addresses: Items[U64]
+    operations: Items[U64]  # If they are asynchronous.
+    start: U64
+    stop: U64
+
+    @property
+    def first_thread(self) -> Thread:
+        return self.launch.thread(self.threads[self.start])
 
 
 class Instrumentation:
@@ -117,6 +132,14 @@ class Instrumentation:
 
     def on_access(self, thread: Thread) -> None:
         """Comes before the memory changes."""
+
+    def on_vectors(self, run: VectorRun) -> U64:
+        """Stands in for `on_access` and `on_write` as far as it can, and returns the first index that needs them.
+
+        Only the plugin that `finds_races` may change anything here, since it is asked last.
+        """
+        is_silent = all(getattr(type(self), name) is vars(Instrumentation)[name] for name in ("on_access", "on_write"))
+        return run.stop if is_silent else run.start
 
     def on_write(self, thread: Thread) -> None:
         """The access's data is about to go into memory. That of an asynchronous copy does so when it completes."""

@@ -26,7 +26,7 @@ from nbgpu.simulator.engine.machine import Machine, items_of
 from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.memory.translation import tlb_index
 from nbgpu.simulator.state.access import WIDTHS, BoundedArray, Mode, Space
-from nbgpu.simulator.state.instrumentation import InlineAccess, Step
+from nbgpu.simulator.state.instrumentation import InlineAccess, Step, VectorRun
 from nbgpu.simulator.state.records import HASHED_TLB_ENTRIES, Block, Launch, Thread, Warp
 from nbgpu.simulator.streams.access_set import AccessSet, ByteUse, in_allocation
 from nbgpu.simulator.streams.facts import WAIT, LaunchFacts, Sites
@@ -111,6 +111,9 @@ class ShadowKeeper(Plugin):
     def on_access(self, thread: Thread) -> None:
         with when(_state(thread.launch).is_on != 0, unlikely=True):
             _record(thread)
+
+    def on_vectors(self, run: VectorRun) -> U64:
+        return select((_state(run.launch).is_on != 0) & (run.launch.access.space != Space.SHARED), run.start, run.stop)
 
 
 class Recorder(ShadowKeeper):

@@ -14,7 +14,7 @@ flags and mbarriers is kept in vector clocks.
     common_cases, inline     the fast path of the check, and its copy in optimized code
     shadow, history          the general check, and where a cell keeps its accesses
     pages                    the shadow of global memory, compressed where a launch has left it behind
-    granules                 one cell for 16 bytes, where tiles move that many at a time
+    granules                 one cell for 16 bytes, where tiles move that many at a time; and runs of such accesses
     happens_before           whether one access comes before another, by epochs and `vector_clock`
     barriers, releases       how barriers, and how fences and flags, order accesses
     operations               the same for asynchronous operations, such as TMA's

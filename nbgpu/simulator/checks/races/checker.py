@@ -63,8 +63,8 @@ from nbgpu.simulator.engine.machine import Machine, items_of
 from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.memory.translation import tlb_index
-from nbgpu.simulator.state.access import WIDTHS, BoundedArray, Mode, Space, Storage, TlbEntry
-from nbgpu.simulator.state.instrumentation import Fence, InlineAccess, Step
+from nbgpu.simulator.state.access import WIDTHS, Access, BoundedArray, Mode, Space, Storage, TlbEntry
+from nbgpu.simulator.state.instrumentation import Fence, InlineAccess, Step, VectorRun
 from nbgpu.simulator.state.records import TLB_ENTRIES, Block, Launch, Thread, Warp
 
 FEWEST_EPOCH_BITS = 16
@@ -208,22 +208,24 @@ class RaceChecker(Plugin):
             memset(launch.tlb[tlb_index].quiet_limits.address, 0, 8 * len(WIDTHS))
 
     def on_access(self, thread: Thread) -> None:
-        launch, races = thread.launch, races_of(thread.launch)
-        access, kind = launch.access, U64(0)
-        with when(access.space <= Space.SHARED):
-            for mode, own_kind in KINDS.items():
-                kind |= select(access.has(mode), U64(own_kind), 0)
-            subsumes = access.has(Mode.MBARRIER) | Exemption.COUNTER_RESET.applies
-            is_scoped = access.has(Mode.BLOCK_SCOPE) & access.has(Mode.WRITES) & (access.space == Space.GLOBAL)
-            kind |= select(access.has(Mode.STRONG) & access.has(Mode.IS_USED) & subsumes, U64(AccessKind.SUBSUMES), 0)
-            kind |= select(access.has(Mode.STRONG) & is_scoped, U64(AccessKind.BLOCK_SCOPED), 0)
-            with when((races.is_unraced[access.pc] == 0) | (thread.block.passed_key == 0)):
-                _check(races, thread, kind)
-            with when(access.has(Mode.STRONG) & ~access.has(Mode.ASYNC)):
-                with when(access.has(Mode.WRITES)):
-                    releases.on_strong_write(races, thread)
-                with when(access.has(Mode.IS_USED) & (races.flags.length != 0)):
-                    releases.on_strong_read(races, thread)
+        access, races = thread.launch.access, races_of(thread.launch)
+        with when((own := _shadow_to_check(races, thread)) != 0):
+            mine = shadow.word_of(races, thread, _kind_of(access), access.operation)
+            with when((races.has_granules != 0) & (access.space == Space.SHARED)):
+                granules.check_access(races, thread, mine)
+            with otherwise():
+                shadow.check_access(races, thread, own, mine)
+        with when((access.space <= Space.SHARED) & access.has(Mode.STRONG) & ~access.has(Mode.ASYNC)):
+            with when(access.has(Mode.WRITES)):
+                releases.on_strong_write(races, thread)
+            with when(access.has(Mode.IS_USED) & (races.flags.length != 0)):
+                releases.on_strong_read(races, thread)
+
+    def on_vectors(self, run: VectorRun) -> U64:
+        races, stop = races_of(run.launch), Variable(run.stop)
+        with when((own := _shadow_to_check(races, run.first_thread)) != 0):
+            stop.value = granules.check_vectors(races, own, run)
+        return stop.value
 
     def on_fence(self, thread: Thread, fence: U32) -> None:
         races = races_of(thread.launch)
@@ -310,24 +312,30 @@ def _shadow_of(launch: Launch, storage: Storage, write_shift: U64) -> Shadow:
     return own
 
 
-def _check(races: Races, thread: Thread, kind: U64) -> None:
-    launch = thread.launch
+def _kind_of(access: Access) -> U64:
+    kind = U64(0)
+    for mode, own_kind in KINDS.items():
+        kind |= select(access.has(mode), U64(own_kind), 0)
+    subsumes = access.has(Mode.MBARRIER) | Exemption.COUNTER_RESET.applies
+    is_scoped = access.has(Mode.BLOCK_SCOPE) & access.has(Mode.WRITES) & (access.space == Space.GLOBAL)
+    kind |= select(access.has(Mode.STRONG) & access.has(Mode.IS_USED) & subsumes, U64(AccessKind.SUBSUMES), 0)
+    return kind | select(access.has(Mode.STRONG) & is_scoped, U64(AccessKind.BLOCK_SCOPED), 0)
+
+
+def _shadow_to_check(races: Races, thread: Thread) -> Shadow:
+    """Returns the shadow of the launch's access, or null if that needs no check."""
+    launch, found = thread.launch, Variable(Shadow(0))
     access, own = launch.access, Variable(races.shared)
-    width_shift = U64(access.type.width.trailing_zeros())
-    with when(access.space == Space.GLOBAL):
-        own.value = races.tlb[tlb_index(access.address)]
-        # A write that the provenance analysis did not foresee finds no cells.
-        with when((own.value.pages.address == 0) & kind.has(AccessKind.WRITES), unlikely=True):
-            own.value = _shadow_of(launch, access.storage, minimum(width_shift, 2))
-            memset(launch.tlb.address, 0, TLB_ENTRIES * TlbEntry.stride)
-    # A write that is narrower than a cell would seem to race with writes of the cell's other bytes.
-    is_too_narrow = kind.has(AccessKind.WRITES) & (width_shift < own.value.cell_shift)
-    has_cells = own.value.cells.address | own.value.pages.address != 0
-    with when(has_cells & ~is_too_narrow & (access.type.used != 0)):
-        mine = shadow.stamp(races, thread, access.pc) | kind
-        as_operation = mine % (U64(1) << races.epoch_shift) | access.operation << races.epoch_shift
-        mine = select(kind.has(AccessKind.ASYNC), as_operation, mine)
-        with when((races.has_granules != 0) & (access.space == Space.SHARED)):
-            granules.check_access(races, thread, mine)
-        with otherwise():
-            shadow.check_access(races, thread, own.value, mine)
+    with when((access.space <= Space.SHARED) & ((races.is_unraced[access.pc] == 0) | (thread.block.passed_key == 0))):
+        width_shift, writes = U64(access.type.width.trailing_zeros()), access.has(Mode.WRITES)
+        with when(access.space == Space.GLOBAL):
+            own.value = races.tlb[tlb_index(access.address)]
+            # A write that the provenance analysis did not foresee finds no cells.
+            with when((own.value.pages.address == 0) & writes, unlikely=True):
+                own.value = _shadow_of(launch, access.storage, minimum(width_shift, 2))
+                memset(launch.tlb.address, 0, TLB_ENTRIES * TlbEntry.stride)
+        # A write that is narrower than a cell would seem to race with writes of the cell's other bytes.
+        is_too_narrow = writes & (width_shift < own.value.cell_shift)
+        has_cells = own.value.cells.address | own.value.pages.address != 0
+        found.value = select(has_cells & ~is_too_narrow & (access.type.used != 0), own.value, 0)
+    return found.value

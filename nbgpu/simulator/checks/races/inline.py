@@ -1,8 +1,9 @@
 """The race check of an access in optimized code: finds its cells, and tries the common cases."""
 
 import functools
+import itertools
 
-from nbgpu.native import U64, Bool, count, otherwise, select, when
+from nbgpu.native import U64, Bool, Items, count, otherwise, select, when
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import new_label, place
 from nbgpu.simulator.checks.races.common_cases import ShadowCell
@@ -10,9 +11,18 @@ from nbgpu.simulator.checks.races.facts import KernelFacts
 from nbgpu.simulator.checks.races.happens_before import clock_of
 from nbgpu.simulator.checks.races.intervals import unraced_reads
 from nbgpu.simulator.checks.races.pages import cells_of
-from nbgpu.simulator.checks.races.records import PAGE_CELLS, PAGE_SHIFT, AccessKind, Overflow, Races, Shadow, pc_bits
+from nbgpu.simulator.checks.races.records import (
+    PAGE_CELLS,
+    PAGE_SHIFT,
+    AccessKind,
+    Overflow,
+    Races,
+    Shadow,
+    ShadowPage,
+    pc_bits,
+)
 from nbgpu.simulator.checks.races.releases import has_fenced
-from nbgpu.simulator.checks.races.shadow import keep_if_write, stamp
+from nbgpu.simulator.checks.races.shadow import distinct_cells, keep_if_write, stamp
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.state.access import Mode
 from nbgpu.simulator.state.instrumentation import InlineAccess
@@ -42,31 +52,42 @@ def check_inline(races: Races, access: InlineAccess) -> None:
                 jump(slow_path)
     if writes and (shift is None or kind.width >> shift == 0):
         jump(slow_path)
-    elif shift is not None and kind.width >> shift <= MOST_UNROLLED_CELLS:
-        used = (index for index in range(kind.width) if kind.used >> index // kind.element_bytes & 1)
-        for number in sorted({index >> shift for index in used}):
-            _check_cell(races, access, shadow, (offset >> shift) + number)
-    else:
+    elif shift is None:
         jump_if(Bool(not kind.is_whole), slow_path)
-        amount = shadow.cell_shift if shift is None else shift
-        for cell in count((offset + (kind.width - 1) >> amount) + 1, start=offset >> amount):
+        for cell in count((offset + (kind.width - 1) >> shadow.cell_shift) + 1, start=offset >> shadow.cell_shift):
             _check_cell(races, access, shadow, cell)
+    else:
+        used = sorted({index >> shift for index in range(kind.width) if kind.used >> index // kind.element_bytes & 1})
+        first = offset >> shift
+        if kind.width >> shift <= MOST_UNROLLED_CELLS:
+            for number in used:
+                _check_cell(races, access, shadow, first + number)
+        else:
+            hints.scalar_only()
+            jump_if(offset.has(kind.width - 1), slow_path, unlikely=True)  # Its cells may lie in two pages.
+            for _, pairs in itertools.groupby(enumerate(used), lambda pair: pair[1] - pair[0]):
+                cells, run = _cells_around(access, shadow, first)[0], [number for _, number in pairs]
+                for cell in distinct_cells(cells, first + run[0], len(run), Bool(True)):
+                    _check_cell(races, access, shadow, cell)
     place(end)
+
+
+def _cells_around(access: InlineAccess, shadow: Shadow, index: U64) -> tuple[Items[U64], ShadowPage | None]:
+    """Returns an array that has the cell, and for global memory its page."""
+    if access.tlb_index is None:
+        return shadow.cells, None
+    page = shadow.pages[number := hints.uniform(index, PAGE_SHIFT)]
+    jump_if(page.cells.address == 0, access.slow_path, unlikely=True)
+    return cells_of(page, number), page
 
 
 def _check_cell(races: Races, access: InlineAccess, shadow: Shadow, index: U64) -> None:
     thread, mode, is_shared = access.step.thread, access.type.mode, access.tlb_index is None
     facts, mine = access.step.kernel.derived(KernelFacts), stamp(races, thread, access.step.pc)
-
-    if is_shared:
-        cells = shadow.cells
-    else:
-        page = shadow.pages[number := hints.uniform(index, PAGE_SHIFT)]
-        jump_if(page.cells.address == 0, access.slow_path, unlikely=True)
-        cells = cells_of(page, number)
+    cells, page = _cells_around(access, shadow, index)
 
     def overflow() -> Overflow:
-        if is_shared:
+        if page is None:
             return shadow.overflows[index]
         jump_if(page.overflows.address == 0, access.slow_path, unlikely=True)
         return page.overflows[index % PAGE_CELLS]

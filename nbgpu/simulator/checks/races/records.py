@@ -127,8 +127,8 @@ class CachedCheck(Record):
     """What the general check last made of a cell's three words. The cells of a wide access, or a tile, are alike."""
 
     mine = Field(U64)
-    old = Inline(U64, 3)
-    new = Inline(U64, 3)
+    old = Inline(U64, 3)  # As `verdict_key` gives them.
+    new = Inline(U64, 3)  # The first has the bits that changed.
 
 
 class WrittenStorage(Record):

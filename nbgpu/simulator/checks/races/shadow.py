@@ -5,15 +5,18 @@ leaves to the slow path. Throughout, `mine` is the new access's shadow word.
 """
 
 import functools
+from collections.abc import Iterable, Iterator
 
 from nbgpu.native import (
     U32,
     U64,
     Bool,
+    Items,
     Variable,
     count,
     function,
     inline,
+    loop,
     maximum,
     otherwise,
     rare,
@@ -34,6 +37,7 @@ from nbgpu.simulator.checks.races.happens_before import (
     is_before_barrier,
     is_in_same_warp,
     is_ordered,
+    is_ordered_by_barriers,
 )
 from nbgpu.simulator.checks.races.history import (
     drop_before_barrier,
@@ -48,11 +52,14 @@ from nbgpu.simulator.checks.races.history import (
 )
 from nbgpu.simulator.checks.races.pages import turn_to
 from nbgpu.simulator.checks.races.records import (
+    CELL_FLAGS,
     HAS_HISTORY,
+    HAS_OVERFLOW,
     IS_GENERAL,
     KIND_BITS,
     LANE_BITS,
     MOST_ACCESSES,
+    PAGE_CELLS,
     PC_SHIFT,
     THREAD_BITS,
     THREAD_SHIFT,
@@ -75,53 +82,111 @@ def stamp(races: Races, thread: Thread, pc: U32) -> U64:
     return races.now | U64(pc) << PC_SHIFT | U64(thread.index) << THREAD_SHIFT
 
 
+def word_of(races: Races, thread: Thread, kind: U64, operation: U64) -> U64:
+    """Returns the shadow word of the launch's access. `operation` counts only if that is asynchronous."""
+    mine = stamp(races, thread, thread.launch.access.pc)
+    as_operation = mine % (U64(1) << races.epoch_shift) | operation << races.epoch_shift
+    return select(kind.has(AccessKind.ASYNC), as_operation, mine) & ~KIND_BITS | kind
+
+
 def keep_if_write(cell_address: U64, mine: U64) -> None:
     """All that a strong access does to a shadow that `is_all_strong`. The checks between launches read the writes."""
     with when(mine.has(AccessKind.WRITES)):
         store(cell_address, mine | IS_GENERAL)
 
 
+def distinct_cells(cells: Items[U64], first: U64, length: U64 | int, may_be_alike: Bool) -> Iterator[U64]:
+    """A native loop over an access's cells. If all hold one lone word, it yields the first and copies its outcome."""
+    word, differences, index = Variable(U64(0)), Variable(U64(~may_be_alike)), Variable(U64(0))
+
+    def others() -> Iterable[U64]:
+        return (first + step for step in (range(1, length) if isinstance(length, int) else count(length, start=1)))
+
+    with when(may_be_alike):
+        word.value = cells[first]
+        for other in others():
+            differences.value |= cells[other] ^ word.value
+    with loop() as each:
+        yield first + index.value
+        with when(differences.value | index.value == 0):
+            outcome = cells[first]
+            with when(~(word.value | outcome).has(HAS_OVERFLOW | HAS_HISTORY)):
+                for other in others():
+                    cells[other] = outcome
+                each.leave()
+        index.value += 1
+        each.leave_if(index.value >= length)
+
+
 @function
 def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> None:
     """Checks each cell of the launch's access."""
-    access, shift = thread.launch.access, shadow.cell_shift
+    access, arena, shift = thread.launch.access, thread.launch.arena, shadow.cell_shift
     kind, verdict = access.type, races.verdict
     with when(~mine.has(AccessKind.ASYNC)):  # Only an operation's units come with nothing between them.
         verdict.mine = 0
-    for cell in count((access.offset + kind.stop - 1 >> shift) + 1, start=access.offset + kind.first >> shift):
+    first, last = access.offset + kind.first >> shift, access.offset + kind.stop - 1 >> shift
+    turn_to(races, arena, shadow, first)
+    may_be_alike = (first != last) & (first ^ last < PAGE_CELLS) & (kind.is_whole != 0) & (arena.is_exhausted == 0)
+    for cell in distinct_cells(shadow.cells, first, last + 1 - first, may_be_alike):
         general, end = new_label(), new_label()
         with when(kind.is_whole == 0, unlikely=True):
             start = maximum(cell << shift, access.offset) - access.offset
             elements = (U64(1) << maximum((U64(1) << shift) // kind.element_bytes, 1)) - 1
             jump_if(~(U64(kind.used) >> start // kind.element_bytes).has(elements), end)
-        turn_to(races, thread.launch.arena, shadow, cell)
+        with when(cell != first):
+            turn_to(races, arena, shadow, cell)
         with when((shadow.is_all_strong != 0) & mine.has(AccessKind.STRONG)):
             keep_if_write(shadow.cells.address + cell * 8, mine)
             jump(end)
-        _try_common_cases(races, thread, shadow, cell, mine, general)
+        try_common_cases(races, thread, shadow, cell, mine, general)
         jump(end)
         place(general)
         with when((U64(kind.width) <= U64(1) << shift) & ~mine.has(AccessKind.ASYNC)):
             _check_cell(races, thread, shadow, cell, mine)
             jump(end)
         words = words_of(thread, shadow, cell)
-        is_alike = verdict.mine == mine
-        for index, word in enumerate(words):
-            is_alike &= word == verdict.old[index]
-        with when(is_alike):
-            set_words(thread, shadow, cell, [verdict.new[index] for index in range(3)])
+        key = verdict_key(races, thread, words, mine)
+        with when(has_verdict(races, key, mine)):
+            apply_verdict(races, thread, shadow, cell)
         with otherwise():
             _check_cell(races, thread, shadow, cell, mine)
             after = words_of(thread, shadow, cell)
             for index in range(3):
-                verdict.old[index], verdict.new[index] = words[index], after[index]
+                verdict.old[index], verdict.new[index] = key[index], after[index]
+            verdict.new[0] ^= words[0]
             # A write that leaves the cell as it was is a same-value write, and the next may not be.
             is_by_value = mine.has(AccessKind.ASYNC) & mine.has(AccessKind.WRITES) & (after[0] == words[0])
             verdict.mine = select((words[0] | after[0]).has(HAS_HISTORY) | is_by_value, 0, mine)
         place(end)
 
 
-def _try_common_cases(races: Races, thread: Thread, shadow: Shadow, index: U64, mine: U64, general: str) -> None:
+def verdict_key(races: Races, thread: Thread, words: list[U64], mine: U64) -> list[U64]:
+    """Returns a cell's words. An asynchronous read treats all writes alike that a barrier and a fence have ordered."""
+    word = Variable(words[0])
+    with when((mine & KIND_BITS == AccessKind.ASYNC) & (words[0] & KIND_BITS == AccessKind.WRITES)):
+        own, span = stamp(races, thread, U32(0)), races.warps[thread.warp.number].ordered_span
+        is_fenced = epoch_in(races, words[0]) < races.blocks[thread.block.slot].proxy_epoch
+        is_fenced |= ~thread.launch.access.has(Mode.NEEDS_PROXY_FENCE)
+        with when(is_fenced & is_ordered_by_barriers(races, words[0], own, span)):
+            word.value &= KIND_BITS | CELL_FLAGS
+    return [word.value, *words[1:]]
+
+
+def has_verdict(races: Races, key: list[U64], mine: U64) -> Bool:
+    """Says whether the general check's last cell had the same key, and was for the same access."""
+    is_alike = races.verdict.mine == mine
+    for index, word in enumerate(key):
+        is_alike &= word == races.verdict.old[index]
+    return is_alike
+
+
+def apply_verdict(races: Races, thread: Thread, shadow: Shadow, cell: U64) -> None:
+    new = races.verdict.new
+    set_words(thread, shadow, cell, [shadow.cells[cell] ^ new[0], new[1], new[2]])
+
+
+def try_common_cases(races: Races, thread: Thread, shadow: Shadow, index: U64, mine: U64, general: str) -> None:
     access, span = thread.launch.access, races.warps[thread.warp.number].ordered_span
     overflow = functools.partial(overflow_of, thread, shadow, index)
     address, clock = shadow.cells.address + index * 8, functools.partial(clock_of, races, thread)

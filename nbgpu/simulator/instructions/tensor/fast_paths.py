@@ -36,11 +36,12 @@ from nbgpu.native import (
     store,
     when,
 )
+from nbgpu.native.c_library import memset
 from nbgpu.native.control import unrolled
 from nbgpu.native.records import scratch
 from nbgpu.native.values import F64x8
 from nbgpu.ptx.syntax import Address, Immediate, Operand, Register, Symbol
-from nbgpu.simulator.addresses import SHARED_BASE
+from nbgpu.simulator.addresses import SHARED_BASE, is_shared
 from nbgpu.simulator.codegen.form import Form
 from nbgpu.simulator.codegen.symbols import address_form
 from nbgpu.simulator.codegen.table import flatten
@@ -50,15 +51,15 @@ from nbgpu.simulator.instructions.scalar import rounding
 from nbgpu.simulator.instructions.scalar.formats import FORMATS, TF32_KEPT_BITS, encode
 from nbgpu.simulator.instructions.tensor import elements
 from nbgpu.simulator.instructions.tensor.fragments import FragmentLayout
-from nbgpu.simulator.memory.transfers import copy_bytes, fetch, observe, write
-from nbgpu.simulator.memory.translation import locate, quiet_place
-from nbgpu.simulator.state.access import Mode, PackedType, Space, TranslationStatus
+from nbgpu.simulator.memory.bulk import Action, Batch, transfer_all
+from nbgpu.simulator.state.access import Mode, PackedType
 from nbgpu.simulator.state.instrumentation import instrumentation
-from nbgpu.simulator.state.records import Thread, Warp
+from nbgpu.simulator.state.records import Warp
 from nbgpu.sizes import WARP_SIZE
 
 FRAGMENT_SIZES = (1, 2, 4, 8)  # In registers.
 MOST_REGISTERS, MOST_ELEMENTS = max(FRAGMENT_SIZES), 512
+MOST_PIECES = WARP_SIZE * MOST_REGISTERS
 
 
 class Coding(enum.IntEnum):
@@ -210,29 +211,32 @@ def _operand(warp: Warp, lane: U64, operand: Fragment) -> U64:
     return value.value
 
 
-def _piece_finder(warp: Warp, plan: PiecePlan) -> Callable[[], Iterator[tuple[U64, Thread, U64]]]:
-    """Reads the operands. Returns a native loop that yields each piece's number, its thread and its address."""
+def _batch_of_pieces(warp: Warp, plan: PiecePlan, pieces: U64) -> Batch:
+    """Reads the operands, and lists each piece's thread and address."""
     starts, strides = (Items(U64, scratch(8 * WARP_SIZE)) for _ in range(2))
-    for lane in count(select(plan.is_wmma != 0, WARP_SIZE, plan.lanes)):
+    threads, addresses = (Items(U64, scratch(8 * MOST_PIECES)) for _ in range(2))
+    is_wmma, lanes, first_thread = plan.is_wmma != 0, plan.lanes, warp.threads[0].number
+    for lane in count(select(is_wmma, WARP_SIZE, lanes)):
         start = _operand(warp, lane, plan.base) + plan.base_constant
         starts[lane] = select(plan.is_narrow != 0, U64(S64(S32(start))) + plan.narrow_origin, start)
         strides[lane] = U32(_operand(warp, lane, plan.step) + plan.step_constant)
-        with when((plan.is_wmma != 0) & ((starts[lane] != starts[0]) | (strides[lane] != strides[0]))):
+        is_agreed = (starts[lane] == starts[0]) & (strides[lane] == strides[0])
+        with when(~select(is_wmma, is_agreed, is_shared(starts[lane]))):
             ret(Bool(False))
+    lane = Variable(U64(0))
+    for index in count(plan.piece_count):
+        own, lane.value = lane.value, select(lane.value + 1 == lanes, 0, lane.value + 1)
+        distance = plan.bytes[index] + plan.lines[index] * strides[own] * plan.element_bits // 8
+        threads[index], addresses[index] = own + first_thread, starts[own] + distance
+    batch = Batch(memset(scratch(Batch.stride), 0, Batch.stride))
+    batch.length, batch.pc, batch.type = plan.piece_count, warp.positions[0] >> 1, load(U64, plan.type)
+    batch.threads, batch.addresses, batch.data = threads.address, addresses.address, pieces
+    return batch
 
-    def each_piece() -> Iterator[tuple[U64, Thread, U64]]:
-        lane = Variable(U64(0))
-        for index in count(plan.piece_count):
-            own, lane.value = lane.value, select(lane.value + 1 == plan.lanes, 0, lane.value + 1)
-            distance = plan.bytes[index] + plan.lines[index] * strides[own] * plan.element_bits // 8
-            yield index, warp.threads[own], starts[own] + distance
 
-    return each_piece
-
-
-def _locate_piece(plan: PiecePlan, thread: Thread, address: U64) -> None:
-    is_found = locate(thread, address, thread.warp.positions[0] >> 1, load(U64, plan.type)) == TranslationStatus.DONE
-    with when(~is_found | (plan.is_wmma == 0) & (thread.launch.access.space != Space.SHARED), unlikely=True):
+def _try(warp: Warp, batch: Batch, action: Action) -> None:
+    batch.action = action
+    with when(transfer_all(warp.block.launch, batch) != 0, unlikely=True):
         ret(Bool(False))
 
 
@@ -248,27 +252,15 @@ def _each_unit(plan: PiecePlan) -> Iterator[tuple[type[Value], U64, U64]]:
 
 @function
 def load_pieces(warp: Warp, plan: PiecePlan) -> Bool:
-    launch, width, each_piece = warp.block.launch, plan.type.width, _piece_finder(warp, plan)
     pieces, words = (scratch(4 * WARP_SIZE * MOST_REGISTERS) for _ in range(2))
-
-    def read_pieces(*, tells_plugins: bool) -> None:
-        for index, thread, address in each_piece():
-            source = Variable(quiet_place(launch, address, width))
-            with when((source.value == 0) | (plan.is_wmma == 0)):
-                _locate_piece(plan, thread, address)
-                fetch(launch)
-                with when(launch.access.is_poisoned != 0, unlikely=True):
-                    ret(Bool(False))
-                source.value = launch.access.host_address()
-                if tells_plugins:
-                    observe(thread)
-            copy_bytes(pieces + index * width, source.value, width)
-
+    batch = _batch_of_pieces(warp, plan, pieces)
     # A profiler must not count a piece twice, should the helper take over.
     if any(plugin.needs_lockstep for plugin in instrumentation()):
-        read_pieces(tells_plugins=False)
+        batch.type |= Mode.UNOBSERVED
+        _try(warp, batch, Action.READ)
+        batch.type = load(U64, plan.type)
     waits.synchronized(warp)  # The warp touches memory as one, so this cannot race with its own lanes.
-    read_pieces(tells_plugins=True)
+    _try(warp, batch, Action.READ)
     waits.synchronized(warp)
     for kind, in_words, in_pieces in _each_unit(plan):
         Items(kind, words)[in_words] = Items(kind, pieces)[in_pieces]
@@ -278,19 +270,15 @@ def load_pieces(warp: Warp, plan: PiecePlan) -> Bool:
 
 @function
 def store_pieces(warp: Warp, plan: PiecePlan) -> Bool:
-    access, width, each_piece = warp.block.launch.access, plan.type.width, _piece_finder(warp, plan)
     pieces, words = (scratch(4 * WARP_SIZE * MOST_REGISTERS) for _ in range(2))
+    batch = _batch_of_pieces(warp, plan, pieces)
     with when(~_gather(warp, plan.held, words)):
         ret(Bool(False))
-    for _, thread, address in each_piece():
-        _locate_piece(plan, thread, address)
+    _try(warp, batch, Action.LOCATE)
     for kind, in_words, in_pieces in _each_unit(plan):
         Items(kind, pieces)[in_pieces] = Items(kind, words)[in_words]
     waits.synchronized(warp)
-    for index, thread, address in each_piece():
-        copy_bytes(access.data.address, pieces + index * width, width)
-        access.is_poisoned = 0
-        write(thread, address, warp.positions[0] >> 1, load(U64, plan.type))
+    _try(warp, batch, Action.WRITE)
     waits.synchronized(warp)
     return Bool(True)
 
@@ -338,8 +326,8 @@ def offer_move(
     plan.type = PackedType.struct.from_buffer_copy(operation.type.word.to_bytes(8, "little"))
     plan.lines, plan.bytes, plan.order = (table.ctypes.data for table in tables)
     plan.base_constant = offset + (shared[base.name] + base.offset if isinstance(base, Symbol) and is_named else 0)
-    is_shared, plan.is_narrow = address_form(form.kernel, base, form.opcode.space)
-    plan.narrow_origin, plan.is_wmma, plan.element_bits = SHARED_BASE * is_shared, bool(wmma), bits
+    is_in_shared, plan.is_narrow = address_form(form.kernel, base, form.opcode.space)
+    plan.narrow_origin, plan.is_wmma, plan.element_bits = SHARED_BASE * is_in_shared, bool(wmma), bits
     plan.step_constant = int(stride.value) if isinstance(stride, Immediate) else 0
     parts: tuple[tuple[Any, list[Operand]], ...] = (
         (plan.held, flatten([form.operands[is_store]])),
