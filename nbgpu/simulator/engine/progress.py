@@ -36,8 +36,10 @@ class Progress:
                 leave=False,
                 miniters=0,
                 mininterval=1,  # A log keeps every version of the line.
+                delay=1,  # Or it would show a line before its start is set back.
             )
-            self._bar.start_t -= QUIET_SECONDS
+            self._bar.start_t, self._bar.delay = self._bar.start_t - QUIET_SECONDS, 0
+            self._bar.refresh()
         self._bar.set_postfix_str(f"{steps:,} warp instructions", refresh=False)
         self._bar.update(blocks_done - self._bar.n)
 
