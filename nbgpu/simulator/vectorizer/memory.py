@@ -10,10 +10,10 @@ from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import compute, current_body, emit, new_label, place
 from nbgpu.simulator.vectorizer import values
 from nbgpu.simulator.vectorizer.hints import LanePattern
-from nbgpu.simulator.vectorizer.strides import WIDEST_STRIDE
 from nbgpu.simulator.vectorizer.values import LANES, MASK, LaneValue, call_intrinsic, constant, wide
 from nbgpu.sizes import CACHE_LINE_BYTES
 
+WIDEST_STRIDE = 32  # In bytes. Up to this, one long vector covers all the lanes' elements.
 PREFETCHED_AHEAD = 16  # In vectors.
 
 
@@ -21,7 +21,7 @@ def size_of(kind: str) -> int:
     return {"float": 4, "double": 8}.get(kind) or int(kind[1:]) // 8
 
 
-def is_dense(address: LaneValue, kind: str) -> bool:
+def _is_dense(address: LaneValue, kind: str) -> bool:
     """Says whether each lane has an element of its own in one long vector, if any guess is right."""
     return 0 < address.stride <= WIDEST_STRIDE and address.stride % size_of(kind) == 0
 
@@ -31,10 +31,10 @@ def pointer_to(kind: str, address: str) -> str:
 
 
 def load(address: LaneValue, kind: str, mask: str) -> str:
-    if not is_dense(address, kind):
+    if not _is_dense(address, kind):
         return _gather(address.vector, kind, mask)
     if not (guess := address.guess) or guess.worst is LanePattern.STRIDED:
-        return load_dense(address, kind, mask)
+        return _load_dense(address, kind, mask)
     first = LaneValue(address.at(guess.first_lane).text)
     result, dense, end = new_vector_variable(kind), new_label(), new_label()
 
@@ -49,12 +49,12 @@ def load(address: LaneValue, kind: str, mask: str) -> str:
             finish(_gather(address.vector, kind, mask, first))
     finish(LaneValue(compute(f"load {kind}, {kind}* {pointer_to(kind, first.scalar)}, align 1")).widened(kind))
     place(dense)
-    finish(load_dense(address, kind, mask))
+    finish(_load_dense(address, kind, mask))
     place(end)
     return compute(f"load {wide(kind)}, {wide(kind)}* {result}")
 
 
-def load_dense(address: LaneValue, kind: str, mask: str) -> str:
+def _load_dense(address: LaneValue, kind: str, mask: str) -> str:
     gap = _gap(address, kind)
     if _is_row(address, kind):
         return compute(f"load {wide(kind)}, {wide(kind)}* {pointer_to(wide(kind), address.scalar)}, align 1")
@@ -63,7 +63,16 @@ def load_dense(address: LaneValue, kind: str, mask: str) -> str:
     return _shuffle(long, loaded, list(range(0, LANES * gap, gap))) if gap > 1 else loaded
 
 
-def store_dense(address: LaneValue, kind: str, mask: str, vector: str) -> None:
+def load_strided(address: LaneValue, kind: str, mask: str) -> str:
+    """Any guess must be right, as for `store_strided`."""
+    return _load_dense(address, kind, mask) if _is_dense(address, kind) else _gather(address.vector, kind, mask)
+
+
+def store_strided(address: LaneValue, kind: str, mask: str, vector: str) -> None:
+    if not _is_dense(address, kind):
+        name, pointers = _scattered("scatter", address.vector, kind)
+        call_intrinsic("void", name, (wide(kind), vector), pointers, ("i32", 1), (MASK, mask))
+        return
     if _is_row(address, kind):
         row = f"{wide(kind)}* {pointer_to(wide(kind), address.scalar)}"
         old = compute(f"load volatile {wide(kind)}, {row}, align 1")  # Or LLVM would make it a masked store again.
@@ -81,7 +90,7 @@ def new_vector_variable(kind: str) -> str:
 
 def prefetch(address: LaneValue) -> None:
     span = LANES * address.stride
-    for line in range(0, span, CACHE_LINE_BYTES):
+    for line in range(0, span, CACHE_LINE_BYTES) if address.stride <= WIDEST_STRIDE else ():
         ahead = pointer_to("i8", (U64.named(address.scalar) + (PREFETCHED_AHEAD * span + line)).text)
         call_intrinsic("void", "@llvm.prefetch.p0i8", ("i8*", ahead), ("i32", 0), ("i32", 3), ("i32", 1))
 
@@ -112,10 +121,15 @@ def _gather(addresses: str, kind: str, mask: str, first: LaneValue | None = None
     """Inactive lanes repeat an active one's address, so that a processor with no gather needs no branches."""
     first = first or values.first_active(mask, addresses)
     safe = values.blend(mask, "i64", addresses, first.widened("i64"))
-    pointers = wide(f"{kind}*"), compute(f"inttoptr {wide('i64')} {safe} to {wide(f'{kind}*')}")
-    name = f"@llvm.masked.gather.{_suffix(kind, LANES)}.v{LANES}p0{_suffix(kind)}"
+    name, pointers = _scattered("gather", safe, kind)
     every_lane = MASK, constant("i1", [1] * LANES)
     return call_intrinsic(wide(kind), name, pointers, ("i32", 1), every_lane, (wide(kind), "undef"))
+
+
+def _scattered(verb: str, addresses: str, kind: str) -> tuple[str, tuple[str, str]]:
+    """Returns the intrinsic's name, and the pointers with their type."""
+    pointers = wide(f"{kind}*"), compute(f"inttoptr {wide('i64')} {addresses} to {wide(f'{kind}*')}")
+    return f"@llvm.masked.{verb}.{_suffix(kind, LANES)}.v{LANES}p0{_suffix(kind)}", pointers
 
 
 def _spread(kind: str, vector: str, gap: int) -> str:

@@ -12,9 +12,6 @@ from nbgpu.simulator.vectorizer import values
 from nbgpu.simulator.vectorizer.hints import LanePattern
 from nbgpu.simulator.vectorizer.values import Guess, LaneValue, Origin, wide
 
-WIDEST_STRIDE = 32  # In bytes. Up to this, one long vector covers all the lanes' elements.
-WIDEST_GAP = 2  # In elements, where there are stores or shadow cells. Beyond it, scalar code is quicker.
-
 
 class Spacing(NamedTuple):
     """What a test has found of the root of an `Origin`, in the active lanes."""
@@ -51,10 +48,9 @@ def measure(origin: Origin, stride: int, mask: str) -> Spacing:
 def with_guess(
     offset: LaneValue, origin: Origin, spacing: Spacing, stride: int, width: int, worst: LanePattern
 ) -> LaneValue:
-    """`stride` is that which the offset has if its root `is_strided`."""
+    """`stride` is that which the offset has if its root `is_strided`. With none, only one lane's guess is right."""
     first = U64.named(origin.applied_to(spacing.first).scalar)
-    widest = WIDEST_STRIDE if worst is LanePattern.SCATTERED else min(WIDEST_STRIDE, WIDEST_GAP * width)
-    if stride > widest or not offset.vector:
+    if not (stride and offset.vector):
         stride, is_right = width, spacing.first_lane == spacing.last_lane
     else:  # An index of 32 bits may wrap between the two.
         distance = U64.named(origin.applied_to(spacing.last).scalar) - first

@@ -18,7 +18,10 @@ from nbgpu.simulator.vectorizer.undo import UNDO_LOG_BYTES, WIDEST_ELEMENT_BYTES
 from nbgpu.simulator.vectorizer.values import MASK, NO_LANES, LaneValue, bits_of, wide
 
 FEWEST_LANES = 3  # With fewer, scalar code is as quick.
-MOST_IDLE_PASSES = 128  # A loop that goes on for this long with one lane aborts.
+FIRST_CREDIT = 128 * (FEWEST_LANES - 1)  # A loop that goes on for 128 passes with one lane aborts.
+# Scalar code is quicker at stores and shadow cells that lie more than `WIDEST_GAP` elements apart. Vector code takes
+# them only after a loop has earned their cost, as when a ray tracer writes its colours, and up to a stride in bytes.
+WIDEST_GAP, COST_OF_A_WIDE_STRIDE, MOST_STRIDE = 2, 32, 256
 
 
 def write_region(
@@ -58,7 +61,8 @@ class _Translator:
         self._mask, self._waiting = NO_LANES, 0  # The current block's lanes; the variables that other lanes need.
         self._log_end = Variable(log)
         # Each pass through a loop earns its lanes less FEWEST_LANES. Below zero, the function aborts.
-        self._credit = Variable(S32(MOST_IDLE_PASSES * (FEWEST_LANES - 1)))
+        self._credit = Variable(S32(FIRST_CREDIT))
+        self._follows_loop = False
         self._needless_lines: list[slice] = []  # They log the stores that no abort follows.
         self._logged, self._aborted = 0, new_label()
 
@@ -135,6 +139,7 @@ class _Translator:
             self._abort_if(self._log_end.value > self._log + (UNDO_LOG_BYTES - self._region.size * UndoEntry.stride))
         jump_if(Bool(True), repeat)
         place(done)
+        self._follows_loop = True
         # Lanes leave in different passes, so a value from the loop is no longer uniform or strided.
         while len(self._values) > known:
             self._values.popitem()
@@ -204,7 +209,13 @@ class _Translator:
         origin, stride = strides.origin_of(offset, width)
         if not (spacing := self._recall(key := (origin.root, stride, self._mask))):
             spacing = self._remember(key, strides.measure(origin, stride, self._mask))
-        offset = strides.with_guess(offset, origin, spacing, stride * origin.scale, width, worst)
+        stride *= origin.scale
+        is_cheap = stride <= memory.WIDEST_STRIDE and (worst is LanePattern.SCATTERED or stride <= WIDEST_GAP * width)
+        is_earned = not is_cheap and self._follows_loop and worst is not LanePattern.SCATTERED and stride <= MOST_STRIDE
+        if is_earned:
+            self._credit.value -= COST_OF_A_WIDE_STRIDE
+            self._abort_if(self._credit.value < FIRST_CREDIT)
+        offset = strides.with_guess(offset, origin, spacing, stride * (is_cheap or is_earned), width, worst)
         guess = offset.guess
         assert guess
         for lane in (guess.first_lane, guess.last_lane):
@@ -273,19 +284,19 @@ class _Translator:
         return LaneValue((self._file + 8 * int(slot.name)).text, stride=8)
 
     def _store(self, address: LaneValue, kind: str, vector: str) -> None:
-        if not memory.is_dense(address, kind) or memory.size_of(kind) > WIDEST_ELEMENT_BYTES:
+        if address.stride < memory.size_of(kind) or memory.size_of(kind) > WIDEST_ELEMENT_BYTES:
             self._abort_if(Bool(True))
             return
         if address.guess and address.guess.worst is not LanePattern.STRIDED:
             self._abort_if(~address.guess.is_right)
         lines = current_body().lines
-        start, entry, old = len(lines), self._log_end.value, memory.load_dense(address, kind, self._mask)
+        start, entry, old = len(lines), self._log_end.value, memory.load_strided(address, kind, self._mask)
         emit(f"store {wide(kind)} {old}, {wide(kind)}* {memory.pointer_to(wide(kind), entry.text)}, align 1")
         entry.address, entry.lanes = U64.named(address.scalar), bits_of(self._mask)
         entry.stride_bytes, entry.size_bytes, self._log_end.value = address.stride, memory.size_of(kind), entry.after(1)
         self._needless_lines.append(slice(start, len(lines)))
         self._logged += 1
-        memory.store_dense(address, kind, self._mask, vector)
+        memory.store_strided(address, kind, self._mask, vector)
 
 
 def _load_vector(variable: str, kind: str) -> str:
