@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import ctypes
-import enum
 import functools
 import hashlib
 import os
@@ -27,8 +26,6 @@ SOURCE_FOLDERS = (
     *("measure/profiling", "measure/estimating", "measure/debugging/instrumentation"),
 )
 SOURCE_FILES = ("sizes.py",)
-QUICK_PASSES = ("always_inliner", "simplify_cfg", "sroa", "instruction_combine", "jump_threading", "simplify_cfg")
-LEGACY_NAMES = {"simplify_cfg": "cfg_simplification", "instruction_combine": "instruction_combining"}
 _LOCK = threading.RLock()
 _BUILDS = weakref.WeakSet[concurrent.futures.Future[Any]]()
 Arguments = ParamSpec("Arguments")
@@ -36,12 +33,6 @@ Made = TypeVar("Made")
 
 if hasattr(os, "register_at_fork"):  # A child has no thread to finish a build, or to release LLVM's locks.
     os.register_at_fork(before=lambda: concurrent.futures.wait(_BUILDS))
-
-
-class OptimizationLevel(enum.IntEnum):
-    NONE = 0
-    QUICK = 1  # Half the time of `FULL`, and as good for code that another compiler has optimized, as PTX is.
-    FULL = 2
 
 
 class LoadedCode:
@@ -90,18 +81,18 @@ def cached(key: object) -> LoadedCode | None:
     return LoadedCode(parts[0]) if parts else None
 
 
-def build(key: object, write: Callable[[], IrModule], level: OptimizationLevel) -> LoadedCode:
+def build(key: object, write: Callable[[], IrModule], *, is_optimized: bool) -> LoadedCode:
     """`key` must tell apart all the modules that `write` can give."""
     if code := cached(key):
         return code
-    if level is OptimizationLevel.NONE:
-        return LoadedCode(_compile(key, write().text, level))
-    return start_building(key, write(), level).result()  # LLVM cannot be interrupted, but a wait for it can.
+    if not is_optimized:
+        return LoadedCode(_compile(key, write().text, is_optimized))
+    return start_optimizing(key, write()).result()  # LLVM cannot be interrupted, but a wait for it can.
 
 
-def start_building(key: object, module: IrModule, level: OptimizationLevel) -> concurrent.futures.Future[LoadedCode]:
-    """Builds on a thread of its own."""
-    building = ThreadPool(1, "optimizer").submit(lambda: LoadedCode(_compile(key, module.text, level)))
+def start_optimizing(key: object, module: IrModule) -> concurrent.futures.Future[LoadedCode]:
+    """Builds optimized code on a thread of its own."""
+    building = ThreadPool(1, "optimizer").submit(lambda: LoadedCode(_compile(key, module.text, is_optimized=True)))
     _BUILDS.add(building)
     return building
 
@@ -111,37 +102,32 @@ def build_functions(*functions: Function[Any]) -> LoadedCode:
     module = IrModule({})
     for function in functions:
         function.export(module)
-    return build(module.text, lambda: module, OptimizationLevel.FULL)
+    return build(module.text, lambda: module, is_optimized=True)
 
 
-def _compile(key: object, text: str, level: OptimizationLevel) -> bytes:
-    is_optimized = level is not OptimizationLevel.NONE
+def _compile(key: object, text: str, is_optimized: bool) -> bytes:
     with _LOCK:
         machine, module = _target_machine(is_optimized), llvm.parse_assembly(text)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         if is_optimized:
-            _optimize(module, machine, level)
+            _optimize(module, machine)
         object_file = machine.emit_object(module)
     cache.store_parts(_cache_key(key), [object_file])
     return object_file
 
 
-def _optimize(module: Any, machine: Any, level: OptimizationLevel) -> None:
-    is_legacy = hasattr(llvm, "PassManagerBuilder")  # Before llvmlite 0.45.
-    if is_legacy:
-        passes, builder = llvm.ModulePassManager(), llvm.PassManagerBuilder()
-        builder.opt_level, builder.inlining_threshold, builder.disable_unroll_loops = 2, 225, True
-        if level is OptimizationLevel.FULL:
-            builder.populate(passes)
-    else:
+def _optimize(module: Any, machine: Any) -> None:
+    if hasattr(llvm, "create_pass_builder"):
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
         builder = llvm.create_pass_builder(machine, options)
-        passes = builder.getModulePassManager() if level is OptimizationLevel.FULL else llvm.ModulePassManager()
-    for name in QUICK_PASSES if level is OptimizationLevel.QUICK else ():
-        getattr(passes, f"add_{LEGACY_NAMES.get(name, name) if is_legacy else name}_pass")()
-    passes.run(module) if is_legacy else passes.run(module, builder)
+        builder.getModulePassManager().run(module, builder)
+        return
+    passes, builder = llvm.ModulePassManager(), llvm.PassManagerBuilder()  # Before llvmlite 0.44.
+    builder.opt_level, builder.inlining_threshold, builder.disable_unroll_loops = 2, 225, True
+    builder.populate(passes)
+    passes.run(module)
 
 
 def _target_machine(is_optimized: bool) -> Any:

@@ -12,7 +12,6 @@ import numpy as np
 from nbgpu.dtypes import Array
 from nbgpu.faults import Names, NotSimulated
 from nbgpu.native import Function, jit
-from nbgpu.native.jit import OptimizationLevel
 from nbgpu.native.module import IrModule
 from nbgpu.ptx import indices
 from nbgpu.ptx.program import Program
@@ -49,7 +48,6 @@ WITH_FAST_PATHS = ("mma", "wmma.mma", "wmma.load", "wmma.store", "ldmatrix", "st
 # A kernel is optimized once so many steps are behind it or to come: some to start, and more for each instruction.
 STEPS_TO_START_OPTIMIZING, STEPS_TO_OPTIMIZE_EACH = 1_500_000, 40_000
 LARGE_KERNEL = 500  # In instructions. From there on, the time grows faster than the size.
-LEVELS = {False: OptimizationLevel.NONE, True: OptimizationLevel.QUICK}  # By whether the kernel is optimized.
 PluginKinds = tuple[type[Any], ...]
 
 
@@ -90,8 +88,7 @@ def runtime_library(kinds: PluginKinds) -> Library:
             function.export(module)
         return module
 
-    level = OptimizationLevel.NONE if any(kind.is_brief for kind in kinds) else OptimizationLevel.FULL
-    code = jit.build(("library", _names_of(kinds)), write, level)
+    code = jit.build(("library", _names_of(kinds)), write, is_optimized=not any(kind.is_brief for kind in kinds))
     return Library(code, code.publish(exports, _names_of(kinds)))
 
 
@@ -126,13 +123,12 @@ class Executable:
             self._adopt(self._optimizing.result(), True)
         elif is_optimized not in self._codes:
             write: Callable[[], IrModule] = lambda: self._write(is_optimized)[0]  # noqa: E731
-            self._adopt(jit.build((*self._key, is_optimized), write, LEVELS[is_optimized]), is_optimized)
+            self._adopt(jit.build((*self._key, is_optimized), write, is_optimized=is_optimized), is_optimized)
         return self._codes[is_optimized][1]
 
     def optimize_in_background(self) -> bool:
         """Starts the build, unless it has started. Says whether it has ended."""
-        if not self._optimizing:
-            self._optimizing = jit.start_building((*self._key, True), self._write(True)[0], LEVELS[True])
+        self._optimizing = self._optimizing or jit.start_optimizing((*self._key, True), self._write(True)[0])
         self._steps_to_optimize = 0
         return self._optimizing.done()
 

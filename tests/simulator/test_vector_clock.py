@@ -11,7 +11,7 @@ def test_clocks_agree_with_dictionaries_in_whatever_order_they_are_read():
     module = IrModule({})
     for function in (advance, epoch_of, join, free_all):
         function.export(module)
-    code = jit.build("vector clocks", lambda: module, jit.OptimizationLevel.NONE)
+    code = jit.build("vector clocks", lambda: module, is_optimized=False)
     generator, arena = random.Random(0), Arena.struct()
     clocks = Clocks.struct(arena=ctypes.addressof(arena))
     state, made = ctypes.addressof(clocks), [(0, {})]
