@@ -18,10 +18,10 @@ from nbgpu.simulator.vectorizer.undo import UNDO_LOG_BYTES, WIDEST_ELEMENT_BYTES
 from nbgpu.simulator.vectorizer.values import MASK, NO_LANES, LaneValue, bits_of, wide
 
 FEWEST_LANES = 3  # With fewer, scalar code is as quick.
-FIRST_CREDIT = 128 * (FEWEST_LANES - 1)  # A loop that goes on for 128 passes with one lane aborts.
+MOST_IDLE_PASSES = 128  # A loop that goes on for this long with one lane aborts.
 # Scalar code is quicker at stores and shadow cells that lie more than `WIDEST_GAP` elements apart. Vector code takes
-# them only after a loop has earned their cost, as when a ray tracer writes its colours, and up to a stride in bytes.
-WIDEST_GAP, COST_OF_A_WIDE_STRIDE, MOST_STRIDE = 2, 32, 256
+# them only after a loop, whose work an abort would lose, as when a ray tracer writes its colours.
+WIDEST_GAP, MOST_STRIDE = 2, 256
 
 
 def write_region(
@@ -61,7 +61,7 @@ class _Translator:
         self._mask, self._waiting = NO_LANES, 0  # The current block's lanes; the variables that other lanes need.
         self._log_end = Variable(log)
         # Each pass through a loop earns its lanes less FEWEST_LANES. Below zero, the function aborts.
-        self._credit = Variable(S32(FIRST_CREDIT))
+        self._credit = Variable(S32(MOST_IDLE_PASSES * (FEWEST_LANES - 1)))
         self._follows_loop = False
         self._needless_lines: list[slice] = []  # They log the stores that no abort follows.
         self._logged, self._aborted = 0, new_label()
@@ -129,6 +129,7 @@ class _Translator:
         known, logged, repeat = len(self._values), self._logged, new_label()
         _store_vector(self._pending[node.block], "i1", self._mask)
         place(repeat)
+        self._follows_loop = False
         self._write_tree(body, self._take_pending(node.block))
         self._edges = [edge for edge in self._edges if edge.target is not node.block]
         lanes, done = bits_of(_load_vector(self._pending[node.block], "i1")), new_label()
@@ -211,11 +212,8 @@ class _Translator:
             spacing = self._remember(key, strides.measure(origin, stride, self._mask))
         stride *= origin.scale
         is_cheap = stride <= memory.WIDEST_STRIDE and (worst is LanePattern.SCATTERED or stride <= WIDEST_GAP * width)
-        is_earned = not is_cheap and self._follows_loop and worst is not LanePattern.SCATTERED and stride <= MOST_STRIDE
-        if is_earned:
-            self._credit.value -= COST_OF_A_WIDE_STRIDE
-            self._abort_if(self._credit.value < FIRST_CREDIT)
-        offset = strides.with_guess(offset, origin, spacing, stride * (is_cheap or is_earned), width, worst)
+        is_worthwhile = is_cheap or (self._follows_loop and worst is not LanePattern.SCATTERED and stride <= MOST_STRIDE)
+        offset = strides.with_guess(offset, origin, spacing, stride * is_worthwhile, width, worst)
         guess = offset.guess
         assert guess
         for lane in (guess.first_lane, guess.last_lane):
