@@ -151,6 +151,11 @@ def has_masked_vectors() -> bool:
     return "+avx2" in _processor()[1].split(",")
 
 
+def has_half_row_registers() -> bool:
+    """Says whether one of this processor's registers holds 16 words."""
+    return "+avx512f" in _processor()[1].split(",")
+
+
 def _cache_key(key: object) -> str:
     return cache.key_of("native", _source_digest(), llvmlite.__version__, llvm.get_process_triple(), _processor(), key)
 

@@ -212,7 +212,9 @@ class _Translator:
             spacing = self._remember(key, strides.measure(origin, stride, self._mask))
         stride *= origin.scale
         is_cheap = stride <= memory.WIDEST_STRIDE and (worst is LanePattern.SCATTERED or stride <= WIDEST_GAP * width)
-        is_worthwhile = is_cheap or (self._follows_loop and worst is not LanePattern.SCATTERED and stride <= MOST_STRIDE)
+        is_worthwhile = is_cheap or (
+            self._follows_loop and worst is not LanePattern.SCATTERED and stride <= MOST_STRIDE
+        )
         offset = strides.with_guess(offset, origin, spacing, stride * is_worthwhile, width, worst)
         guess = offset.guess
         assert guess

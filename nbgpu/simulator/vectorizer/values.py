@@ -100,7 +100,10 @@ def bits_of(mask: str) -> U32:
 
 
 def mask_of(bits: U32) -> str:
-    return compute(f"bitcast i{LANES} {compute(f'trunc {bits.typed} to i{LANES}')} to {MASK}")
+    """Without AVX-512, a `bitcast` would insert the bits one by one."""
+    words, each = wide("i32"), constant("i32", [1 << lane for lane in range(LANES)])
+    own = compute(f"and {words} {splat('i32', bits.text, LANES)}, {each}")
+    return compute(f"icmp ne {words} {own}, zeroinitializer")
 
 
 def all_equal(mask: str, kind: str, first: str, second: str) -> Bool:

@@ -11,12 +11,14 @@ from nbgpu.native import (
     Function,
     Value,
     Variable,
+    jit,
     maximum,
     otherwise,
     select,
     set_bits,
     when,
 )
+from nbgpu.native.control import unrolled
 from nbgpu.simulator.codegen.emitter import Emitter
 from nbgpu.simulator.codegen.poison import whole
 from nbgpu.simulator.codegen.table import emitted, flatten, native_type, raw
@@ -104,7 +106,11 @@ def _resolve_shuffle(warp: Warp) -> None:
     members = warp.participants
     with when((members == ALL_LANES) & (_poisoned(warp) == 0)):
         warp.result_poisons.fill(0)
-        warp.results.permute(warp.values, warp.source_lanes)
+        if jit.has_half_row_registers():
+            warp.results.permute(warp.values, warp.source_lanes)
+        else:
+            for lane in unrolled(U64(WARP_SIZE)):
+                warp.results[lane] = warp.values[warp.source_lanes[lane] % IN_RANGE]
     with otherwise():
         for lane in set_bits(members):
             source = warp.source_lanes[lane] % IN_RANGE
