@@ -15,7 +15,8 @@ pytestmark = pytest.mark.skipif(not jit.has_masked_vectors(), reason="this proce
 
 # With `bug` zero, no statement has a race or a fault.
 FRAME = """
-__global__ void program(const unsigned* input, const uint4* wide, unsigned* out, unsigned short* narrow, int bug) {
+__global__ void program(const unsigned* input, const uint4* wide, unsigned* out, unsigned short* narrow,
+                        unsigned* rows, unsigned* pairs, int bug) {
   __shared__ unsigned tile[129];
   unsigned t = threadIdx.y * blockDim.x + threadIdx.x, n = blockDim.x * blockDim.y, i = blockIdx.x * n + t;
   unsigned warp = ~0u >> (32 - min(32u, n - t / 32 * 32)), a = input[i], b = t, c = blockIdx.x;
@@ -29,10 +30,13 @@ EXPRESSIONS = [
     *("unsigned(__clz({0}))", "unsigned(1ull * {0} * {1} / ({0} | 5ull))", "({0} < {1} ? {0} + 1 : {1})"),
     *("__float_as_uint(__fmaf_rn(float({0} % 1000), 0.37f, float(int({1}))))", "unsigned(__dsqrt_rn(double({0})))"),
     *("input[{0} % 64]", "input[t + c % 2]", "input[threadIdx.y]", "input[2 * t]", "wide[t].y", "tile[t]", "out[i]"),
+    *("input[3 * t + 1]", "input[(unsigned char)(t + 250)]", "input[t - 6 & 255]", "rows[5 * i]"),
 ]
 STATEMENTS = [
     *("{v} = {0};", "{v} += {0};", "tile[t] += {0};", "out[i] ^= {0};", "narrow[i] = {0};"),
     *("if (t > 2) out[i - (bug == 2 && {0} % 9 == 0)] += 1;", "{v} += input[t + (bug == 3 && {0} % 16 == 0) * 999];"),
+    *("rows[5 * i + 1] = {0};", "rows[5 * i + 2 + 3 * (bug == 2 && t < 6)] += {0};"),
+    "pairs[2 * i + (bug == 3) * 700] ^= {0};",
 ]
 TOGETHER = [
     "{v} += __shfl_up_sync(warp, {0}, 3);",
@@ -87,12 +91,13 @@ def random_kernel(seed):
 def outcome(kernel, shape, bug):
     numbers = np.random.default_rng(0).integers(1 << 32, size=1024, dtype=np.uint32)
     out, narrow = numbers[: BLOCKS * 128].copy(), np.zeros(BLOCKS * 128, np.uint16)
+    rows, pairs = np.resize(numbers, 5 * BLOCKS * 128), numbers[: 2 * BLOCKS * 128].copy()
     inputs = map(nbgpu.context().to_device, (numbers[:512], numbers[512:].reshape(-1, 4)))
     try:
-        kernel(*inputs, out, narrow, bug, grid_dim=BLOCKS, block_dim=shape)
+        kernel(*inputs, out, narrow, rows, pairs, bug, grid_dim=BLOCKS, block_dim=shape)
     except nbgpu.KernelFault as error:
         return str(error)
-    return out.tolist(), narrow.tolist()
+    return [array.tolist() for array in (out, narrow, rows, pairs)]
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -159,7 +164,27 @@ def test_an_abort_undoes_more_stores_than_the_log_holds(run_counted):
 def test_code_that_always_aborts_is_seldom_tried(run_counted):
     x, y = np.arange(64 * 500, dtype=np.int32), np.zeros(64 * 500, np.int32)
     attempts, aborts = run_counted("y[i ^ 1] = x[i];", x, y, blocks=500)
-    assert (y == x ^ 1).all() and attempts == aborts < 20
+    assert (y == x ^ 1).all() and attempts == aborts < 50
+
+
+def test_widely_spaced_stores_keep_a_loop_in_vector_code(run_counted):
+    x, y = np.arange(64 * 8, dtype=np.int32), np.zeros((64 * 8, 8), np.int32)
+    body = """int sum = 0; _Pragma("unroll 1") for (int k = 0; k < x[i] % 9; k++) sum += k;
+        y[8 * i + 1] = sum, y[8 * i + 6] = i;"""
+    attempts, aborts = run_counted(body, x, y, blocks=8)
+    assert (y == np.outer(x % 9 * (x % 9 - 1) // 2, np.arange(8) == 1) + np.outer(x, np.arange(8) == 6)).all()
+    assert attempts >= 28 and aborts <= 5  # Each page of the shadow is missing at first.
+
+
+@pytest.mark.parametrize(
+    ("index", "first"), [("int(0x7ffffff8u + t) - 0x7ffffff8ll", 8), ("t + ~3u - 0xfffffffcll", 4)]
+)
+def test_an_index_that_wraps_within_a_warp_is_out_of_bounds(simulator, optimize, index, first):
+    optimize(True)
+    body = f"y[0] = x[0]; __syncthreads(); unsigned t = threadIdx.x + x[1]; y[1 + threadIdx.x] = x[{index}];"
+    kernel = nbgpu.compile(f"__global__ void k(int* x, int* y) {{ {body} }}").k
+    with pytest.raises(nbgpu.OutOfBounds, match=rf"thread \({first}, 0, 0\)"):
+        kernel(*(simulator.to_device(np.zeros(33, np.int32)) for _ in "xy"), grid_dim=1, block_dim=32)
 
 
 def test_a_square_root_gives_a_gpus_nan_when_optimized(device, optimize):

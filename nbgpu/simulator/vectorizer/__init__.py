@@ -11,8 +11,8 @@ scalar code would have, and no result or report depends on which ran.
     parser       reads a function's IR into statements, and inlines its calls
     region       the blocks that a resume point reaches, laid out by dominators
     values       how a value differs between lanes, and the arithmetic on such values
-    strides      whether the offsets of an access are evenly spaced
     memory       loads and stores of many lanes
+    strides      whether the offsets of an access are evenly spaced
     undo         the log that an abort plays back
     translator   follows the branches with masks
 

@@ -13,7 +13,7 @@ from nbgpu.simulator.vectorizer.hints import LanePattern
 from nbgpu.simulator.vectorizer.values import LANES, MASK, LaneValue, call_intrinsic, constant, wide
 from nbgpu.sizes import CACHE_LINE_BYTES
 
-WIDEST_STRIDE = 32  # In bytes. Up to this, one long vector covers all the lanes' elements.
+WIDEST_DENSE_STRIDE = 32  # In bytes. Up to this, one long vector covers all the lanes' elements.
 PREFETCHED_AHEAD = 16  # In vectors.
 
 
@@ -23,7 +23,7 @@ def size_of(kind: str) -> int:
 
 def _is_dense(address: LaneValue, kind: str) -> bool:
     """Says whether each lane has an element of its own in one long vector, if any guess is right."""
-    return 0 < address.stride <= WIDEST_STRIDE and address.stride % size_of(kind) == 0
+    return 0 < address.stride <= WIDEST_DENSE_STRIDE and address.stride % size_of(kind) == 0
 
 
 def pointer_to(kind: str, address: str) -> str:
@@ -90,7 +90,7 @@ def new_vector_variable(kind: str) -> str:
 
 def prefetch(address: LaneValue) -> None:
     span = LANES * address.stride
-    for line in range(0, span, CACHE_LINE_BYTES) if address.stride <= WIDEST_STRIDE else ():
+    for line in range(0, span, CACHE_LINE_BYTES) if address.stride <= WIDEST_DENSE_STRIDE else ():
         ahead = pointer_to("i8", (U64.named(address.scalar) + (PREFETCHED_AHEAD * span + line)).text)
         call_intrinsic("void", "@llvm.prefetch.p0i8", ("i8*", ahead), ("i32", 0), ("i32", 3), ("i32", 1))
 

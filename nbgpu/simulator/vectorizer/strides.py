@@ -10,7 +10,10 @@ from nbgpu.native import U32, U64, Bool, integer_type, select
 from nbgpu.native.module import compute
 from nbgpu.simulator.vectorizer import values
 from nbgpu.simulator.vectorizer.hints import LanePattern
+from nbgpu.simulator.vectorizer.memory import WIDEST_DENSE_STRIDE
 from nbgpu.simulator.vectorizer.values import Guess, LaneValue, Origin, wide
+
+WIDEST_GAP, WIDEST_STRIDE = 2, 256  # In elements; and in bytes, beyond which lanes seldom share a page of shadow.
 
 
 class Spacing(NamedTuple):
@@ -32,6 +35,13 @@ def origin_of(offset: LaneValue, width: int) -> tuple[Origin, int]:
     return origin, max(width // origin.scale, 1)
 
 
+def is_worthwhile(stride: int, width: int, worst: LanePattern, follows_loop: bool) -> bool:
+    """Scalar code is quicker at stores and cells that lie far apart, unless an abort would lose a loop's work."""
+    if worst is LanePattern.SCATTERED:
+        return stride <= WIDEST_DENSE_STRIDE
+    return stride <= (WIDEST_STRIDE if follows_loop else min(WIDEST_GAP * width, WIDEST_DENSE_STRIDE))
+
+
 def measure(origin: Origin, stride: int, mask: str) -> Spacing:
     kind, bits = integer_type(int(origin.kind[1:])), values.bits_of(mask)
     first_lane, last_lane = U64(bits.trailing_zeros()), U64(U32(31) - bits.leading_zeros())
@@ -47,7 +57,7 @@ def measure(origin: Origin, stride: int, mask: str) -> Spacing:
 
 def with_guess(
     offset: LaneValue, origin: Origin, spacing: Spacing, stride: int, width: int, worst: LanePattern
-) -> LaneValue:
+) -> tuple[LaneValue, Guess]:
     """`stride` is that which the offset has if its root `is_strided`. With none, only one lane's guess is right."""
     first = U64.named(origin.applied_to(spacing.first).scalar)
     if not (stride and offset.vector):
@@ -57,10 +67,12 @@ def with_guess(
         is_right = spacing.is_strided & (distance == (spacing.last_lane - spacing.first_lane) * stride)
     is_same = spacing.is_same if offset.vector else Bool(True)
     guess = Guess(is_right, is_same, spacing.first_lane, select(is_right, spacing.last_lane, spacing.first_lane), worst)
-    return LaneValue((first - spacing.first_lane * stride).text, offset.widened("i64"), stride, guess)
+    return LaneValue((first - spacing.first_lane * stride).text, offset.widened("i64"), stride, guess), guess
 
 
-def is_any_outside(offsets: str, width: int, limit: U64, mask: str) -> Bool:
+def is_any_outside(origin: Origin, width: int, limit: U64, mask: str) -> Bool:
+    """For scattered offsets. Computing them anew keeps that work out of the other paths."""
+    offsets = origin.applied_to(LaneValue(vector=origin.root)).vector
     vectors, low_bits = wide("i64"), LaneValue(str(width - 1)).widened("i64")
     is_aligned = values.all_equal(mask, "i64", compute(f"and {vectors} {offsets}, {low_bits}"), "zeroinitializer")
     are_beyond = compute(f"icmp uge {vectors} {offsets}, {LaneValue((limit * width).text).widened('i64')}")

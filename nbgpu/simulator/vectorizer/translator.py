@@ -19,9 +19,6 @@ from nbgpu.simulator.vectorizer.values import MASK, NO_LANES, LaneValue, bits_of
 
 FEWEST_LANES = 3  # With fewer, scalar code is as quick.
 MOST_IDLE_PASSES = 128  # A loop that goes on for this long with one lane aborts.
-# Scalar code is quicker at stores and shadow cells that lie more than `WIDEST_GAP` elements apart. Vector code takes
-# them only after a loop, whose work an abort would lose, as when a ray tracer writes its colours.
-WIDEST_GAP, MOST_STRIDE = 2, 256
 
 
 def write_region(
@@ -210,23 +207,14 @@ class _Translator:
         origin, stride = strides.origin_of(offset, width)
         if not (spacing := self._recall(key := (origin.root, stride, self._mask))):
             spacing = self._remember(key, strides.measure(origin, stride, self._mask))
-        stride *= origin.scale
-        is_cheap = stride <= memory.WIDEST_STRIDE and (worst is LanePattern.SCATTERED or stride <= WIDEST_GAP * width)
-        is_worthwhile = is_cheap or (
-            self._follows_loop and worst is not LanePattern.SCATTERED and stride <= MOST_STRIDE
-        )
-        offset = strides.with_guess(offset, origin, spacing, stride * is_worthwhile, width, worst)
-        guess = offset.guess
-        assert guess
+        stride *= origin.scale * strides.is_worthwhile(stride * origin.scale, width, worst, self._follows_loop)
+        guessed, guess = strides.with_guess(offset, origin, spacing, stride, width, worst)
         for lane in (guess.first_lane, guess.last_lane):
-            self._abort_if(is_outside(offset.at(lane), U64(WIDTHS.index(width)), limit))
+            self._abort_if(is_outside(guessed.at(lane), U64(WIDTHS.index(width)), limit))
         with when(~guess.is_right if worst is LanePattern.STRIDED else ~(guess.is_right | guess.is_same)):
-            is_bad = Bool(True)
-            if worst is LanePattern.SCATTERED:  # Computing the offsets again keeps them out of the other paths.
-                offsets = origin.applied_to(LaneValue(vector=origin.root)).vector
-                is_bad = strides.is_any_outside(offsets, width, limit, self._mask)
-            self._abort_if(is_bad)
-        return offset
+            may_go_on = worst is LanePattern.SCATTERED
+            self._abort_if(strides.is_any_outside(origin, width, limit, self._mask) if may_go_on else Bool(True))
+        return guessed
 
     def _uniform(self, value: LaneValue, shift: int) -> LaneValue:
         if not value.vector:

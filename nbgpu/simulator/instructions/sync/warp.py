@@ -28,6 +28,7 @@ from nbgpu.simulator.instructions.scalar.floating import extreme
 from nbgpu.simulator.state.events import EventKind
 from nbgpu.simulator.state.poison import PoisonCause, Use, poison_from
 from nbgpu.simulator.state.records import ALL_LANES, Warp
+from nbgpu.sizes import WARP_SIZE
 
 # The lane that each mode of shuffle reads from.
 SOURCE_LANES: dict[str, Callable[..., Any]] = {
