@@ -46,7 +46,9 @@ def test_a_launch_goes_on_in_optimized_code_from_where_it_was(monkeypatch):
 
 
 @pytest.mark.parametrize("is_in_program", [False, True])
-def test_only_a_program_waits_for_its_launchs_optimized_code(monkeypatch, is_in_program):
+def test_only_a_program_waits_for_its_launchs_optimized_code(request, monkeypatch, is_in_program):
+    if request.config.getoption("--optimized"):
+        pytest.skip("every launch then waits")
     has_returned, has_built, optimize = threading.Event(), threading.Event(), jit._optimize
 
     def held_back(*arguments):

@@ -176,15 +176,15 @@ def test_widely_spaced_stores_keep_a_loop_in_vector_code(run_counted):
     assert attempts >= 28 and aborts <= 5  # Each page of the shadow is missing at first.
 
 
-@pytest.mark.parametrize(
-    ("index", "first"), [("int(0x7ffffff8u + t) - 0x7ffffff8ll", 8), ("t + ~3u - 0xfffffffcll", 4)]
-)
-def test_an_index_that_wraps_within_a_warp_is_out_of_bounds(simulator, optimize, index, first):
+@pytest.mark.parametrize(("kind", "largest"), [("int", "0x7fffffffu"), ("unsigned", "0xffffffffu")])
+def test_an_index_that_wraps_within_a_warp_is_out_of_bounds(simulator, optimize, kind, largest):
+    """Only the second block's wraps, since the first's accesses abort to fill the TLB."""
     optimize(True)
-    body = f"y[0] = x[0]; __syncthreads(); unsigned t = threadIdx.x + x[1]; y[1 + threadIdx.x] = x[{index}];"
+    body = f"""unsigned first = blockIdx.x * ({largest} - 4);
+        y[blockIdx.x * 16 + threadIdx.x] = (x - {kind}(first))[{kind}(first + threadIdx.x)];"""
     kernel = nbgpu.compile(f"__global__ void k(int* x, int* y) {{ {body} }}").k
-    with pytest.raises(nbgpu.OutOfBounds, match=rf"thread \({first}, 0, 0\)"):
-        kernel(*(simulator.to_device(np.zeros(33, np.int32)) for _ in "xy"), grid_dim=1, block_dim=32)
+    with pytest.raises(nbgpu.OutOfBounds, match=r"thread \(5, 0, 0\) of block \(1, 0, 0\)"):
+        kernel(*(simulator.to_device(np.zeros(32, np.int32)) for _ in "xy"), grid_dim=2, block_dim=16)
 
 
 def test_a_square_root_gives_a_gpus_nan_when_optimized(device, optimize):
