@@ -35,16 +35,10 @@ EXPORTS: tuple[Function[Any], ...] = (
     *(transfers.read, transfers.read_plain, transfers.write, transfers.finish_update, transfers.copy_local),
     *(transfers.is_paged_out, translation.keep_translation),
     *async_copies.EXPORTS,
-    *(bulk.transfer_all, bulk.describe_address, register_file.gather, register_file.scatter, register_file.any_set),
-    *(
-        reporting.log_fault,
-        reporting.log_poison_use,
-        fast_paths.multiply,
-        fast_paths.load_pieces,
-        fast_paths.store_pieces,
-    ),
+    *(bulk.transfer_all, bulk.describe_address, register_file.gather, register_file.scatter),
+    *(reporting.log_fault, reporting.log_poison_use, *fast_paths.EXPORTS),
 )
-WITH_FAST_PATHS = ("mma", "wmma.mma", "wmma.load", "wmma.store", "ldmatrix", "stmatrix")
+WITH_FAST_PATHS = ("mma", "wmma.mma", "wmma.load", "wmma.store", "ldmatrix", "stmatrix", "movmatrix")
 # A kernel is optimized once so many steps are behind it or to come: some to start, and more for each instruction.
 STEPS_TO_START_OPTIMIZING, STEPS_TO_OPTIMIZE_EACH = 1_500_000, 40_000
 LARGE_KERNEL = 500  # In instructions. From there on, the time grows faster than the size.

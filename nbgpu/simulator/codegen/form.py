@@ -15,6 +15,7 @@ from nbgpu.simulator.codegen.symbols import address_form, address_of
 from nbgpu.simulator.codegen.table import Unknown, native_type
 from nbgpu.simulator.engine import register_file
 from nbgpu.simulator.engine.group import Group
+from nbgpu.simulator.engine.register_file import ColumnList
 from nbgpu.simulator.state.instrumentation import Instrumentation
 from nbgpu.simulator.state.poison import ALL_BYTES
 
@@ -41,22 +42,23 @@ class Form:
         """Returns a function that gives a row for each thread, and a column for each operand."""
         dtype, slots = numpy_type(kind), self.routine.slots
         names = [self._register(item, kind) if isinstance(item, Register) else "" for item in operands]
-        values = np.array([slots.values.get(name, 0) for name in names], np.int64)
         tainted = [column for column, name in enumerate(names) if name in slots.poisons]
-        poisons = np.array([slots.poisons[names[column]] for column in tainted], np.int64)
+        poison_slots = [slots.poisons[names[column]] for column in tainted]
+        values = ColumnList([slots.values.get(name, 0) for name in names], poison_slots)
+        poisons = ColumnList(poison_slots)
         others = [(at, self._constant_reader(item, kind)) for at, item in enumerate(operands) if not names[at]]
         negated = [column for column, item in enumerate(operands) if isinstance(item, Register) and item.negated]
 
         def read(group: Group) -> Tagged:
-            table = _gather(group, values, dtype) if any(names) else np.empty((group.count, len(names)), dtype)
-            poison = None
+            table, poison = np.empty((group.count, len(names)), dtype), None
+            if any(names) and group.move_registers(register_file.gather, values, table):
+                poison, found = (np.zeros((group.count, width), np.int64) for width in (len(names), len(tainted)))
+                group.move_registers(register_file.gather, poisons, found)
+                poison[:, tainted] = found
             for column, read_other in others:
                 table[:, column] = read_other(group)
             if negated:
                 table[:, negated] ^= True
-            if tainted and group.machine.call(register_file.any_set, group.threads, group.count, poisons, len(poisons)):
-                poison = np.zeros(table.shape, np.int64)
-                poison[:, tainted] = _gather(group, poisons, poison.dtype)
             return table, poison
 
         return read
@@ -64,13 +66,15 @@ class Form:
     def table_writer(self, operands: Sequence[Operand], kind: str) -> Callable[[Group, Array, Array | None], None]:
         columns = [column for column, item in enumerate(operands) if item != SINK]
         names, slots = [self._register(operands[column], kind) for column in columns], self.routine.slots
-        values = np.array([slots.values[name] for name in names], np.int64)
-        poisons = np.array([slots.poisons[name] for name in names if name in slots.poisons], np.int64)
+        poison_slots = [slots.poisons[name] for name in names if name in slots.poisons]
+        values, poisons = ColumnList([slots.values[name] for name in names], poison_slots), ColumnList(poison_slots)
         chosen = slice(None) if len(columns) == len(operands) else columns
 
         def write(group: Group, table: Array, poison: Array | None) -> None:
-            _scatter(group, values, table.reshape(group.count, -1)[:, chosen])
-            _scatter(group, poisons, None if poison is None else poison.reshape(group.count, -1)[:, chosen])
+            for own, items in ((values, table), (poisons, poison)):
+                if own.length and items is not None:
+                    rows = np.ascontiguousarray(items.reshape(group.count, -1)[:, chosen])
+                    group.move_registers(register_file.scatter, own, rows)
 
         return write
 
@@ -121,17 +125,3 @@ class Form:
             return np.asarray(address + operand.offset).astype(dtype)
 
         return read
-
-
-def _gather(group: Group, slots: Array, dtype: DType) -> Array:
-    table = np.empty((group.count, len(slots)), dtype)
-    group.machine.call(register_file.gather, group.threads, group.count, slots, len(slots), dtype.itemsize, table)
-    return table
-
-
-def _scatter(group: Group, slots: Array, table: Array | None) -> None:
-    """With no table, it clears the registers."""
-    if len(slots):
-        assert table is None or table.shape == (group.count, len(slots))
-        size, data = (0, 0) if table is None else (table.itemsize, np.ascontiguousarray(table))
-        group.machine.call(register_file.scatter, group.threads, group.count, slots, len(slots), size, data)

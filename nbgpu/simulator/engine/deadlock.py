@@ -59,8 +59,8 @@ class LivelockDetector:
                 if routine.liveness.contains(routine.liveness.live_in[latch], name):  # type: ignore[index]
                     size = min(type_bytes(routine.types[name]) or 1, 8)
                     values.append(np.empty((len(own), size), np.uint8))
-                    slot = np.array([routine.slots.values[name]])
-                    machine.call(register_file.gather, own, len(own), slot, 1, size, values[-1])
+                    column = register_file.ColumnList([routine.slots.values[name]])
+                    machine.call(register_file.gather, own, len(own), column.address, size, values[-1])
             self._states.add(hash((position, own.tobytes(), *(value.tobytes() for value in values))))
         self._repeated_rounds = self._repeated_rounds + 1 if len(self._states) == count else 0
         return len(self._states) <= self._most_states

@@ -2,15 +2,17 @@
 
 import ctypes
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbgpu.dtypes import Array
 from nbgpu.faults import BadAccess, Extent, Place, Site, Thread
+from nbgpu.native import Function
 from nbgpu.ptx.syntax import Address
 from nbgpu.simulator.engine import waits
 from nbgpu.simulator.engine.machine import AddressOperand, Machine, PoisonUse
+from nbgpu.simulator.engine.register_file import ColumnList
 from nbgpu.simulator.memory.bulk import Action, Batch, transfer_all
 from nbgpu.simulator.reports import LaneFault
 from nbgpu.simulator.state.access import AccessType, Mode, Space, TranslationStatus
@@ -38,8 +40,8 @@ class Group:
         return self.machine.kernel.locate(self.pc).site
 
     def leaders(self, team: int) -> Array:
-        """Returns the first thread of each one's team."""
-        return self.threads if team == 1 else self.threads - self.indices % team
+        """Returns the first thread of each one's team, whose size is a power of two."""
+        return self.threads if team == 1 else self.threads - (self.indices & team - 1)
 
     def part(self, chosen: Array | slice) -> "Group":
         return Group(self.machine, np.ascontiguousarray(self.threads[chosen]), self.pc)
@@ -52,6 +54,11 @@ class Group:
         if poison is not None and (is_bad := poison & ALL_BYTES != 0).any() and not self.machine.launch.fault_count:
             place = int(np.argmax(is_bad))
             self.machine.poison_uses.append(PoisonUse(int(poison[place]), self.pc, use, self.name_of(place)))
+
+    def move_registers(self, function: Function[Any], columns: ColumnList, table: Array) -> Any:
+        """Calls `gather` or `scatter`."""
+        assert table.shape == (self.count, columns.length)
+        return self.machine.call(function, self.threads, self.count, columns.address, table.itemsize, table)
 
     def park(self) -> None:
         self.machine.move(self.threads, State.HELPER, State.PARKED)

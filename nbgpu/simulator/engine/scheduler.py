@@ -249,8 +249,9 @@ def next_helper(launch: Launch, threads: U64) -> U64:
             position = _lowest_position(warp, warp.lanes[State.HELPER])
             with when(position < lowest.value):
                 lowest.value, length.value = position, 0
+            first = warp.threads[0].number
             for lane in set_bits(warp.lanes[State.HELPER] & warp.positions.matching(lowest.value)):
-                Items(U64, threads)[length.value] = warp.threads[0].number + lane
+                Items(U64, threads)[length.value] = first + lane
                 length.value += 1
     return U64(lowest.value) << 32 | length.value
 
@@ -258,16 +259,14 @@ def next_helper(launch: Launch, threads: U64) -> U64:
 @function
 def move_threads(launch: Launch, threads: U64, length: U64, source: U32, destination: U32) -> None:
     """Moves each of some threads to the state `destination`, if it is in `source`."""
-    for index in count(length):
-        thread = launch.thread(Items(U64, threads)[index])
-        warp = thread.warp
-        with when(warp.lanes[source].has(thread.bit)):
-            warp.lanes[source] &= ~thread.bit
-            warp.lanes[destination] |= thread.bit
-            launch.helper_count += U64(destination == State.HELPER) - U64(source == State.HELPER)
+    for warp, listed in waits.by_warp(launch, threads, length):
+        with when((lanes := warp.lanes[source] & listed) != 0):
+            warp.lanes[source] &= ~lanes
+            warp.lanes[destination] |= lanes
+            launch.helper_count += (U64(destination == State.HELPER) - U64(source == State.HELPER)) * lanes.population()
             with when(destination == State.EXITED):
                 _remove_exited(warp)
-            enqueue(thread.block)
+            enqueue(warp.block)
 
 
 @function

@@ -116,21 +116,30 @@ def synchronized(warp: Warp) -> None:
         plugin.on_warp_barrier(warp)
 
 
+def by_warp(launch: Launch, threads: U64, length: U64) -> Iterator[tuple[Warp, U32]]:
+    """A native loop over a list of threads, which yields each run that is in one warp as its lanes."""
+    index, numbers = Variable(U64(0)), Items(U64, threads)
+    with loop() as warps:
+        warps.leave_if(index.value == length)
+        warp, lanes = launch.thread(numbers[index.value]).warp, Variable(U32(0))
+        first, size = warp.threads[0].number, warp.present.population()
+        with loop() as members:
+            members.leave_if(index.value == length)
+            members.leave_if((lane := numbers[index.value] - first) >= size)
+            lanes.value, index.value = lanes.value | U32(1) << lane, index.value + 1
+        yield warp, lanes.value
+
+
 @function
 def synchronize_warps(launch: Launch, threads: U64, length: U64, is_barrier: U32) -> None:
     """Calls `synchronized` or `exchanged` for each warp of a helper's threads, which are in order."""
-    lanes = Variable(U32(0))
-    for index in count(length):
-        thread = launch.thread(Items(U64, threads)[index])
-        lanes.value |= thread.bit
-        following = launch.thread(Items(U64, threads)[minimum(index + 1, length - 1)])
-        with when((following == thread) | (following.warp != thread.warp)):
-            switch_to(thread.block)
-            thread.warp.participants, lanes.value = lanes.value, 0
-            with when(is_barrier != 0):
-                synchronized(thread.warp)
-            with otherwise():
-                exchanged(thread.warp)
+    for warp, lanes in by_warp(launch, threads, length):
+        switch_to(warp.block)
+        warp.participants = lanes
+        with when(is_barrier != 0):
+            synchronized(warp)
+        with otherwise():
+            exchanged(warp)
 
 
 @function

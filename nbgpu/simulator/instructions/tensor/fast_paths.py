@@ -31,6 +31,8 @@ from nbgpu.native import (
     count,
     function,
     load,
+    maximum,
+    minimum,
     ret,
     select,
     store,
@@ -58,17 +60,18 @@ from nbgpu.simulator.state.records import Warp
 from nbgpu.sizes import WARP_SIZE
 
 FRAGMENT_SIZES = (1, 2, 4, 8)  # In registers.
-MOST_REGISTERS, MOST_ELEMENTS = max(FRAGMENT_SIZES), 512
+MOST_REGISTERS, MOST_ELEMENTS = max(FRAGMENT_SIZES), 1024
 MOST_PIECES = WARP_SIZE * MOST_REGISTERS
 
 
 class Coding(enum.IntEnum):
     """How a matrix's elements are held in registers."""
 
-    BYTES = 0  # These two have a table of values.
-    HALVES = 1
-    FLOATS = 2
-    INTEGERS = 3
+    NIBBLES = 0  # These three have a table of values.
+    BYTES = 1
+    HALVES = 2
+    FLOATS = 3
+    INTEGERS = 4
 
 
 class Fragment(Record):
@@ -98,6 +101,7 @@ class ProductPlan(Record):
     m = Field(U32)
     n = Field(U32)
     k = Field(U32)
+    saturates = Field(U32)
     matrices = Inline(Matrix, 4)  # D, A, B and C.
 
 
@@ -158,6 +162,7 @@ def _scatter(warp: Warp, fragment: Fragment, words: U64) -> None:
 def _decode(matrix: Matrix, words: U64, decoded: U64) -> None:
     order, values, kept_bits = matrix.order, matrix.values, matrix.kept_bits
     readers: dict[Coding, Callable[[U64], Any]] = {
+        Coding.NIBBLES: lambda at: values[Items(U8, words)[at // 2] >> at % 2 * 4],
         Coding.BYTES: lambda at: values[Items(U8, words)[at]],
         Coding.HALVES: lambda at: values[Items(U16, words)[at]],
         Coding.FLOATS: lambda at: (Items(U32, words)[at] & kept_bits).view(F32),
@@ -187,10 +192,11 @@ def multiply(warp: Warp, product: ProductPlan) -> Bool:
             for row, own in sums:
                 place = total + (row * n + eighth * 8) * 8
                 store(place, own.value + load(F64x8, place))
+    largest = select(product.saturates != 0, S64(2**31 - 1), 2**63 - 1)
     writers: dict[Coding, tuple[Any, Any]] = {
         Coding.HALVES: (U16, lambda value: encode(rounding.narrow(value, FORMATS["f16"], "rn"), FORMATS["f16"])),
         Coding.FLOATS: (F32, lambda value: encode(value, FORMATS["f32"])),
-        Coding.INTEGERS: (U32, S64),
+        Coding.INTEGERS: (U32, lambda value: minimum(maximum(S64(value), ~largest), largest)),
     }
     for coding, (kind, convert) in writers.items():
         with when(result.coding == coding):
@@ -283,6 +289,21 @@ def store_pieces(warp: Warp, plan: PiecePlan) -> Bool:
     return Bool(True)
 
 
+@function
+def permute(warp: Warp, plan: PiecePlan) -> Bool:
+    """For `movmatrix`, whose source is the plan's `base`."""
+    source, words = (scratch(4 * WARP_SIZE) for _ in range(2))
+    with when(~_gather(warp, plan.base, source)):
+        ret(Bool(False))
+    for index in unrolled(2 * WARP_SIZE):
+        Items(U16, words)[index] = Items(U16, source)[plan.order[index]]
+    _scatter(warp, plan.held, words)
+    return Bool(True)
+
+
+EXPORTS = (multiply, load_pieces, store_pieces, permute)
+
+
 def _describe(fragment: Any, form: Form, operands: list[Operand]) -> bool:
     """Returns whether they are all registers, and few enough."""
     slots, names = form.routine.slots, [item.name for item in operands if isinstance(item, Register)]
@@ -295,21 +316,27 @@ def _describe(fragment: Any, form: Form, operands: list[Operand]) -> bool:
     return True
 
 
-def offer_product(form: Form, layouts: list[FragmentLayout]) -> None:
+def offer_product(form: Form, layouts: list[FragmentLayout], saturates: bool) -> None:
     """Takes the layouts of D, A, B and C of a plain `a @ b + c`."""
-    plan, tables = ProductPlan.struct(), []
+    plan, tables = ProductPlan.struct(saturates=saturates), []
     (batch, plan.m, plan.n), plan.k = layouts[0].shape, layouts[1].shape[2]
     for number, (matrix, operand, layout) in enumerate(zip(plan.matrices, form.operands, layouts)):
         bits, order = layout.bits, np.ascontiguousarray(layout.holders if number else layout.places, np.int64)
-        is_plain = batch == 1 and bits == elements.BITS[layout.kind] and bits in (8, 16, 32)
+        is_plain = batch == 1 and bits == elements.BITS[layout.kind] and bits in (4, 8, 16, 32)
         if not (is_plain and len(order) <= MOST_ELEMENTS and _describe(matrix.fragment, form, flatten([operand]))):
             return
-        matrix.coding = Coding.INTEGERS if layout.kind == "s32" else (8, 16, 32).index(bits)
+        matrix.coding = Coding.INTEGERS if layout.kind == "s32" else (4, 8, 16, 32).index(bits)
         matrix.kept_bits = TF32_KEPT_BITS if layout.kind == "tf32" else 0xFFFFFFFF
         matrix.size, matrix.order = len(order), order.ctypes.data
         matrix.values = elements.values_of(layout.kind).ctypes.data if bits < 32 else 0
         tables.append(order)
     form.fast_path = multiply, plan, tables
+
+
+def offer_permutation(form: Form, order: Array) -> None:
+    plan, (result, source) = PiecePlan.struct(order=order.ctypes.data), form.operands
+    if _describe(plan.held, form, flatten([result])) and _describe(plan.base, form, flatten([source])):
+        form.fast_path = permute, plan, order
 
 
 def offer_move(

@@ -12,7 +12,7 @@ from nbgpu.simulator.codegen.form import Form, Run
 from nbgpu.simulator.codegen.table import Team, Unknown, address_operand, helper
 from nbgpu.simulator.engine.group import Accesses, Group, MemoryOperation
 from nbgpu.simulator.instructions.tensor import elements
-from nbgpu.simulator.instructions.tensor.fast_paths import offer_move
+from nbgpu.simulator.instructions.tensor.fast_paths import offer_move, offer_permutation
 from nbgpu.simulator.instructions.tensor.warp_bytes import (
     WarpBytes,
     first_lanes,
@@ -114,4 +114,5 @@ def store_matrix(form: Form, text: str, kind: str) -> Run:
 def transpose_matrix(form: Form, text: str) -> Run:
     _, unit_bytes, order = _layout(f".{text}", "m8n8")
     read, write = fragment_reader(form, form.operands[1], 1), fragment_writer(form, form.operands[0], 1)
+    offer_permutation(form, order)
     return lambda group: write(group, read(group).take(order, unit_bytes))

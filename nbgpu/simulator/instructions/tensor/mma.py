@@ -27,7 +27,7 @@ MODIFIERS = (
     r"f16|f32|f64|bf16|tf32|e4m3|e5m2|e3m2|e2m3|e2m1|s32|[su][48]|b1))+)"
 )
 E2M1_SHIFT = 2  # In a byte of its own, it takes the middle four bits.
-ACCUMULATE = Function[None]("accumulate", [U64] * 4, None)
+ACCUMULATE = Function[None]("accumulate", [U64] * 7, None)
 Source = Callable[[Group], Tagged]  # Gives each warp's matrices, and their poison.
 
 
@@ -75,8 +75,8 @@ def multiply(form: Form, words: list[str], layouts: list[FragmentLayout], source
     is_xor, saturate = "xor" in words, "satfinite" in words
     if saturate and result.kind != "s32":
         raise Unknown
-    if not (saturate or "block_scale" in words):
-        offer_product(form, layouts)
+    if "block_scale" not in words:
+        offer_product(form, layouts, saturate)
 
     def run(group: Group) -> None:
         (a, b, c), poisons = zip(*(source(group) for source in sources))
@@ -120,22 +120,21 @@ def _scaled(form: Form, source: Source, index: int, kind: str, scales: int) -> S
 
 @jit.once
 def _fused_multiply_add(mode: str) -> jit.LoadedCode:
-    def accumulate(totals: U64, lefts: U64, rights: U64, length: U64) -> None:
-        total, left, right = (Items(F64, start) for start in (totals, lefts, rights))
-        for index in count(length):
-            total[index] = rounding.fused(left[index], right[index], total[index], FORMATS["f64"], mode)
+    def accumulate(totals: U64, lefts: U64, rights: U64, rows: U64, m: U64, n: U64, k: U64) -> None:
+        for row in count(rows):
+            total, right = Items(F64, totals + row * n * 8), Items(F64, rights + row // m * k * n * 8)
+            for depth in count(k):
+                left = Items(F64, lefts)[row * k + depth]
+                for column in count(n):
+                    total[column] = rounding.fused(left, right[depth * n + column], total[column], FORMATS["f64"], mode)
 
     return jit.build_functions(Function(ACCUMULATE.name, ACCUMULATE.parameters, None, accumulate))
 
 
 def _fused_in_turn(a: Array, b: Array, c: Array, mode: str) -> Array:
-    total = np.array(c, order="C")
-    for depth in range(a.shape[-1]):
-        left, right = (
-            np.array(np.broadcast_to(item, total.shape), order="C")
-            for item in (a[..., depth, None], b[..., None, depth, :])
-        )
-        _fused_multiply_add(mode)[ACCUMULATE](total.ctypes.data, left.ctypes.data, right.ctypes.data, total.size)
+    total, left, right = np.array(c, order="C"), np.ascontiguousarray(a), np.ascontiguousarray(b)
+    (m, n), addresses = total.shape[-2:], (item.ctypes.data for item in (total, left, right))
+    _fused_multiply_add(mode)[ACCUMULATE](*addresses, total.size // n, m, n, left.shape[-1])
     return total
 
 
