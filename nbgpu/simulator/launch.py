@@ -193,10 +193,9 @@ class LaunchRunner:
             self._inspect()
 
     def _has_whole_warps(self, group: Group) -> bool:
-        leaders = group.leaders(WARP_SIZE)
-        if group.count % WARP_SIZE == 0 and (leaders[::WARP_SIZE] == leaders[WARP_SIZE - 1 :: WARP_SIZE]).all():
+        if group.has_whole_warps:
             return True
-        _, which, counts = np.unique(leaders, return_inverse=True, return_counts=True)
+        _, which, counts = np.unique(group.leaders(WARP_SIZE), return_inverse=True, return_counts=True)
         is_short = counts[which] < WARP_SIZE
         if self._machine.launch.fault_count:  # The lanes that have faulted take the rest of their warps with them.
             self._machine.move(group.threads[is_short], State.HELPER, State.EXITED)

@@ -18,7 +18,7 @@ from nbgpu.simulator.reports import LaneFault
 from nbgpu.simulator.state.access import AccessType, Mode, Space, TranslationStatus
 from nbgpu.simulator.state.poison import ALL_BYTES
 from nbgpu.simulator.state.records import State
-from nbgpu.sizes import WORD_BYTES, ceil_div
+from nbgpu.sizes import WARP_SIZE, WORD_BYTES, ceil_div
 
 
 class Group:
@@ -38,6 +38,14 @@ class Group:
     @property
     def site(self) -> Site:
         return self.machine.kernel.locate(self.pc).site
+
+    @property
+    def has_whole_warps(self) -> bool:
+        firsts, lasts = self.threads[::WARP_SIZE], self.threads[WARP_SIZE - 1 :: WARP_SIZE]
+        if self.count % WARP_SIZE or (lasts - firsts != WARP_SIZE - 1).any():
+            return False
+        size = self.machine.launch.threads_per_block
+        return not ((firsts % size % WARP_SIZE != 0) | (lasts % size < WARP_SIZE - 1)).any()
 
     def leaders(self, team: int) -> Array:
         """Returns the first thread of each one's team, whose size is a power of two."""

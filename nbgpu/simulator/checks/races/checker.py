@@ -184,12 +184,15 @@ class RaceChecker(Plugin):
             _allocate(launch, races)
             with when(launch.arena.is_exhausted != 0):
                 ret()
-        order, shift = races.blocks[block.slot], races.shared.cell_shift
+        order = races.blocks[block.slot]
         with when(order.has_clocks != 0):
             memset(races.threads[block.threads[0].number], 0, U64(launch.threads_per_block) * ThreadOrder.stride)
         with when((launch.shared_end > launch.shared_start) & (order.epoch != 0)):  # A new slot's cells are zeros.
-            first, stop = (block.shared_offset + end >> shift for end in (launch.shared_start, launch.shared_stride))
-            memset(races.shared.cells.address + first * 8, 0, (stop - first) * 8)
+            for own in (races.shared, races.coarse):
+                start = block.shared_offset + launch.shared_start >> own.cell_shift
+                stop = block.shared_offset + launch.shared_stride >> own.cell_shift
+                with when(own.cells.address != 0):
+                    memset(own.cells.address + start * 8, 0, (stop - start) * 8)
         order.epoch = 1
         order.barrier_epoch = order.barrier_pc = order.proxy_epoch = order.has_clocks = 0
         for index in count(launch.warps_per_block):

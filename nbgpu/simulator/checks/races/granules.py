@@ -20,7 +20,7 @@ from nbgpu.simulator.state.records import Thread
 from nbgpu.sizes import VECTOR_BYTES
 
 GRANULE_SHIFT = 4
-MERGED = CELL_FLAGS  # In each fine cell. The inline checks then take the slow path.
+MERGED = CELL_FLAGS  # In each fine cell, so that inline checks take the slow path. Other coarse cells are zero.
 
 
 @function
@@ -33,9 +33,10 @@ def check_access(races: Races, thread: Thread, mine: U64) -> None:
         ret()
     last = access.offset + access.type.width - 1 >> GRANULE_SHIFT
     for granule in count(last + 1, start=access.offset >> GRANULE_SHIFT):
-        with when(fine.cells[granule << ratio] == MERGED):
+        with when(races.coarse.cells[granule] != 0):
             for cell in count(granule + 1 << ratio, start=granule << ratio):
                 history.copy_cell(races, thread, races.coarse, granule, fine, cell)
+            races.coarse.cells[granule] = 0
     shadow.check_access(races, thread, fine, mine)
 
 
@@ -83,12 +84,12 @@ def check_vectors(races: Races, own: Shadow, run: VectorRun) -> U64:
 @contextlib.contextmanager
 def _shadow_for_vector(races: Races, offset: U64, mine: U64, fine: Shadow, has_granules: Bool) -> Iterator[Shadow]:
     """Encloses the check of a whole granule, and gives the shadow that has its cells. A write may then merge them."""
-    first, chosen = offset >> fine.cell_shift, Variable(fine)
+    chosen = Variable(fine)
     with when(has_granules):
-        chosen.value = select(fine.cells[first] == MERGED, races.coarse, fine)
+        chosen.value = select(races.coarse.cells[offset >> GRANULE_SHIFT] != 0, races.coarse, fine)
     yield chosen.value
     with when(has_granules & (chosen.value == fine) & mine.has(AccessKind.WRITES)):
-        cells, stop = fine.cells, offset + (1 << GRANULE_SHIFT) >> fine.cell_shift
+        cells, first, stop = fine.cells, offset >> fine.cell_shift, offset + (1 << GRANULE_SHIFT) >> fine.cell_shift
         word, differences = cells[first], Variable(U64(0))
         for cell in count(stop, start=first + 1):
             differences.value |= cells[cell] ^ word

@@ -10,11 +10,13 @@ from nbgpu.simulator.checks.races import releases
 from nbgpu.simulator.checks.races.happens_before import Actor
 from nbgpu.simulator.checks.races.records import Races, ThreadOrder
 from nbgpu.simulator.checks.races.vector_clock import advance, join
+from nbgpu.simulator.engine.group import Accesses
 from nbgpu.simulator.engine.machine import Machine
 from nbgpu.simulator.instructions.async_copy.tracking import AsyncActivity, Tracker
 from nbgpu.simulator.memory.bulk import thread_in_its_block
 from nbgpu.simulator.memory.heap import bytes_at
 from nbgpu.simulator.state.records import Launch
+from nbgpu.sizes import WARP_SIZE
 
 # Each of these takes arrays of 64-bit numbers, by their address, and changes `tokens` in place.
 
@@ -88,6 +90,13 @@ class OperationTracker(Tracker):
 
     def release(self, threads: Array, tokens: Array) -> Array:
         return self._on_copy(_release, threads, tokens)
+
+    def observe_arrivals(self, barriers: Accesses) -> None:
+        if barriers.group.has_whole_warps:
+            by_warp = barriers.addresses.reshape(-1, WARP_SIZE)
+            self._races.releases_by_warp = bool((by_warp == by_warp[:, :1]).all())
+        barriers.observe()
+        self._races.releases_by_warp = False
 
     def acquire(self, threads: Array, tokens: Array) -> None:
         self._on_copy(_acquire, threads, tokens)

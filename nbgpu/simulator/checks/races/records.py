@@ -197,6 +197,7 @@ class Races(Record):
     written_count = Field(U64)
     written = Inline(WrittenStorage, MOST_WRITTEN_STORAGES)
     first_operation = Field(U64)  # Of the instruction that a helper is running.
+    releases_by_warp = Field(U64)  # While a helper has whole warps release to one flag each, lane after lane.
 
     # Of the current block.
     block_base = Field(U64)  # A shadow word with only the block's number.

@@ -78,6 +78,11 @@ def _publish(races: Races, thread: Thread, carried: U64, own: U32, warp: U32, bl
 
 @function
 def release_now(races: Races, thread: Thread, carried: U64) -> U64:
+    with when(races.releases_by_warp != 0):  # One entry for the warp, made by its last lane, stands for 32.
+        epoch, (*_, block_epoch, clock) = Variable(U32(0)), release_fields(races, thread, U32(0))
+        with when(thread.lane == WARP_SIZE - 1):
+            epoch.value, races.has_warp_epochs = next_epoch(races, thread.block), 1
+        ret(_publish(races, thread, carried, 0, epoch.value, block_epoch, clock))
     return _publish(races, thread, carried, *release_fields(races, thread, next_epoch(races, thread.block)))
 
 

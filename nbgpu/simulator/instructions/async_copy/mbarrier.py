@@ -14,6 +14,7 @@ from nbgpu.simulator.codegen.table import Operation, address_operand, helper, op
 from nbgpu.simulator.engine.group import Accesses, Group, MemoryOperation
 from nbgpu.simulator.instructions.async_copy.barrier_state import FIELD, STATE, BarrierState, advance
 from nbgpu.simulator.instructions.async_copy.phases import Phases, cells_of
+from nbgpu.simulator.instructions.async_copy.tracking import Tracker
 from nbgpu.simulator.instructions.memory.modes import MODIFIERS, mode_of
 from nbgpu.simulator.memory.async_copies import await_all_copies
 from nbgpu.simulator.reports import LaneFault, SyncFault
@@ -65,7 +66,7 @@ def _update(barriers: Accesses, *changes: Array | int) -> Array:
             [(group.name_of(place), "arrives at", group.site)],
             f"It was initialized for {state.expected[at]} in each phase. Raise that, or let fewer threads arrive.",
         )
-    barriers.observe()
+    group.machine.service(Tracker).observe_arrivals(barriers)
     after = phases.cells[cells] = advance(before, *totals)
     group.machine.launch.changes += int((after != before).any())
     completed = cells[BarrierState.of(after).phase != state.phase]

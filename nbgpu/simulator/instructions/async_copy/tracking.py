@@ -42,6 +42,9 @@ class Tracker(Service):
         """Returns tokens that also stand for all that these threads have done or acquired."""
         return tokens
 
+    def observe_arrivals(self, barriers: Accesses) -> None:
+        barriers.observe()
+
     def acquire(self, threads: Array, tokens: Array) -> None:
         pass
 
