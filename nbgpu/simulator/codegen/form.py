@@ -63,11 +63,15 @@ class Form:
 
         return read
 
+    def columns_of(self, operands: Sequence[Operand], kind: str) -> ColumnList:
+        names, slots = [self._register(item, kind) for item in operands], self.routine.slots
+        poisons = [slots.poisons[name] for name in names if name in slots.poisons]
+        return ColumnList([slots.values[name] for name in names], poisons)
+
     def table_writer(self, operands: Sequence[Operand], kind: str) -> Callable[[Group, Array, Array | None], None]:
         columns = [column for column, item in enumerate(operands) if item != SINK]
-        names, slots = [self._register(operands[column], kind) for column in columns], self.routine.slots
-        poison_slots = [slots.poisons[name] for name in names if name in slots.poisons]
-        values, poisons = ColumnList([slots.values[name] for name in names], poison_slots), ColumnList(poison_slots)
+        values = self.columns_of([operands[column] for column in columns], kind)
+        poisons = ColumnList(values.poisons)
         chosen = slice(None) if len(columns) == len(operands) else columns
 
         def write(group: Group, table: Array, poison: Array | None) -> None:

@@ -1,6 +1,6 @@
 """Native fast paths for a warp's commonest matrix instructions. They follow the same tables as the helpers.
 
-Each gives up, having changed nothing, if anything is uninitialized or out of bounds. The helper then reports it.
+Most give up, having changed nothing, if anything is uninitialized or out of bounds. The helper then reports it.
 """
 
 import enum
@@ -45,10 +45,12 @@ from nbgpu.native.values import F64x8
 from nbgpu.ptx.syntax import Address, Immediate, Operand, Register, Symbol
 from nbgpu.simulator.addresses import SHARED_BASE, is_shared
 from nbgpu.simulator.codegen.form import Form
+from nbgpu.simulator.codegen.poison import whole, within
 from nbgpu.simulator.codegen.symbols import address_form
 from nbgpu.simulator.codegen.table import flatten
 from nbgpu.simulator.engine import waits
 from nbgpu.simulator.engine.group import MemoryOperation
+from nbgpu.simulator.engine.register_file import Columns, each_register
 from nbgpu.simulator.instructions.scalar import rounding
 from nbgpu.simulator.instructions.scalar.formats import FORMATS, TF32_KEPT_BITS, encode
 from nbgpu.simulator.instructions.tensor import elements
@@ -56,7 +58,7 @@ from nbgpu.simulator.instructions.tensor.fragments import FragmentLayout
 from nbgpu.simulator.memory.bulk import Action, Batch, transfer_all
 from nbgpu.simulator.state.access import Mode, PackedType
 from nbgpu.simulator.state.instrumentation import instrumentation
-from nbgpu.simulator.state.records import Warp
+from nbgpu.simulator.state.records import Launch, Warp
 from nbgpu.sizes import WARP_SIZE
 
 FRAGMENT_SIZES = (1, 2, 4, 8)  # In registers.
@@ -207,6 +209,22 @@ def multiply(warp: Warp, product: ProductPlan) -> Bool:
     return Bool(True)
 
 
+@function
+def add_products(launch: Launch, threads: U64, length: U64, sums: Columns, totals: U64, places: U64, adds: U32) -> None:
+    """For `wgmma`: adds each warp's matrix of doubles to its float32 registers, or with no `adds` replaces them.
+
+    `places` has a row for each register, and a column for each lane.
+    """
+    slots, width = sums.slots, sums.length
+    for register, row, column in each_register(launch, threads, length, sums):
+        place = (row & -WARP_SIZE) * width + Items(U64, places)[column * WARP_SIZE + row % WARP_SIZE]
+        total = Items(F64, totals)[place] + select(adds != 0, load(F32, register), 0)
+        store(register, U64(encode(total, FORMATS["f32"]).view(U32)))
+        poison = register + (slots[width + column] - slots[column]) * 8
+        with when(load(U64, poison) != 0, unlikely=True):
+            store(poison, select(adds != 0, whole([within(load(U64, poison), 4)]), 0))
+
+
 def _operand(warp: Warp, lane: U64, operand: Fragment) -> U64:
     registers = warp.threads[lane].registers
     with when(operand.poison_count != 0), when(load(U64, registers + U64(operand.poison_slots[0]) * 8) != 0):
@@ -301,7 +319,7 @@ def permute(warp: Warp, plan: PiecePlan) -> Bool:
     return Bool(True)
 
 
-EXPORTS = (multiply, load_pieces, store_pieces, permute)
+EXPORTS = (multiply, add_products, load_pieces, store_pieces, permute)
 
 
 def _describe(fragment: Any, form: Form, operands: list[Operand]) -> bool:

@@ -8,11 +8,12 @@ from nbgpu import errors
 from nbgpu.dtypes import Array
 from nbgpu.ptx.syntax import Operand, Vector
 from nbgpu.simulator.codegen.form import Form, Run, Tagged
-from nbgpu.simulator.codegen.table import Team, constant, helper
+from nbgpu.simulator.codegen.table import Team, constant, flatten, helper
 from nbgpu.simulator.engine.group import Group
 from nbgpu.simulator.engine.plugin import plugins_of
 from nbgpu.simulator.instructions.async_copy.tracking import Task, queue
 from nbgpu.simulator.instructions.tensor import descriptors, elements
+from nbgpu.simulator.instructions.tensor.fast_paths import add_products
 from nbgpu.simulator.instructions.tensor.fragments import FragmentLayout, mma_layout
 from nbgpu.simulator.instructions.tensor.warp_bytes import fragment_reader, fragment_writer
 from nbgpu.simulator.reports import LaneFault
@@ -21,7 +22,7 @@ from nbgpu.sizes import WARP_SIZE, WARPGROUP_SIZE, WARPGROUP_WARPS
 ROWS, WARP_ROWS = 64, 16
 INPUT = r"\.(f16|bf16|tf32|e4m3|e5m2|s8|u8|b1)"
 WAIT_FIRST = "Commit the product and wait for its group with `gpu::wgmma::wait` first."
-MatrixReader = Callable[[Group, Task], Tagged]  # Gives each warp's matrix, as a `FragmentLayout` arranges it.
+MatrixReader = Callable[[Group, Task], Tagged]  # Gives each warp's matrix, or for B each warpgroup's.
 
 
 @helper(r"wgmma\.fence\.sync\.aligned", Team.WARP)
@@ -61,22 +62,32 @@ def multiply(form: Form, n: str, k: str, early: str, kind: str, a_kind: str, b_k
     read_adds = form.reader(adds, "pred", "decides whether a `wgmma` accumulates")
     read_d, write = _from_registers(form, d, result), fragment_writer(form, d, *result.registers)
 
+    # The debugger's `on_sums` needs the sums as they were.
+    has_fast_path = kind == "f32" and not any(plugin.keeps_block_in_step for plugin in form.plugins)
+    sums, places = form.columns_of(flatten([d]), "b32"), result.places.reshape(WARP_SIZE, -1).T.copy()
+
     def run(group: Group) -> None:
         does_add = _agreed(read_adds(group), "flag for accumulating")[..., None, None, None]
         group.synchronize_warps()
         # Each warp reads its own rows of A and all of B, but one thread's wait counts for the whole warpgroup.
         task = Task(group, activity, group.part(slice(None, None, WARP_SIZE)), WARPGROUP_SIZE)
         (left, bad_a), (right, bad_b) = read_a(group, task), read_b(group, task)
-        start, bad_start = read_d(group, task) if does_add.any() else (np.zeros(()), None)
-        if not does_add.all():
-            start, bad_start = np.where(does_add, start, 0), None if bad_start is None else bad_start * does_add
-        codes = elements.accumulate(sign * left, right.swapaxes(-1, -2), start, kind, bool(early or late))
-        bad = None
-        if any(item is not None for item in (bad_a, bad_b, bad_start)):
-            bad = elements.spoiled(bad_a, None if bad_b is None else bad_b.swapaxes(-1, -2), bad_start)
-        write(group, held := result.distribute(codes, bad))
-        for plugin in plugins_of(group.machine):
-            plugin.on_sums(group.machine, group.pc, group.threads, (left, right, start), held.data, kind)
+        products = (sign * left).reshape(len(right), 1, ROWS, -1) @ right.swapaxes(-1, -2)
+        if has_fast_path and bad_a is None and bad_b is None and (does_add == does_add[0]).all():
+            arguments = group.threads, group.count, sums.address, products, places, does_add.item(0)
+            group.machine.call(add_products, *arguments)
+        else:
+            start, bad_start = read_d(group, task) if does_add.any() else (np.zeros(()), None)
+            if not does_add.all():
+                start, bad_start = np.where(does_add, start, 0), None if bad_start is None else bad_start * does_add
+            codes = elements.encode(products.reshape(-1, *result.shape) + start, kind, bool(early or late))
+            bad = None
+            if any(item is not None for item in (bad_a, bad_b, bad_start)):
+                by_warp = None if bad_b is None else bad_b.swapaxes(-1, -2).repeat(WARPGROUP_WARPS, 0)
+                bad = elements.spoiled(bad_a, by_warp, bad_start)
+            write(group, held := result.distribute(codes, bad))
+            for plugin in plugins_of(group.machine):
+                plugin.on_sums(group.machine, group.pc, group.threads, (left, right, start), held.data, kind)
         queue(group, "wgmma").add(task)
 
     return run
@@ -97,10 +108,9 @@ def _from_tile(form: Form, operand: Operand, kind: str, shape: descriptors.Matri
 
     def read(group: Group, task: Task) -> Tagged:
         words = _agreed(read_descriptor(group), "descriptor")
-        sharers = WARPGROUP_WARPS // shape.shares  # All the warps read B.
-        codes, bad = descriptors.read(task, words[::sharers], descriptors.of_wgmma, shape)
-        values, axes = elements.decode(codes, kind), (len(words), 1, codes.shape[1], -1)
-        return values.repeat(sharers, 0).reshape(axes), None if bad is None else bad.repeat(sharers, 0).reshape(axes)
+        own = words[:: WARPGROUP_WARPS // shape.shares]  # All the warps read B.
+        codes, bad = descriptors.read(task, own, descriptors.of_wgmma, shape)
+        return elements.decode(codes, kind)[:, None], None if bad is None else bad[:, None]
 
     return read
 
