@@ -86,7 +86,7 @@ class Machine:
 
     def call(self, function: Function[Any], *arguments: Any) -> Any:
         """Calls a function of the runtime library, whose first parameter is the launch. Arrays go by their address."""
-        numbers = (item.ctypes.data if isinstance(item, np.ndarray) else item for item in arguments)
+        numbers = [item.ctypes.data if isinstance(item, np.ndarray) else item for item in arguments]
         return self.library[function](self.address, *numbers)
 
     def state_of(self, plugin: Instrumentation) -> int:

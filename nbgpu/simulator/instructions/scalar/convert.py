@@ -102,7 +102,8 @@ def _converter(mode: str, modifiers: str, result: str, source: str) -> Callable[
         if "satfinite" in words:
             wide = clip(wide if target.has_nan else select(wide.is_nan(), target.largest, wide), target.largest)
         wide = rectify(wide) if "relu" in words else wide
-        converted = rounding.narrow(wide, target, mode if mode in rounding.TO_INTEGER else "rn")
+        is_exact = form.bits <= 8 < target.bits  # Both kinds of half hold all such numbers.
+        converted = wide if is_exact else rounding.narrow(wide, target, mode if mode in rounding.TO_INTEGER else "rn")
         converted = flush(converted, target) if "ftz" in words and result == "f32" else converted
         # Hardware keeps a NaN's payload to and from float64.
         return encode(saturate(converted) if "sat" in words else converted, target, keeps_payload=source == "f64")
