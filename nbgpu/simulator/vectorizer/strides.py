@@ -1,6 +1,6 @@
 """Finds out at run time whether the offsets of an access are evenly spaced, all the same, or scattered.
 
-The test is made on an offset's `Origin`, which many accesses share: `a[i]`, `b[i + 1]` and `c[i]` need one. The rest of
+The test is made on an offset's `Derivation`, which many accesses share: `a[i]`, `b[i + 1]` and `c[i]` need one. The rest of
 their addresses, and their bounds checks, are then scalar arithmetic.
 """
 
@@ -11,13 +11,13 @@ from nbgpu.native.module import compute
 from nbgpu.simulator.vectorizer import values
 from nbgpu.simulator.vectorizer.hints import LanePattern
 from nbgpu.simulator.vectorizer.memory import WIDEST_DENSE_STRIDE
-from nbgpu.simulator.vectorizer.values import Guess, LaneValue, Origin, wide
+from nbgpu.simulator.vectorizer.values import Guess, LaneValue, Derivation, wide
 
 WIDEST_GAP, WIDEST_STRIDE = 2, 256  # In elements; and in bytes, beyond which lanes seldom share a page of shadow.
 
 
 class Spacing(NamedTuple):
-    """What a test has found of the root of an `Origin`, in the active lanes."""
+    """What a test has found of the root of a `Derivation`, in the active lanes."""
 
     first_lane: U64
     last_lane: U64
@@ -27,12 +27,12 @@ class Spacing(NamedTuple):
     is_same: Bool
 
 
-def origin_of(offset: LaneValue, width: int) -> tuple[Origin, int]:
+def derivation_of(offset: LaneValue, width: int) -> tuple[Derivation, int]:
     """Also returns the likeliest stride of its root: that of an index, or of a pointer to neighbouring elements."""
-    origin = offset.origin
-    if not origin or (origin.scale % width and width % origin.scale):
-        origin = Origin(offset.widened("i64"), "i64")
-    return origin, max(width // origin.scale, 1)
+    derivation = offset.derivation
+    if not derivation or (derivation.scale % width and width % derivation.scale):
+        derivation = Derivation(offset.widened("i64"), "i64")
+    return derivation, max(width // derivation.scale, 1)
 
 
 def is_worthwhile(stride: int, width: int, worst: LanePattern, follows_loop: bool) -> bool:
@@ -42,37 +42,37 @@ def is_worthwhile(stride: int, width: int, worst: LanePattern, follows_loop: boo
     return stride <= (WIDEST_STRIDE if follows_loop else min(WIDEST_GAP * width, WIDEST_DENSE_STRIDE))
 
 
-def measure(origin: Origin, stride: int, mask: str) -> Spacing:
-    kind, bits = integer_type(int(origin.kind[1:])), values.bits_of(mask)
+def measure(derivation: Derivation, stride: int, mask: str) -> Spacing:
+    kind, bits = integer_type(int(derivation.kind[1:])), values.bits_of(mask)
     first_lane, last_lane = U64(bits.trailing_zeros()), U64(U32(31) - bits.leading_zeros())
-    first = kind.named(compute(f"extractelement {wide(origin.kind)} {origin.root}, {first_lane.typed}"))
+    first = kind.named(compute(f"extractelement {wide(derivation.kind)} {derivation.root}, {first_lane.typed}"))
     start = first - kind(first_lane) * stride
     is_strided, is_same = (
-        values.all_equal(mask, origin.kind, origin.root, expected.widened(origin.kind))
-        for expected in (values.strided(origin.kind, start.text, stride), LaneValue(first.text))
+        values.all_equal(mask, derivation.kind, derivation.root, expected.widened(derivation.kind))
+        for expected in (values.strided(derivation.kind, start.text, stride), LaneValue(first.text))
     )
     last = start + kind(last_lane) * stride
     return Spacing(first_lane, last_lane, LaneValue(first.text), LaneValue(last.text), is_strided, is_same)
 
 
 def with_guess(
-    offset: LaneValue, origin: Origin, spacing: Spacing, stride: int, width: int, worst: LanePattern
+    offset: LaneValue, derivation: Derivation, spacing: Spacing, stride: int, width: int, worst: LanePattern
 ) -> tuple[LaneValue, Guess]:
     """`stride` is that which the offset has if its root `is_strided`. With none, only one lane's guess is right."""
-    first = U64.named(origin.applied_to(spacing.first).scalar)
+    first = U64.named(derivation.applied_to(spacing.first).scalar)
     if not (stride and offset.vector):
         stride, is_right = width, spacing.first_lane == spacing.last_lane
     else:  # An index of 32 bits may wrap between the two.
-        distance = U64.named(origin.applied_to(spacing.last).scalar) - first
+        distance = U64.named(derivation.applied_to(spacing.last).scalar) - first
         is_right = spacing.is_strided & (distance == (spacing.last_lane - spacing.first_lane) * stride)
     is_same = spacing.is_same if offset.vector else Bool(True)
     guess = Guess(is_right, is_same, spacing.first_lane, select(is_right, spacing.last_lane, spacing.first_lane), worst)
     return LaneValue((first - spacing.first_lane * stride).text, offset.widened("i64"), stride, guess), guess
 
 
-def is_any_outside(origin: Origin, width: int, limit: U64, mask: str) -> Bool:
+def is_any_outside(derivation: Derivation, width: int, limit: U64, mask: str) -> Bool:
     """For scattered offsets. Computing them anew keeps that work out of the other paths."""
-    offsets = origin.applied_to(LaneValue(vector=origin.root)).vector
+    offsets = derivation.applied_to(LaneValue(vector=derivation.root)).vector
     vectors, low_bits = wide("i64"), LaneValue(str(width - 1)).widened("i64")
     is_aligned = values.all_equal(mask, "i64", compute(f"and {vectors} {offsets}, {low_bits}"), "zeroinitializer")
     are_beyond = compute(f"icmp uge {vectors} {offsets}, {LaneValue((limit * width).text).widened('i64')}")

@@ -204,16 +204,16 @@ class _Translator:
         return None
 
     def _guess_stride(self, offset: LaneValue, width: int, limit: U64, worst: LanePattern) -> LaneValue:
-        origin, stride = strides.origin_of(offset, width)
-        if not (spacing := self._recall(key := (origin.root, stride, self._mask))):
-            spacing = self._remember(key, strides.measure(origin, stride, self._mask))
-        stride *= origin.scale * strides.is_worthwhile(stride * origin.scale, width, worst, self._follows_loop)
-        guessed, guess = strides.with_guess(offset, origin, spacing, stride, width, worst)
+        derivation, stride = strides.derivation_of(offset, width)
+        if not (spacing := self._recall(key := (derivation.root, stride, self._mask))):
+            spacing = self._remember(key, strides.measure(derivation, stride, self._mask))
+        stride *= derivation.scale * strides.is_worthwhile(stride * derivation.scale, width, worst, self._follows_loop)
+        guessed, guess = strides.with_guess(offset, derivation, spacing, stride, width, worst)
         for lane in (guess.first_lane, guess.last_lane):
             self._abort_if(is_outside(guessed.at(lane), U64(WIDTHS.index(width)), limit))
         with when(~guess.is_right if worst is LanePattern.STRIDED else ~(guess.is_right | guess.is_same)):
             may_go_on = worst is LanePattern.SCATTERED
-            self._abort_if(strides.is_any_outside(origin, width, limit, self._mask) if may_go_on else Bool(True))
+            self._abort_if(strides.is_any_outside(derivation, width, limit, self._mask) if may_go_on else Bool(True))
         return guessed
 
     def _uniform(self, value: LaneValue, shift: int) -> LaneValue:

@@ -16,7 +16,7 @@ NO_LANES = "zeroinitializer"
 WIDENED_TYPE = re.compile(rf"(?<![.\w]){TYPE}\b(?! false)")
 INTRINSIC = re.compile(r"call (.*) (@llvm\.[\w.]+)(\(.*\))")
 CASTS = ("sext", "zext", "trunc")
-MOST_STEPS = 12  # Of an `Origin`.
+MOST_STEPS = 12  # Of a `Derivation`.
 
 
 class Guess(NamedTuple):
@@ -29,7 +29,7 @@ class Guess(NamedTuple):
     worst: LanePattern
 
 
-class Origin(NamedTuple):
+class Derivation(NamedTuple):
     """How a value comes from one varying `root`, by steps that multiply any stride by `scale`."""
 
     root: str
@@ -50,7 +50,7 @@ class LaneValue(NamedTuple):
     vector: str = ""
     stride: int = 0
     guess: Guess | None = None
-    origin: Origin | None = None
+    derivation: Derivation | None = None
 
     def at(self, lane: U64) -> U64:
         return U64.named(self.scalar) + lane * self.stride
@@ -132,7 +132,7 @@ def evaluate(statement: IrStatement, operands: Sequence[LaneValue], mask: str) -
 
 
 def _follow_stride(statement: IrStatement, operands: Sequence[LaneValue], vector: str) -> LaneValue:
-    """Follows a stride, or an origin, through the arithmetic that makes an address."""
+    """Follows a stride, or a derivation, through the arithmetic that makes an address."""
     (source, *others), (kind, name) = [operand for operand in operands if operand.vector], statement.operands[0]
     factor = 0 if others or kind not in ("i32", "i64") else _factor(statement.opcode, operands)
     may_wrap = statement.opcode in CASTS and not (statement.opcode == "zext" and name.startswith("%p"))
@@ -140,11 +140,11 @@ def _follow_stride(statement: IrStatement, operands: Sequence[LaneValue], vector
         text = statement.text.replace("lshr", "ashr")  # If lane 0 is not active, its offset may be negative.
         scalar = compute(text.format(*(operand.scalar for operand in operands)))
         return LaneValue(scalar, vector, int(stride), source.guess)
-    origin = source.origin or Origin(source.vector, kind)
-    if not 1 <= factor < 1 << 16 or len(origin.steps) == MOST_STEPS:
+    derivation = source.derivation or Derivation(source.vector, kind)
+    if not 1 <= factor < 1 << 16 or len(derivation.steps) == MOST_STEPS:
         return LaneValue(vector=vector)
-    steps = (*origin.steps, (statement, operands))
-    return LaneValue(vector=vector, origin=origin._replace(scale=origin.scale * int(factor), steps=steps))
+    steps = (*derivation.steps, (statement, operands))
+    return LaneValue(vector=vector, derivation=derivation._replace(scale=derivation.scale * int(factor), steps=steps))
 
 
 def _factor(opcode: str, operands: Sequence[LaneValue]) -> float:
