@@ -1,7 +1,7 @@
 """Finds out at run time whether the offsets of an access are evenly spaced, all the same, or scattered.
 
-The test is made on an offset's `Derivation`, which many accesses share: `a[i]`, `b[i + 1]` and `c[i]` need one. The rest of
-their addresses, and their bounds checks, are then scalar arithmetic.
+The test is made on an offset's `Derivation`, which many accesses share: `a[i]`, `b[i + 1]` and `c[i]` need one. The
+rest of their addresses, and their bounds checks, are then scalar arithmetic.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from nbgpu.native.module import compute
 from nbgpu.simulator.vectorizer import values
 from nbgpu.simulator.vectorizer.hints import LanePattern
 from nbgpu.simulator.vectorizer.memory import WIDEST_DENSE_STRIDE
-from nbgpu.simulator.vectorizer.values import Guess, LaneValue, Derivation, wide
+from nbgpu.simulator.vectorizer.values import Derivation, Guess, LaneValue, wide
 
 WIDEST_GAP, WIDEST_STRIDE = 2, 256  # In elements; and in bytes, beyond which lanes seldom share a page of shadow.
 
