@@ -8,7 +8,7 @@ import psutil
 from nbgpu.errors import LaunchError
 
 THREAD_STATE_LIMIT_BYTES = 4 << 30
-WAVE_THREADS, WAVE_BYTES = 1 << 15, 192 << 20  # How much runs side by side, unless blocks wait for more.
+WAVE_THREADS, WAVE_BYTES = 1 << 13, 192 << 20  # How much runs side by side, unless blocks wait for more.
 CHECKED_BYTES_PER_BYTE = 4  # A word that is written also gets its validity, and a shadow access.
 SMALLEST_SHARE_BYTES = 4  # Of each output, for each thread.
 
