@@ -1,5 +1,6 @@
 """C's `printf` formats, as the driver applies them."""
 
+import functools
 import math
 import re
 import struct
@@ -8,6 +9,7 @@ from collections.abc import Callable
 CONVERSION = re.compile(rb"%([-+ #0]*)(\*|\d{0,4})(?:\.(\*|\d{0,4}))?(hh|h|ll|l|z|j|t|L|)([diuoxXcspeEfFgGaA%])")
 INTEGER_BYTES = {b"hh": 1, b"h": 2, b"": 4, b"l": struct.calcsize("l")}
 DIGITS = {"d": "d", "i": "d", "u": "d", "o": "o", "x": "x", "X": "X"}
+Conversion = tuple[str, int | str, int | str | None, int, str]  # Flags, width, precision, size and letter.
 
 
 def format_text(template: bytes, take: Callable[[int], bytes], string_at: Callable[[int], bytes]) -> bytes:
@@ -16,16 +18,15 @@ def format_text(template: bytes, take: Callable[[int], bytes], string_at: Callab
     def integer(size_bytes: int, is_signed: bool) -> int:
         return int.from_bytes(take(max(size_bytes, 4))[:size_bytes], "little", signed=is_signed)
 
-    def convert(match: re.Match[bytes]) -> bytes:
-        flags, letter = match[1].decode(), match[5].decode()
+    def convert(flags: str, width: int | str, precision: int | str | None, size_bytes: int, letter: str) -> bytes:
         if letter == "%":
             return b"%"
-        width = integer(4, True) if match[2] == b"*" else int(match[2] or 0)
-        precision = None if match[3] is None else integer(4, True) if match[3] == b"*" else int(match[3] or 0)
+        width = integer(4, True) if isinstance(width, str) else width
+        precision = integer(4, True) if isinstance(precision, str) else precision
         precision = None if precision is not None and precision < 0 else precision
         prefix, pads_with_zeros = "", False
         if letter in DIGITS:
-            prefix, text = _integer(integer(INTEGER_BYTES.get(match[4], 8), letter in "di"), flags, precision, letter)
+            prefix, text = _integer(integer(size_bytes, letter in "di"), flags, precision, letter)
             pads_with_zeros = precision is None
         elif letter == "c":
             text = take(4)[:1].decode("latin-1")
@@ -48,7 +49,22 @@ def format_text(template: bytes, take: Callable[[int], bytes], string_at: Callab
             else (prefix + text).rjust(width)
         ).encode("latin-1")
 
-    return CONVERSION.sub(convert, template)
+    return b"".join([part if isinstance(part, bytes) else convert(*part) for part in _parse(template)])
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(template: bytes) -> list[bytes | Conversion]:
+    def number(text: bytes) -> int | str:
+        return "*" if text == b"*" else int(text or 0)
+
+    parts: list[bytes | Conversion] = []
+    start = 0
+    for match in CONVERSION.finditer(template):
+        flags, width, precision, length, letter = match.groups()
+        numbers = number(width), None if precision is None else number(precision), INTEGER_BYTES.get(length, 8)
+        parts += [template[start : match.start()], (flags.decode(), *numbers, letter.decode())]
+        start = match.end()
+    return [*parts, template[start:]]
 
 
 def _sign(is_negative: bool, flags: str) -> str:

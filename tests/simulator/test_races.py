@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import random
 
 import numpy as np
@@ -368,3 +369,62 @@ def test_reads_of_a_tile_use_none_of_the_room_for_many_readers(simulator, optimi
     }"""
     with pytest.raises(nbgpu.DataRace, match=r"thread \(40, 0, 0\)"):
         nbgpu.compile(source).k(*(np.zeros(128, np.int32) for _ in range(3)), 2, grid_dim=1, block_dim=128)
+
+
+def raises_if(races):
+    return pytest.raises(nbgpu.DataRace) if races else contextlib.nullcontext()
+
+
+@pytest.mark.parametrize("is_optimized", [False, True])
+def test_a_vector_races_with_a_store_to_any_byte_that_it_uses(simulator, optimize, is_optimized):
+    """Each thread reads three words of its vector, and then may write it whole. The other warp stores one byte."""
+    optimize(is_optimized)
+    source = """__global__ void k(uint4* x, unsigned* out, int byte, bool is_first, bool writes) {
+      int t = threadIdx.x;
+      if (t == (is_first ? 0 : 64)) ((char*)(x + 40))[byte] = 1;
+      uint4 v = x[t];
+      out[t] = v.x + v.y + v.w;
+      if (writes) x[t] = make_uint4(t, t, t, t);
+    }"""
+    kernel = nbgpu.compile(source).k
+    for byte, is_first, writes in itertools.product(range(16), [False, True], [False, True]):
+        with raises_if(writes or byte // 4 != 2):
+            kernel(np.zeros(384, np.uint32), np.zeros(96, np.uint32), byte, is_first, writes, grid_dim=1, block_dim=96)
+
+
+def test_a_whole_warp_releases_to_an_mbarrier_only_what_it_did_before(simulator):
+    """The first warp arrives at `first`, but for the lanes from `split` on. Thread 64 waits there, and reads."""
+    source = """#include <nbgpu/mbarrier.cuh>
+    __global__ void k(int* x, int split, int late, int read) {
+      __shared__ gpu::Mbarrier barriers[2];
+      int t = threadIdx.x;
+      if (t < 2) barriers[t].init(t ? 32 : split);
+      __syncthreads();
+      if (t < 64) x[t] = 1;
+      if (t < 32) barriers[t >= split].arrive();
+      if (t == late) x[t] = 2;
+      if (t == 64) barriers[0].wait(0), x[64] = x[read];
+    }"""
+    kernel = nbgpu.compile(source).k
+    for split, late, read in itertools.product([16, 32], [-1, 0, 31], [0, 15, 16, 31, 32]):
+        with raises_if(read >= split or read == late):
+            kernel(np.zeros(65, np.int32), split, late, read, grid_dim=1, block_dim=96)
+
+
+def test_a_bulk_copy_races_with_the_one_store_of_many_that_is_not_ordered(simulator):
+    source = """#include <nbgpu/tma.cuh>
+    __global__ void k(int4* out, int late, int unfenced) {
+      __shared__ int4 tile[96];
+      int t = threadIdx.x;
+      tile[t] = {t};
+      gpu::fence_async_shared();
+      __syncthreads();
+      if (t == unfenced) tile[t] = {1};
+      __syncthreads();
+      if (t == late) tile[t] = {2};
+      if (t == 64) gpu::tma::copy(out, tile, 96), gpu::tma::commit(), gpu::tma::wait_read<0>();
+    }"""
+    kernel = nbgpu.compile(source).k
+    for late, unfenced in [(-1, -1), (0, -1), (37, -1), (95, -1), (-1, 0), (-1, 37), (-1, 95)]:
+        with raises_if(max(late, unfenced) >= 0):
+            kernel(np.zeros(384, np.int32), late, unfenced, grid_dim=1, block_dim=96)

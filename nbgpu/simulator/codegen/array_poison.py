@@ -1,5 +1,6 @@
 """Poison in NumPy's arrays, for helpers."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,12 +26,18 @@ def with_flags(origin: Array, flags: Array) -> Array:
     return np.where(flags != 0, origin & ~ALL_BYTES | flags, 0)
 
 
+def any_of(bad: Array) -> Array:
+    """Returns `bad.max(axis=-1)`, at which NumPy is slow when that axis is as short as a value's bytes."""
+    return functools.reduce(np.maximum, np.moveaxis(bad, -1, 0))
+
+
 def of_bytes(bad: Array) -> Array:
     """Returns the poison of values from that of their bytes, which lie along the last axis."""
-    return with_flags(bad.max(axis=-1), np.packbits(bad != 0, axis=-1, bitorder="little")[..., 0])
+    flags = sum((bad[..., byte] != 0).view(np.uint8) << byte for byte in range(min(bad.shape[-1], 8)))
+    return with_flags(any_of(bad), np.asarray(flags))
 
 
 def to_bytes(poison: Array, size_bytes: int) -> Array:
     """The reverse. Each value's bytes take its place along the last axis."""
-    is_bad = poison[..., None] >> np.arange(size_bytes) & 1
-    return with_flags(poison[..., None], is_bad * ALL_BYTES).reshape(*poison.shape[:-1], -1)
+    spoiled = poison | ALL_BYTES
+    return np.stack([spoiled * (poison >> byte & 1) for byte in range(size_bytes)], -1).reshape(*poison.shape[:-1], -1)

@@ -27,22 +27,23 @@ SMALLEST_BLOCK_BYTES = 16
 LONGEST_STRING = 1 << 16
 
 
-class ReadableArray(NamedTuple):
-    """An array's simulated addresses, and how far from them the host keeps its bytes and their validity."""
+class HostPlace(NamedTuple):
+    """Where the host keeps the byte at some address, and how many bytes of its array start there."""
 
-    addresses: range = range(0)
-    to_data: int = 0
-    to_validity: int | None = None
+    length: int = 0
+    data: int = 0
+    validity: int = 0  # Null if all is defined.
     is_paged: bool = False
+    stride: int = 0  # For local memory: how much further on each next thread's is. The addresses are thread 0's.
 
 
 class CallingThread:
     """One thread that makes a call."""
 
-    def __init__(self, group: Group, place: int, templates: dict[int, bytes]) -> None:
-        """The group's threads share `templates`, the formats that they have read from global memory."""
-        self.group, self.machine, self._place, self._templates = group, group.machine, place, templates
-        self._latest = ReadableArray()
+    def __init__(self, group: Group, place: int, known: dict[int, HostPlace]) -> None:
+        """The group's threads share `known`, since they mostly read the same addresses."""
+        self.group, self.machine, self._place, self._known = group, group.machine, place, known
+        self._number = group.threads.item(place)
 
     def fail(self, make: Callable[..., ThreadFault]) -> ThreadFault:
         """The calls made so far cannot be taken back, so the launch ends here."""
@@ -50,17 +51,18 @@ class CallingThread:
 
     def read(self, address: int, size_bytes: int | None) -> bytes:
         """Reads a value, or with no size a string."""
-        machine, (held, to_data, to_validity, is_paged) = self.machine, self._array_near(address)
-        if address in held:
-            length = min(size_bytes or LONGEST_STRING, held.stop - address)
+        machine = self.machine
+        room, data, validity, is_paged, stride = self._known.get(address) or self._find(address)
+        if room:
+            length, own = min(size_bytes or LONGEST_STRING, room), stride * self._number
             if is_paged:
                 machine.heap.fill_pages(np.arange(address, address + length))
-            content = ctypes.string_at(address + to_data, length)
+            content = ctypes.string_at(data + own, length)
             if size_bytes is None and b"\0" in content:
                 return content.partition(b"\0")[0]
             if length == size_bytes:
                 # Only a value that was itself read from somewhere counts: a format that is too wide reads padding.
-                if to_validity is not None and POISONED in ctypes.string_at(address + to_validity, length):
+                if validity and POISONED in ctypes.string_at(validity + own, length):
                     operation = MemoryOperation(None, Mode.READS, length, length)
                     own = self.group.part(np.array([self._place]))
                     Accesses(own, operation, np.array([address])).demand_written("is printed")
@@ -70,20 +72,18 @@ class CallingThread:
             raise self.fail(BadFormat)
         raise self.fail(functools.partial(BadAccess, verb="reads", place=machine.place(self.group.pc, "", address)))
 
-    def read_template(self, address: int) -> bytes:
-        if address not in self._templates or addresses.is_local(address) or addresses.is_shared(address):
-            self._templates[address] = self.read(address, None)
-        return self._templates[address]
-
-    def _array_near(self, address: int) -> ReadableArray:
-        machine, thread = self.machine, self.group.threads.item(self._place)
-        if address not in self._latest.addresses and machine.call(describe_address, thread, address):
-            access = machine.launch.access
-            storage, distance = Storage.struct.from_address(access.storage), access.offset - address
-            to_validity = storage.validity + distance if storage.validity else None
-            held = range(access.region_start, access.region_end)
-            self._latest = ReadableArray(held, storage.data + distance, to_validity, bool(storage.pages))
-        return self._latest
+    def _find(self, address: int) -> HostPlace:
+        launch, is_found = self.machine.launch, self.machine.call(describe_address, self._number, address)
+        if not (is_found and launch.access.region_start <= address < launch.access.region_end):
+            return HostPlace()
+        storage, room = Storage.struct.from_address(launch.access.storage), launch.access.region_end - address
+        stride = launch.stack_bytes if addresses.is_local(address) else 0
+        offset = launch.access.offset - stride * self._number
+        validity = storage.validity and storage.validity + offset
+        found = HostPlace(room, storage.data + offset, validity, bool(storage.pages), stride)
+        if not addresses.is_shared(address):
+            self._known[address] = found
+        return found
 
 
 def print_formatted(caller: CallingThread, template: int, arguments: int) -> int:
@@ -101,7 +101,7 @@ def print_formatted(caller: CallingThread, template: int, arguments: int) -> int
     if output.is_full:
         output.drop(1)
         return 0
-    text = format_text(caller.read_template(template), take, lambda at: caller.read(at, None) if at else b"(null)")
+    text = format_text(caller.read(template, None), take, lambda at: caller.read(at, None) if at else b"(null)")
     if not caller.machine.poison_uses:
         output.write(text.decode(errors="replace"))
     return count
@@ -163,9 +163,9 @@ def system_call(form: Form) -> Run | None:
 
     def run(group: Group) -> None:
         values = [_numbers(locate(group).read()[0]) for locate in arguments]
-        outcomes, templates = np.zeros(group.count, np.int64), dict[int, bytes]()
+        outcomes, known = np.zeros(group.count, np.int64), dict[int, HostPlace]()
         for place in np.argsort(group.machine.workspace.blocks["number"][group.slots], kind="stable").tolist():
-            outcomes[place] = function(CallingThread(group, place, templates), *(column[place] for column in values))
+            outcomes[place] = function(CallingThread(group, place, known), *(column[place] for column in values))
         for accesses in (locate(group) for locate in results):
             accesses.write(outcomes.astype(f"i{accesses.operation.width}"))
         group.machine.launch.changes += 1  # A loop that prints is doing something.

@@ -118,47 +118,61 @@ def distinct_cells(cells: Items[U64], first: U64, length: U64 | int, may_be_alik
         each.leave_if(index.value >= length)
 
 
-@function
+@inline
 def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> None:
     """Checks each cell of the launch's access."""
-    access, arena, shift = thread.launch.access, thread.launch.arena, shadow.cell_shift
-    kind, verdict = access.type, races.verdict
+    access, shift = thread.launch.access, shadow.cell_shift
     with when(~mine.has(AccessKind.ASYNC)):  # Only an operation's units come with nothing between them.
-        verdict.mine = 0
-    first, last = access.offset + kind.first >> shift, access.offset + kind.stop - 1 >> shift
+        races.verdict.mine = 0
+    first, last = access.offset + access.type.first >> shift, access.offset + access.type.stop - 1 >> shift
+    with when(first == last):
+        _visit_cell(races, thread, shadow, first, mine)
+    with otherwise():
+        _visit_cells(races, thread, shadow, first, last, mine)
+
+
+@function
+def _visit_cells(races: Races, thread: Thread, shadow: Shadow, first: U64, last: U64, mine: U64) -> None:
+    access, arena, shift = thread.launch.access, thread.launch.arena, shadow.cell_shift
     turn_to(races, arena, shadow, first)
-    may_be_alike = (first != last) & (first ^ last < PAGE_CELLS) & (kind.is_whole != 0) & (arena.is_exhausted == 0)
+    kind = access.type
+    may_be_alike = (first ^ last < PAGE_CELLS) & (kind.is_whole != 0) & (arena.is_exhausted == 0)
     for cell in distinct_cells(shadow.cells, first, last + 1 - first, may_be_alike):
-        general, end = new_label(), new_label()
-        with when(kind.is_whole == 0, unlikely=True):
+        is_used = Variable(kind.is_whole != 0)
+        with when(~is_used.value, unlikely=True):
             start = maximum(cell << shift, access.offset) - access.offset
             elements = (U64(1) << maximum((U64(1) << shift) // kind.element_bytes, 1)) - 1
-            jump_if(~(U64(kind.used) >> start // kind.element_bytes).has(elements), end)
-        with when(cell != first):
-            turn_to(races, arena, shadow, cell)
-        with when((shadow.is_all_strong != 0) & mine.has(AccessKind.STRONG)):
-            keep_if_write(shadow.cells.address + cell * 8, mine)
-            jump(end)
-        try_common_cases(races, thread, shadow, cell, mine, general)
-        jump(end)
-        place(general)
-        with when((U64(kind.width) <= U64(1) << shift) & ~mine.has(AccessKind.ASYNC)):
-            _check_cell(races, thread, shadow, cell, mine)
-            jump(end)
-        words = words_of(thread, shadow, cell)
-        key = verdict_key(races, thread, words, mine)
-        with when(has_verdict(races, key, mine)):
-            apply_verdict(races, thread, shadow, cell)
-        with otherwise():
-            _check_cell(races, thread, shadow, cell, mine)
-            after = words_of(thread, shadow, cell)
-            for index in range(3):
-                verdict.old[index], verdict.new[index] = key[index], after[index]
-            verdict.new[0] ^= words[0]
-            # A write that leaves the cell as it was is a same-value write, and the next may not be.
-            is_by_value = mine.has(AccessKind.ASYNC) & mine.has(AccessKind.WRITES) & (after[0] == words[0])
-            verdict.mine = select((words[0] | after[0]).has(HAS_HISTORY) | is_by_value, 0, mine)
-        place(end)
+            is_used.value = (U64(kind.used) >> start // kind.element_bytes).has(elements)
+        with when(is_used.value):
+            _visit_cell(races, thread, shadow, cell, mine)
+
+
+@function
+def _visit_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U64) -> None:
+    """Tries the common cases, then the last verdict, and only then the general check."""
+    turn_to(races, thread.launch.arena, shadow, cell)
+    with when((shadow.is_all_strong != 0) & mine.has(AccessKind.STRONG)):
+        keep_if_write(shadow.cells.address + cell * 8, mine)
+        ret()
+    try_common_cases(races, thread, shadow, cell, mine, general := new_label())
+    ret()
+    place(general)
+    with when((U64(thread.launch.access.type.width) <= U64(1) << shadow.cell_shift) & ~mine.has(AccessKind.ASYNC)):
+        _check_cell(races, thread, shadow, cell, mine)
+        ret()
+    words = words_of(thread, shadow, cell)
+    key = verdict_key(races, thread, words, mine)
+    with when(has_verdict(races, key, mine)):
+        apply_verdict(races, thread, shadow, cell)
+    with otherwise():
+        _check_cell(races, thread, shadow, cell, mine)
+        after = words_of(thread, shadow, cell)
+        for index in range(3):
+            races.verdict.old[index], races.verdict.new[index] = key[index], after[index]
+        races.verdict.new[0] ^= words[0]
+        # A write that leaves the cell as it was is a same-value write, and the next may not be.
+        is_by_value = mine.has(AccessKind.ASYNC) & mine.has(AccessKind.WRITES) & (after[0] == words[0])
+        races.verdict.mine = select((words[0] | after[0]).has(HAS_HISTORY) | is_by_value, 0, mine)
 
 
 def verdict_key(races: Races, thread: Thread, words: list[U64], mine: U64) -> list[U64]:

@@ -15,6 +15,7 @@ from nbgpu.dtypes import Array
 from nbgpu.faults import BadAccess, Names, Place, Site, Thread, ThreadFault
 from nbgpu.ptx.matrices import PIECE_BYTES
 from nbgpu.simulator.addresses import SHARED_BASE, SHARED_TAG_SHIFT, in_block
+from nbgpu.simulator.codegen import array_poison
 from nbgpu.simulator.codegen.form import Form
 from nbgpu.simulator.engine.group import MemoryOperation
 from nbgpu.simulator.engine.machine import Machine
@@ -140,7 +141,7 @@ def read(
     codes = arranged(elements.split(data.reshape(lines), operand.bits))
     if bad is None:
         return codes, None
-    by_element = bad.reshape(-1, operation.element_bytes).max(axis=-1)
+    by_element = array_poison.any_of(bad.reshape(-1, operation.element_bytes))
     return codes, arranged(by_element.reshape(lines)).max(axis=-1, keepdims=True)
 
 

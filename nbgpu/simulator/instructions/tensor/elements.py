@@ -44,7 +44,7 @@ def split(packed: Array, bits: int) -> Array:
     if bits == 4:
         return np.stack([data & 15, data >> 4], axis=-1).reshape(*data.shape[:-1], -1)
     digits = np.unpackbits(data, axis=-1, bitorder="little").reshape(*data.shape[:-1], -1, bits)
-    return np.packbits(digits, axis=-1, bitorder="little")[..., 0]
+    return digits[..., 0] if bits == 1 else np.packbits(digits, axis=-1, bitorder="little")[..., 0]
 
 
 def decode(codes: Array, kind: str) -> Array:

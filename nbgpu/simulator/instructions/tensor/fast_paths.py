@@ -100,6 +100,7 @@ class ProductPlan(Record):
     """What `multiply` needs of one `mma` or `wmma.mma`."""
 
     function = Field(U64)
+    batch = Field(U32)  # How many products the warp has.
     m = Field(U32)
     n = Field(U32)
     k = Field(U32)
@@ -184,11 +185,12 @@ def multiply(warp: Warp, product: ProductPlan) -> Bool:
             ret(Bool(False))
         _decode(product.matrices[index], words, decoded)
     n, k, result = product.n, product.k, product.matrices[0]
-    for band in count(product.m // 8):
+    for band in count(product.batch * product.m // 8):
+        own_b = b + U64(band * 8 // product.m * k * n) * 8
         for eighth in count(n // 8):
             sums = [(U64(band * 8 + row), Variable(F64x8(0.0))) for row in range(8)]
             for depth in count(k):
-                right = load(F64x8, b + U64(depth * n + eighth * 8) * 8)
+                right = load(F64x8, own_b + U64(depth * n + eighth * 8) * 8)
                 for row, own in sums:
                     own.value += F64x8(Items(F64, a)[row * k + depth]) * right
             for row, own in sums:
@@ -337,10 +339,10 @@ def _describe(fragment: Any, form: Form, operands: list[Operand]) -> bool:
 def offer_product(form: Form, layouts: list[FragmentLayout], saturates: bool) -> None:
     """Takes the layouts of D, A, B and C of a plain `a @ b + c`."""
     plan, tables = ProductPlan.struct(saturates=saturates), []
-    (batch, plan.m, plan.n), plan.k = layouts[0].shape, layouts[1].shape[2]
+    (plan.batch, plan.m, plan.n), plan.k = layouts[0].shape, layouts[1].shape[2]
     for number, (matrix, operand, layout) in enumerate(zip(plan.matrices, form.operands, layouts)):
         bits, order = layout.bits, np.ascontiguousarray(layout.holders if number else layout.places, np.int64)
-        is_plain = batch == 1 and bits == elements.BITS[layout.kind] and bits in (4, 8, 16, 32)
+        is_plain = bits == elements.BITS[layout.kind] and bits in (4, 8, 16, 32)
         if not (is_plain and len(order) <= MOST_ELEMENTS and _describe(matrix.fragment, form, flatten([operand]))):
             return
         matrix.coding = Coding.INTEGERS if layout.kind == "s32" else (4, 8, 16, 32).index(bits)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbgpu.dtypes import Array
+from nbgpu.simulator.codegen import array_poison
 from nbgpu.simulator.instructions.tensor import elements
 from nbgpu.simulator.instructions.tensor.warp_bytes import WarpBytes
 from nbgpu.sizes import WARP_SIZE
@@ -34,7 +35,7 @@ class FragmentLayout(NamedTuple):
             return None
         if self.bits < 8:
             return self._arrange(np.repeat(held.bad, 8 // self.bits, axis=-1))
-        return self._arrange(held.bad.reshape(len(held.bad), -1, self.bits // 8).max(axis=-1))
+        return self._arrange(array_poison.any_of(held.bad.reshape(len(held.bad), -1, self.bits // 8)))
 
     def distribute(self, codes: Array, bad: Array | None) -> WarpBytes:
         """Hands the elements of matrices to their lanes."""
