@@ -428,3 +428,23 @@ def test_a_bulk_copy_races_with_the_one_store_of_many_that_is_not_ordered(simula
     for late, unfenced in [(-1, -1), (0, -1), (37, -1), (95, -1), (-1, 0), (-1, 37), (-1, 95)]:
         with raises_if(max(late, unfenced) >= 0):
             kernel(np.zeros(384, np.int32), late, unfenced, grid_dim=1, block_dim=96)
+
+
+@pytest.mark.parametrize("is_optimized", [False, True])
+@pytest.mark.parametrize("neighbour", ["float other", "bool other", "short other"])
+def test_a_shared_flag_races_only_with_itself(simulator, optimize, is_optimized, neighbour):
+    optimize(is_optimized)
+    source = f"""__global__ void k(float* x, int reader) {{
+      __shared__ bool flag; __shared__ {neighbour};
+      int t = threadIdx.x;
+      if (t == 0) flag = x[0];
+      if (t == 40) other = x[1];
+      if (reader == 0) __syncthreads();
+      if (t == reader) x[2] = flag;
+      __syncthreads();
+      if (t == 1) x[3] = other;
+    }}"""
+    kernel = nbgpu.compile(source, options=["-w"]).k
+    for reader in (0, 40):
+        with raises_if(reader != 0):
+            kernel(np.ones(4, np.float32), reader, grid_dim=1, block_dim=64)

@@ -61,6 +61,16 @@ class SharedLayout:
     def tag_of(self, symbol: str) -> int:
         return self.addresses[symbol] >> SHARED_TAG_SHIFT & RESERVED_SHARED_TAG
 
+    def room_around(self, symbol: str, size_bytes: int) -> int:
+        """For a variable of this size: returns the widest aligned word, of up to 8 bytes, that it has to itself."""
+        own = self._static.get(self.tag_of(symbol)) if symbol in self.addresses else None
+        if not own or (own.symbol, own.size_bytes) != (symbol, size_bytes):
+            return size_bytes
+        following = min([self.dynamic_start, *(item.start for item in self._static.values() if item.start > own.start)])
+        return max(
+            size_bytes, *(room * (own.start % room == 0 and own.start + room <= following) for room in (2, 4, 8))
+        )
+
     def static_array(self, tag: int) -> SharedArray | None:
         """Returns the array with this tag, if its size is the same in every launch."""
         return self._static.get(tag)

@@ -1,5 +1,7 @@
 """What the barriers of a block and of a warp order. A whole one starts an epoch; others need vector clocks."""
 
+import functools
+import operator
 from collections.abc import Iterator
 
 from nbgpu.native import (
@@ -26,20 +28,17 @@ from nbgpu.simulator.checks.races.happens_before import (
     switch_block,
     wrapped_number,
 )
-from nbgpu.simulator.checks.races.records import (
-    Races,
-)
-from nbgpu.simulator.checks.races.releases import NARROW, UNFENCED, WIDE, order_to_change, release_fields, save_release
+from nbgpu.simulator.checks.races.records import Races, ThreadOrder
+from nbgpu.simulator.checks.races.releases import NARROW, UNFENCED, WIDE, release_epochs, save_release
 from nbgpu.simulator.checks.races.vector_clock import advance, join
 from nbgpu.simulator.exemptions import Exemption
-from nbgpu.simulator.state.records import Block, Thread, Warp
+from nbgpu.simulator.state.records import Block, Warp
 from nbgpu.sizes import WARP_SIZE
 
 
-def _members(warps: Items[Warp], warp_count: U32) -> Iterator[Thread]:
-    for index in count(warp_count):
-        for lane in set_bits(warps[index].waiting):
-            yield warps[index].threads[lane]
+def _waiting_orders(races: Races, warp: Warp) -> Iterator[ThreadOrder]:
+    first = races.threads[warp.threads[0].number]
+    return (first.after(lane) for lane in set_bits(warp.waiting))
 
 
 @function
@@ -52,19 +51,22 @@ def _join_clocks(races: Races, first: Warp, warp_count: U32, previous_epoch: U32
         ret()
     warps, names = Items(Warp, first), ("clock", *UNFENCED, "relayed")
     known, has_fenced = [Variable(U32(0)) for _ in names], [Variable(Bool(False)) for _ in (NARROW, WIDE)]
-    for thread in _members(warps, warp_count):
-        order = races.threads[thread.number]
-        for name, clock in zip(names, known):
-            clock.value = join(races.clocks, clock.value, getattr(order, name))
-        for scope in (NARROW, WIDE):
-            has_fenced[scope].value |= order.fences[scope].thread_epoch > previous_epoch
-    for thread in _members(warps, warp_count):
-        order = races.threads[thread.number]
-        for name, clock in zip(names, known):
-            setattr(order, name, clock.value)
-        for scope in (NARROW, WIDE):
-            with when(has_fenced[scope].value & (epoch != 0) & Exemption.SHARED_FENCE.applies):
-                save_release(order.fences[scope], release_fields(races, thread, epoch))
+    for index in count(warp_count):
+        for order in _waiting_orders(races, warps[index]):
+            own = [getattr(order, name) for name in names]
+            with when(functools.reduce(operator.or_, own) != 0):
+                for clock, other in zip(known, own):
+                    clock.value = join(races.clocks, clock.value, other)
+            for scope in (NARROW, WIDE):
+                has_fenced[scope].value |= order.fences[scope].thread_epoch > previous_epoch
+    for index in count(warp_count):
+        fields = [*release_epochs(races, warps[index], epoch), known[0].value]
+        for order in _waiting_orders(races, warps[index]):
+            for name, clock in zip(names, known):
+                setattr(order, name, clock.value)
+            for scope in (NARROW, WIDE):
+                with when(has_fenced[scope].value & (epoch != 0) & Exemption.SHARED_FENCE.applies):
+                    save_release(order.fences[scope], fields)
 
 
 def exchange_in_warp(races: Races, warp: Warp) -> None:
@@ -139,6 +141,7 @@ def barrier(races: Races, block: Block, number: U32, is_whole: Bool) -> None:
             clock.value = advance(clocks, clock.value, warp_key, until)
         with when(warp.waiting != 0):
             _pass_warp_barrier(races, warp, epoch)
-    for thread in _members(block.warps, warp_count):
-        order_to_change(races, thread).clock = clock.value
+    for warp in block.each_warp():
+        for own in _waiting_orders(races, warp):
+            own.clock, order.has_clocks = clock.value, 1
     _join_clocks(races, block.warps[0], warp_count, 0, epoch)

@@ -78,7 +78,9 @@ class KernelFacts:
         roots, store = _roots(routine, instruction), _targets(kernel, routine, instruction)
         is_local = bool(roots) and all(root.symbol in routine.spans and not root.is_loaded for root in roots)
         if opcode.space in ("", "shared") and not is_local:
-            self.shared_cell_shift = min(self.shared_cell_shift, shift)
+            # One `__shared__ bool` would otherwise make four cells of every float.
+            rooms = [kernel.shared.room_around("" if root.is_loaded else root.symbol, 1 << shift) for root in roots]
+            self.shared_cell_shift = min(self.shared_cell_shift, min(rooms, default=1 << shift).bit_length() - 1)
         if opcode.space in ("", "global") and not opcode.name.startswith("mbarrier"):
             self.stores[store] = min(self.stores.get(store, NOT_WRITTEN), shift)
             for root in roots:

@@ -29,7 +29,7 @@ from nbgpu.simulator.checks.races.records import (
 from nbgpu.simulator.checks.races.vector_clock import advance, join
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.state.access import Mode, Space
-from nbgpu.simulator.state.records import Block, Thread
+from nbgpu.simulator.state.records import Block, Thread, Warp
 from nbgpu.sizes import WARP_SIZE
 
 NARROW, WIDE = 0, 1  # A release's scope: `.cta`, or any wider one.
@@ -49,10 +49,13 @@ def acquire(races: Races, thread: Thread, clock: U32) -> None:
         order.clock = join(races.clocks, order.clock, clock)
 
 
+def release_epochs(races: Races, warp: Warp, epoch: U32) -> list[U32]:
+    return [epoch, races.warps[warp.number].barrier_epoch, races.blocks[warp.block.slot].barrier_epoch]
+
+
 def release_fields(races: Races, thread: Thread, epoch: U32) -> list[U32]:
     """Returns the fields of a `Release` that is made now."""
-    warp, block = races.warps[thread.warp.number], races.blocks[thread.block.slot]
-    return [epoch, warp.barrier_epoch, block.barrier_epoch, races.threads[thread.number].clock]
+    return [*release_epochs(races, thread.warp, epoch), races.threads[thread.number].clock]
 
 
 def save_release(release: Release, fields: list[U32]) -> None:
