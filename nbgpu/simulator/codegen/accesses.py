@@ -238,6 +238,9 @@ def _places(emitter: Emitter, operand: Address, address: U64, kind: AccessType, 
     """Yields each place where the access may fall, in a branch of its own. A generic address may have two."""
     space = emitter.instruction.decoded.space
     if Mode.STRONG in kind.mode:  # Lanes may meet in one cell with no race, so their order shows.
+        if Mode.ATOMIC in kind.mode and (pointer := _pointer(emitter, operand)):
+            entry = emitter.launch.tlb[pointer.tlb_index]
+            hints.about_to_miss(address + (entry.data - entry.start))
         hints.scalar_only()
     if not space and emitter.kernel.shared.addresses:
         with when(address >> addresses.WINDOW_BITS == addresses.SHARED):

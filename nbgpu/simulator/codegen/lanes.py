@@ -4,20 +4,20 @@ import contextlib
 import functools
 from collections.abc import Mapping
 
-from nbgpu.native import U32, U64, Bool, Function, Value, Variable, minimum, ret, set_bits, when
-from nbgpu.native.control import jump, switch
+from nbgpu.native import U32, U64, Function, Value, Variable, minimum, ret, select, set_bits, when
+from nbgpu.native.control import jump, jump_if, switch
 from nbgpu.native.module import IrModule, new_label, place
 from nbgpu.simulator.engine.scheduler import RESUME_LANES
 from nbgpu.simulator.state.records import BACKOFF_COUNT, Thread, Warp
 from nbgpu.simulator.vectorizer.parser import ParsedFunction
 from nbgpu.simulator.vectorizer.region import NotVectorizable, ResumeRegion
-from nbgpu.simulator.vectorizer.translator import FEWEST_LANES, write_region
+from nbgpu.simulator.vectorizer.translator import FEWEST_LANES, Attempt, write_region
 from nbgpu.simulator.vectorizer.undo import UndoEntry
 from nbgpu.simulator.vectorizer.values import LANES
 from nbgpu.sizes import WARP_SIZE
 
-# Takes the first of 16 lanes, and a bit for each of those that run. Says whether it has committed.
-RUN_REGION: Function[Bool] = Function("run_region", [Warp, U32, U32], Bool)
+# Takes the first of 16 lanes, and a bit for each of those that run. Returns an `Attempt`.
+RUN_REGION: Function[U32] = Function("run_region", [Warp, U32, U32], U32)
 MOST_STATEMENTS = 6000  # In all of a kernel's regions. LLVM takes about a second over so many.
 MOST_PENALTY, FREE_ABORTS = 4095, 2
 
@@ -43,7 +43,7 @@ def vector_runner(
         with contextlib.suppress(NotVectorizable):
             region = ResumeRegion(parsed, label, room)
             body = functools.partial(_run_region, region)
-            function = Function(f"{name}/{point}", RUN_REGION.parameters, Bool, body, "noinline")
+            function = Function(f"{name}/{point}", RUN_REGION.parameters, U32, body, "noinline")
             function.define(module)
             vectors[point], room = function, room - region.size
     return Function(name, RESUME_LANES.parameters, None, functools.partial(_dispatch, vectors, scalar))
@@ -53,13 +53,13 @@ def _shared_arguments(warp: Warp) -> list[Value]:
     return [warp.block.launch, warp.block, warp, warp.threads[0].index]
 
 
-def _run_region(region: ResumeRegion, warp: Warp, first: U32, lanes: U32) -> Bool:
+def _run_region(region: ResumeRegion, warp: Warp, first: U32, lanes: U32) -> U32:
     file, shared = warp.registers + first * 8, ((value, 0) for value in _shared_arguments(warp))
     arguments = [(warp.threads[first], Thread.stride), (file, 8), (first, 1), *shared]
     return write_region(region, arguments, file, lanes, UndoEntry(warp.block.launch.undo_log))
 
 
-def _dispatch(vectors: Mapping[int, Function[Bool]], scalar: Function[None], warp: Warp, lanes: U32) -> None:
+def _dispatch(vectors: Mapping[int, Function[U32]], scalar: Function[None], warp: Warp, lanes: U32) -> None:
     # Lanes at one position share a resume point, except after a call's return, which has no vector code.
     point = warp.resume_points[lanes.trailing_zeros()]
     address, found, missing = Variable(U64), new_label(), new_label()
@@ -77,10 +77,9 @@ def _dispatch(vectors: Mapping[int, Function[Bool]], scalar: Function[None], war
         own, end = lanes >> first & (1 << LANES) - 1, new_label()
         backoff = warp.backoffs[point * 2 % BACKOFF_COUNT + half]
         with when((own.population() >= FEWEST_LANES) & (backoff.skips_left == 0)):
-            with when(RUN_REGION.call_at(address.value, warp, first, own)):
-                backoff.penalty >>= 1
-                jump(end)
-            backoff.penalty = backoff.penalty * 2 + 1 & MOST_PENALTY
+            attempt, penalty = RUN_REGION.call_at(address.value, warp, first, own), backoff.penalty
+            backoff.penalty = select(attempt == Attempt.ABORTED, penalty * 2 + 1 & MOST_PENALTY, penalty >> 1)
+            jump_if(attempt == Attempt.COMMITTED, end)
             backoff.skips_left = (backoff.penalty >> FREE_ABORTS) + 1
         with when(own != 0):
             backoff.skips_left -= backoff.skips_left != 0

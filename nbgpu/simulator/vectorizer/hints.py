@@ -47,6 +47,11 @@ def scalar_only() -> None:
     emit("; scalar only")
 
 
+def about_to_miss(address: U64) -> None:
+    """Aborts too, but first prefetches each lane's address. Scalar code would wait for their cache misses in turn."""
+    emit(_comment("miss", address))
+
+
 def keep(words: Iterable[tuple[int, type[Value]]]) -> None:
     """Lists the words of the `Exclusive` parameter that may be read after the return which follows."""
     emit("; keep " + " ".join(f"{slot}:{kind.llvm}" for slot, kind in words))

@@ -5,7 +5,7 @@ rows are read and written whole, which lets the processor forward a store to the
 lane's address is touched.
 """
 
-from nbgpu.native import U64, when
+from nbgpu.native import U64, Bool, when
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import compute, current_body, emit, new_label, place
 from nbgpu.simulator.vectorizer import values
@@ -15,6 +15,7 @@ from nbgpu.sizes import CACHE_LINE_BYTES
 
 WIDEST_DENSE_STRIDE = 32  # In bytes. Up to this, one long vector covers all the lanes' elements.
 PREFETCHED_AHEAD = 16  # In vectors.
+NEAR_BYTES = 256 << 10
 
 
 def size_of(kind: str) -> int:
@@ -91,8 +92,25 @@ def new_vector_variable(kind: str) -> str:
 def prefetch(address: LaneValue) -> None:
     span = LANES * address.stride
     for line in range(0, span, CACHE_LINE_BYTES) if address.stride <= WIDEST_DENSE_STRIDE else ():
-        ahead = pointer_to("i8", (U64.named(address.scalar) + (PREFETCHED_AHEAD * span + line)).text)
-        call_intrinsic("void", "@llvm.prefetch.p0i8", ("i8*", ahead), ("i32", 0), ("i32", 3), ("i32", 1))
+        _prefetch_line((U64.named(address.scalar) + (PREFETCHED_AHEAD * span + line)).text)
+
+
+def prefetch_if_scattered(addresses: str, mask: str) -> Bool:
+    """Says whether they lie so far apart that they are unlikely to be in the processor's cache."""
+    first, vectors = U64.named(values.first_active(mask, addresses).scalar), wide("i64")
+    distances = compute(f"sub {vectors} {addresses}, {LaneValue((first - NEAR_BYTES).text).widened('i64')}")
+    are_far = compute(f"icmp ugt {vectors} {distances}, {LaneValue(str(2 * NEAR_BYTES)).widened('i64')}")
+    with when(is_scattered := values.bits_of(values.where(mask, are_far)) != 0):
+        safe = values.blend(mask, "i64", addresses, "zeroinitializer")
+        for lane in range(LANES):
+            _prefetch_line(compute(f"extractelement {vectors} {safe}, i32 {lane}"))
+    return is_scattered
+
+
+def _prefetch_line(address: str) -> None:
+    call_intrinsic(
+        "void", "@llvm.prefetch.p0i8", ("i8*", pointer_to("i8", address)), ("i32", 0), ("i32", 3), ("i32", 1)
+    )
 
 
 def _gap(address: LaneValue, kind: str) -> int:

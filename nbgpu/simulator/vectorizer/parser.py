@@ -19,7 +19,7 @@ ARITHMETIC = re.compile(
 )
 OPERANDS = re.compile(rf"({TYPE}|,) ({OPERAND})")
 COUNTING_FLAG = re.compile(r"(@llvm\.ct[lt]z\..*), i1 0\)")
-HINT = re.compile(r".*; (stride|false|uniform|streaming) (.*)")
+HINT = re.compile(r".*; (stride|false|uniform|streaming|miss) (.*)")
 ACCESS = re.compile(rf"(load|store) ({TYPE}) ?({OPERAND})?, {TYPE}\* ({OPERAND})")
 POINTER = re.compile(rf"inttoptr i64 ({OPERAND}) to {TYPE}\*")
 WORD = re.compile(rf"getelementptr inbounds i64, i64\* {OPERAND}, i64 (\d+)|bitcast i64\* ({OPERAND}) to {TYPE}\*")
@@ -86,6 +86,8 @@ class ParsedFunction:
             if (parsed := self._parse_line(line)) is None:
                 return None
             statements += parsed
+            if parsed and parsed[0].opcode == "miss":
+                return ParsedBlock(statements, ())
         if not (branch := BRANCH.match(last)):
             return ParsedBlock(statements, ()) if last == "ret void" else None
         condition, taken, other, is_unlikely = branch.groups()

@@ -1,6 +1,7 @@
 """Writes the vector function of a region. Each block runs once for all the lanes that reach it, under their mask."""
 
 import collections
+import enum
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,10 +22,18 @@ FEWEST_LANES = 3  # With fewer, scalar code is as quick.
 MOST_IDLE_PASSES = 128  # A loop that goes on for this long with one lane aborts.
 
 
+class Attempt(enum.IntEnum):
+    """How a vector function has ended."""
+
+    COMMITTED = 0
+    PREFETCHED = 1  # It has aborted, but was worth running.
+    ABORTED = 2
+
+
 def write_region(
     region: ResumeRegion, arguments: Sequence[tuple[Value, int]], file: U64, lanes: U32, log: UndoEntry
-) -> Bool:
-    """Writes the body of a function that runs the `lanes`, and says whether it has committed.
+) -> U32:
+    """Writes the body of a function that runs the `lanes`, and returns an `Attempt`.
 
     `arguments` are lane 0's, each with its stride. `file` is the `Exclusive` one, whose words lie side by side.
     """
@@ -59,11 +68,11 @@ class _Translator:
         self._log_end = Variable(log)
         # Each pass through a loop earns its lanes less FEWEST_LANES. Below zero, the function aborts.
         self._credit = Variable(S32(MOST_IDLE_PASSES * (FEWEST_LANES - 1)))
-        self._follows_loop = False
+        self._follows_loop, self._failure = False, Variable(U32(Attempt.ABORTED))
         self._needless_lines: list[slice] = []  # They log the stores that no abort follows.
         self._logged, self._aborted = 0, new_label()
 
-    def write(self, lanes: U32) -> Bool:
+    def write(self, lanes: U32) -> U32:
         liveness, lines = self._region.liveness, current_body().lines
         read_first = set(liveness.names_in(liveness.live_in[self._region.root.block]))
         for slot in self._region.written:
@@ -75,10 +84,10 @@ class _Translator:
         for needless in reversed(self._needless_lines):
             del lines[needless]
         lines[start:start] = (f"store {MASK} {NO_LANES}, {MASK}* {name}" for name in self._pending.values())
-        ret(Bool(True))
+        ret(U32(Attempt.COMMITTED))
         place(self._aborted)
         roll_back(self._log, self._log_end.value)
-        return Bool(False)
+        return self._failure.value
 
     def _write_tree(self, root: DominatorNode, mask: str) -> None:
         """A block that no lane reaches is skipped, with all that it dominates."""
@@ -197,6 +206,11 @@ class _Translator:
                 return self._uniform(operands[0], int(operands[1].scalar))
             case "streaming":
                 memory.prefetch(*operands)
+            case "miss":
+                if not self._follows_loop:  # Running a loop twice would cost more than the misses.
+                    with when(memory.prefetch_if_scattered(operands[0].widened("i64"), mask)):
+                        self._failure.value = Attempt.PREFETCHED
+                self._abort_if(Bool(True))
             case "abort if" | "abort unless":
                 self._abort_if(_is_any(mask, operands[0], holds=statement.opcode == "abort if"))
             case _:
