@@ -13,9 +13,13 @@ __global__ void scatter(const int* places, int* y, int count, int late) {
   if (i < count && places[i] >= 0) y[places[i]] = i;  // writes
   if (i == count) y[count] = y[late];  // reads
 }
+__global__ void count(const int* places, int* y, int count, int late) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < count && places[i] >= 0) atomicAdd(y + places[i], 1);  // counts
+}
 __global__ void fetch(const int* y, int* out, int late) { *out = y[late]; }
 """
-BLOCK, COUNT = 96, 96 * (3 * RECENT_PAGES * PAGE_CELLS // 96)
+BLOCK, COUNT = 96, 96 * (5 * RECENT_PAGES * PAGE_CELLS // 96)
 GRID = {"grid_dim": COUNT // BLOCK + 1, "block_dim": BLOCK}
 THREADS = np.arange(COUNT, dtype=np.int32)
 # Where each thread writes. The runs rise, fall, are too short to compress, or lie in pages that are needed again.
@@ -50,13 +54,14 @@ def test_a_gap_in_the_writes_stays_a_gap(simulator, optimize, order):
         assert y[COUNT] == -7 and (y[places[places >= 0]] == THREADS[places >= 0]).all()
 
 
-def test_a_dependent_launch_sees_what_a_compressed_page_holds(optimize):
+@pytest.mark.parametrize(("name", "mark"), [("scatter", "writes"), ("count", "counts")])
+def test_a_dependent_launch_sees_what_a_compressed_page_holds(optimize, name, mark):
     device, (gap, written) = nbgpu.set_device("sim:H100"), LATE[2:4]
     optimize(True)
     module, places = nbgpu.compile(SOURCE), device.to_device(np.where(gap == THREADS, -1, THREADS))
     y, out = (device.to_device(np.zeros(size, np.int32)) for size in (COUNT + 1, 1))
-    module.scatter(places, y, COUNT, gap, **GRID)
+    module[name](places, y, COUNT, gap, **GRID)
     module.fetch(y, out, gap, grid_dim=1, block_dim=1, dependent=True)
-    module.scatter(places, y, COUNT, gap, **GRID)
-    with pytest.raises(nbgpu.DataRace, match=rf"(?s)y\[{written}\].*line {marked_line(SOURCE, 'writes')}"):
+    module[name](places, y, COUNT, gap, **GRID)
+    with pytest.raises(nbgpu.DataRace, match=rf"(?s)y\[{written}\].*line {marked_line(SOURCE, mark)}"):
         module.fetch(y, out, written, grid_dim=1, block_dim=1, dependent=True)

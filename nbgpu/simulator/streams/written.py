@@ -16,6 +16,7 @@ from nbgpu.simulator.checks.races.records import (
     PAGE_CELLS,
     PAGE_SHIFT,
     PC_SHIFT,
+    QUARTERS_SHIFT,
     AccessKind,
     History,
     Overflow,
@@ -58,10 +59,7 @@ class WriteShadow:
         if not found or not (shadow := Shadow.struct.from_address(found[0])).pages:
             return []
         first, last = (address - buffer.record.data >> shadow.cell_shift for address in (near[0], near[-1]))
-        page_count = (last >> PAGE_SHIFT) + 1 - (first >> PAGE_SHIFT)
-        cells = np.zeros(page_count * PAGE_CELLS, np.int64)
-        self._copy_pages(found[0], first >> PAGE_SHIFT, page_count, cells.ctypes.data)
-        cells = cells[first % PAGE_CELLS :][: last + 1 - first]
+        cells = self._words(shadow, first, last)
         starts, ends, words = _runs_in(cells & self._mask)
         for index in np.flatnonzero(words & (IS_GENERAL | int(AccessKind.WRITES)) == IS_GENERAL)[:MOST_SEARCHED]:
             words[index] = _hidden_write(shadow, first + int(starts[index]), int(cells[starts[index]])) & self._mask
@@ -70,6 +68,15 @@ class WriteShadow:
         ranges = np.vstack([bounds, words >> PC_SHIFT])
         parts = {use: ranges[:, words & KINDS == kind] for use, kind in USES.items()}
         return [in_allocation(allocation, use, part) for use, part in parts.items() if part.size]
+
+    def _words(self, shadow: Any, first: int, last: int) -> Array:
+        """Returns a shadow word for each cell from `first` to `last`."""
+        page_cells = PAGE_CELLS << QUARTERS_SHIFT * shadow.is_all_strong
+        page_count = last // page_cells + 1 - first // page_cells
+        cells = np.zeros(page_count * page_cells, np.uint16 if shadow.is_all_strong else np.int64)
+        self._copy_pages(ctypes.addressof(shadow), first // page_cells, page_count, cells.ctypes.data)
+        cells = cells[first % page_cells :][: last + 1 - first].astype(np.int64, copy=False)
+        return np.where(cells, cells - 1 << PC_SHIFT | KINDS, 0) if shadow.is_all_strong else cells
 
 
 def _hidden_write(shadow: Any, cell: int, word: int) -> int:

@@ -43,6 +43,7 @@ from nbgpu.simulator.checks.races.intervals import unraced_pcs, unraced_reads
 from nbgpu.simulator.checks.races.operations import OperationTracker
 from nbgpu.simulator.checks.races.records import (
     LANE_BITS,
+    MOST_STRONG_PCS,
     MOST_WRITTEN_STORAGES,
     NOT_WRITTEN,
     PAGE_SHIFT,
@@ -123,7 +124,7 @@ class RaceChecker(Plugin):
 
     def _all_strong(self, machine: Machine, storages: set[int]) -> set[int]:
         """Returns the storages that no plain access can reach, such as a histogram's bins."""
-        if not self._facts.has_strong_accesses:
+        if not self._facts.has_strong_accesses or machine.kernel.pc_count > MOST_STRONG_PCS:
             return set()
         for targets in self._facts.plain_accesses:
             found = _storages(machine, targets)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 
-from nbgpu.native import U64, Bool, Items, count, otherwise, select, when
+from nbgpu.native import U64, Bool, Items, count, select, when
 from nbgpu.native.control import jump, jump_if
 from nbgpu.native.module import new_label, place
 from nbgpu.simulator.checks.races.common_cases import ShadowCell
@@ -14,6 +14,7 @@ from nbgpu.simulator.checks.races.pages import cells_of
 from nbgpu.simulator.checks.races.records import (
     PAGE_CELLS,
     PAGE_SHIFT,
+    QUARTERS_SHIFT,
     AccessKind,
     Overflow,
     Races,
@@ -22,7 +23,7 @@ from nbgpu.simulator.checks.races.records import (
     pc_bits,
 )
 from nbgpu.simulator.checks.races.releases import has_fenced
-from nbgpu.simulator.checks.races.shadow import distinct_cells, keep_if_write, stamp
+from nbgpu.simulator.checks.races.shadow import distinct_cells, keep_writer, stamp
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.state.access import Mode
 from nbgpu.simulator.state.instrumentation import InlineAccess
@@ -50,6 +51,11 @@ def check_inline(races: Races, access: InlineAccess) -> None:
             jump_if(Bool(not writes) & (shadow.pages.address == 0), end)
             if shift is not None:
                 jump(slow_path)
+        if Mode.STRONG in kind.mode:
+            with when(shadow.is_all_strong != 0):
+                if writes:
+                    _keep_writer(access, shadow, offset, shift)
+                jump(end)
     if writes and (shift is None or kind.width >> shift == 0):
         jump(slow_path)
     elif shift is None:
@@ -70,6 +76,15 @@ def check_inline(races: Races, access: InlineAccess) -> None:
                 for cell in distinct_cells(cells, first + run[0], len(run), Bool(True)):
                     _check_cell(races, access, shadow, cell)
     place(end)
+
+
+def _keep_writer(access: InlineAccess, shadow: Shadow, offset: U64, shift: int | None) -> None:
+    if shift is None or access.type.width != 1 << shift:
+        jump(access.slow_path)
+        return
+    cells, _ = _cells_around(access, shadow, offset >> shift + QUARTERS_SHIFT)
+    with when(access.writes):
+        keep_writer(cells, offset >> shift, access.step.pc)
 
 
 def _cells_around(access: InlineAccess, shadow: Shadow, index: U64) -> tuple[Items[U64], ShadowPage | None]:
@@ -102,10 +117,7 @@ def _check_cell(races: Races, access: InlineAccess, shadow: Shadow, index: U64) 
         subsumes = Mode.IS_USED in mode and Exemption.COUNTER_RESET.applies
         if_written = AccessKind.WRITES | AccessKind.BLOCK_SCOPED * (Mode.BLOCK_SCOPE in mode and not is_shared)
         mine |= select(access.writes, U64(if_written), 0) | AccessKind.STRONG | AccessKind.SUBSUMES * subsumes
-        with when(Bool(False) if is_shared else shadow.is_all_strong != 0):
-            keep_if_write(address, mine)
-        with otherwise():
-            cell.update(mine, subsumes, Bool(is_private)) if Mode.ATOMIC in mode else jump(access.slow_path)
+        cell.update(mine, subsumes, Bool(is_private)) if Mode.ATOMIC in mode else jump(access.slow_path)
     elif Mode.WRITES in mode:
         cell.write(mine)
     else:

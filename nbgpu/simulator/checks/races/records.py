@@ -25,6 +25,7 @@ IS_GENERAL, HAS_OVERFLOW, HAS_HISTORY = 1, 2, 4  # A cell is general unless it h
 CELL_FLAGS = IS_GENERAL | HAS_OVERFLOW | HAS_HISTORY
 PAGE_SHIFT = 11
 PAGE_CELLS, RECENT_PAGES = 1 << PAGE_SHIFT, 64
+QUARTERS_SHIFT, MOST_STRONG_PCS = 2, 0xFFFF
 KNOWN_ORDERS_SHIFT = 12
 NOT_WRITTEN = 0xFF  # The cell shift of a storage that nothing writes, and that so needs no cells.
 
@@ -119,7 +120,7 @@ class Shadow(Record):
     overflows = Indirect(Overflow)  # Of shared memory.
     pages = Indirect(ShadowPage)  # Of global memory. Null if nothing writes the storage.
     cell_shift = Field(U64)
-    is_all_strong = Field(U64)  # Then nothing in it can race, and a cell keeps only its last write.
+    is_all_strong = Field(U64)  # Then nothing in it can race, and a cell is only a quarter word: see `keep_writer`.
     offset = Field(U64)  # In a TLB's entry: where the region starts in the storage.
 
 

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Iterable, Iterator
 
 from nbgpu.native import (
+    U16,
     U32,
     U64,
     Bool,
@@ -22,7 +23,6 @@ from nbgpu.native import (
     rare,
     ret,
     select,
-    store,
     when,
 )
 from nbgpu.native.c_library import memmove
@@ -61,6 +61,7 @@ from nbgpu.simulator.checks.races.records import (
     MOST_ACCESSES,
     PAGE_CELLS,
     PC_SHIFT,
+    QUARTERS_SHIFT,
     THREAD_BITS,
     THREAD_SHIFT,
     AccessKind,
@@ -89,10 +90,9 @@ def word_of(races: Races, thread: Thread, kind: U64, operation: U64) -> U64:
     return select(kind.has(AccessKind.ASYNC), as_operation, mine) & ~KIND_BITS | kind
 
 
-def keep_if_write(cell_address: U64, mine: U64) -> None:
-    """All that a strong access does to a shadow that `is_all_strong`. The checks between launches read the writes."""
-    with when(mine.has(AccessKind.WRITES)):
-        store(cell_address, mine | IS_GENERAL)
+def keep_writer(cells: Items[U64], cell: U64, pc: U32) -> None:
+    """All that a write does to a shadow that `is_all_strong`. Only the checks between launches read it."""
+    Items(U16, cells.address)[cell] = pc + 1
 
 
 def distinct_cells(cells: Items[U64], first: U64, length: U64 | int, may_be_alike: Bool) -> Iterator[U64]:
@@ -125,6 +125,11 @@ def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> Non
     with when(~mine.has(AccessKind.ASYNC)):  # Only an operation's units come with nothing between them.
         races.verdict.mine = 0
     first, last = access.offset + access.type.first >> shift, access.offset + access.type.stop - 1 >> shift
+    with when(shadow.is_all_strong != 0):
+        for cell in count(select(mine.has(AccessKind.WRITES), last + 1, first), start=first):
+            turn_to(races, thread.launch.arena, shadow, cell >> QUARTERS_SHIFT)
+            keep_writer(shadow.cells, cell, access.pc)
+        ret()
     with when(first == last):
         _visit_cell(races, thread, shadow, first, mine)
     with otherwise():
@@ -151,9 +156,6 @@ def _visit_cells(races: Races, thread: Thread, shadow: Shadow, first: U64, last:
 def _visit_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U64) -> None:
     """Tries the common cases, then the last verdict, and only then the general check."""
     turn_to(races, thread.launch.arena, shadow, cell)
-    with when((shadow.is_all_strong != 0) & mine.has(AccessKind.STRONG)):
-        keep_if_write(shadow.cells.address + cell * 8, mine)
-        ret()
     try_common_cases(races, thread, shadow, cell, mine, general := new_label())
     ret()
     place(general)
