@@ -75,7 +75,8 @@ class TensorHazards(TensorObserver):
         threads = patch.issuers.threads[patch.owners]
         for kind, need in NEEDS[use.kind].items():
             last = self._last[kind][_index(patch)]
-            is_new = last != 0
+            if not (is_new := last != 0).any():
+                continue
             is_new[:, 1:] &= last[:, 1:] != last[:, :-1]  # Neighbours are mostly alike.
             rows, columns, halves = np.nonzero(is_new)
             to_check: dict[tuple[int, int], tuple[int, PastUse]] = {}
@@ -101,5 +102,5 @@ class TensorHazards(TensorObserver):
         return Hazard(errors.DataRace, f"has a race on column {column} of tensor memory", parties, cure)
 
 
-def _index(patch: Patch) -> tuple[Array, slice, slice]:
-    return patch.quarters, patch.columns, slice(patch.lanes.start // HALF, ceil_div(patch.lanes.stop, HALF))
+def _index(patch: Patch) -> tuple[Array | slice, slice, slice]:
+    return patch.cells[0], patch.columns, slice(patch.lanes.start // HALF, ceil_div(patch.lanes.stop, HALF))

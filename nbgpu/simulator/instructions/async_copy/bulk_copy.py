@@ -131,9 +131,9 @@ def reduce(
 ) -> None:
     """Each element is an atomic of its own, so reductions do not conflict with each other."""
     task.group.demand(None if bad is None else (bad.max(axis=2) * mask).max(axis=1), "goes into a reduction")
-    accesses, operations = task.locate(operation, addresses, mask)
+    accesses, operations = task.locate(operation, addresses, None if (is_whole := mask.all()) else mask)
     mode = Mode.ASYNC if must_be_set else Mode.ASYNC | Mode.TRUSTED
-    accesses.update(_updater(name, kind).address_of(UPDATE.name), data[mask], operations, mode)
+    accesses.update(_updater(name, kind).address_of(UPDATE.name), data if is_whole else data[mask], operations, mode)
 
 
 def _writer(operand: Address, width: int, name: str, kind: str) -> Callable[..., None]:

@@ -51,8 +51,8 @@ def _update(barriers: Accesses, *changes: Array | int) -> Array:
     barriers.demand_written("is used as a barrier")
     cells, which = np.unique(cells_of(barriers), return_inverse=True)
     phases.before_update(cells)
-    arrivals, *others = (np.broadcast_to(change, barriers.count).astype(np.int64) for change in changes)
-    totals = [np.bincount(which, change).astype(np.int64) for change in (arrivals, *others)]
+    arrivals, counts = np.broadcast_to(changes[0], barriers.count).astype(np.int64), np.bincount(which)
+    totals = [np.bincount(which, change).astype(np.int64) if np.ndim(change) else counts * change for change in changes]
     before = phases.cells[cells]
     state = BarrierState.of(before)
     # Nobody may arrive for a phase until someone has waited for the one before, so one instruction cannot span two.
@@ -70,7 +70,7 @@ def _update(barriers: Accesses, *changes: Array | int) -> Array:
     after = phases.cells[cells] = advance(before, *totals)
     group.machine.launch.changes += int((after != before).any())
     completed = cells[BarrierState.of(after).phase != state.phase]
-    phases.after_update(barriers, completed, expects_bytes=bool(others[1].any()))
+    phases.after_update(barriers, completed, expects_bytes=bool(np.any(changes[2])))
     # Each thread finds the pending count as the threads before it at the same barrier have left it.
     order, earlier = np.argsort(which, kind="stable"), np.empty_like(arrivals)
     earlier[order] = np.cumsum(arrivals[order]) - arrivals[order]

@@ -33,6 +33,7 @@ from nbgpu.native import (
     load,
     maximum,
     minimum,
+    otherwise,
     ret,
     select,
     store,
@@ -111,7 +112,7 @@ class ProductPlan(Record):
 class PiecePlan(Record):
     """What a fast path needs of one `ldmatrix`, `stmatrix`, `wmma.load` or `wmma.store`.
 
-    Piece `i` is moved by lane `i % lanes`, at its own address plus `bytes[i]` plus `lines[i]` steps.
+    Lane `i % 32` moves piece `i`. It is at the lane's address; for `wmma`, plus `bytes[i]` plus `lines[i]` steps.
     """
 
     function = Field(U64)
@@ -227,33 +228,43 @@ def add_products(launch: Launch, threads: U64, length: U64, sums: Columns, total
             store(poison, select(adds != 0, whole([within(load(U64, poison), 4)]), 0))
 
 
-def _operand(warp: Warp, lane: U64, operand: Fragment) -> U64:
-    registers = warp.threads[lane].registers
-    with when(operand.poison_count != 0), when(load(U64, registers + U64(operand.poison_slots[0]) * 8) != 0):
+def _read_operand(warp: Warp, lanes: U64, operand: Fragment, constant: U64, values: Items[U64]) -> None:
+    """Gives up if one of the first lanes has poison there."""
+    threads, poison = warp.threads, Variable(U64(0))
+    with when(operand.poison_count != 0):
+        offset = U64(operand.poison_slots[0]) * 8
+        for lane in count(lanes):
+            poison.value |= load(U64, threads[lane].registers + offset)
+    with when(poison.value != 0):
         ret(Bool(False))
-    value = Variable(U64(0))
-    with when(operand.length != 0):
-        value.value = load(U64, registers + U64(operand.slots[0]) * 8)
-    return value.value
+    has_register, offset = operand.length != 0, U64(operand.slots[0]) * 8
+    for lane in count(lanes):
+        values[lane] = select(has_register, load(U64, threads[lane].registers + offset), 0) + constant
 
 
 def _batch_of_pieces(warp: Warp, plan: PiecePlan, pieces: U64) -> Batch:
     """Reads the operands, and lists each piece's thread and address."""
-    starts, strides = (Items(U64, scratch(8 * WARP_SIZE)) for _ in range(2))
-    threads, addresses = (Items(U64, scratch(8 * MOST_PIECES)) for _ in range(2))
-    is_wmma, lanes, first_thread = plan.is_wmma != 0, plan.lanes, warp.threads[0].number
-    for lane in count(select(is_wmma, WARP_SIZE, lanes)):
-        start = _operand(warp, lane, plan.base) + plan.base_constant
-        starts[lane] = select(plan.is_narrow != 0, U64(S64(S32(start))) + plan.narrow_origin, start)
-        strides[lane] = U32(_operand(warp, lane, plan.step) + plan.step_constant)
-        is_agreed = (starts[lane] == starts[0]) & (strides[lane] == strides[0])
-        with when(~select(is_wmma, is_agreed, is_shared(starts[lane]))):
-            ret(Bool(False))
-    lane = Variable(U64(0))
-    for index in count(plan.piece_count):
-        own, lane.value = lane.value, select(lane.value + 1 == lanes, 0, lane.value + 1)
-        distance = plan.bytes[index] + plan.lines[index] * strides[own] * plan.element_bits // 8
-        threads[index], addresses[index] = own + first_thread, starts[own] + distance
+    threads, addresses, strides = (Items(U64, scratch(8 * MOST_PIECES)) for _ in range(3))
+    lanes, first_thread, is_wrong = plan.lanes, U64(warp.threads[0].number), Variable(Bool(False))
+    givers, origin = select(plan.is_wmma != 0, WARP_SIZE, lanes), plan.narrow_origin
+    _read_operand(warp, givers, plan.base, plan.base_constant, addresses)
+    with when(plan.is_narrow != 0):
+        for lane in count(givers):
+            addresses[lane] = U64(S64(S32(addresses[lane]))) + origin
+    with when(plan.is_wmma == 0):
+        for lane in count(lanes):
+            threads[lane], is_wrong.value = first_thread + lane, is_wrong.value | ~is_shared(addresses[lane])
+    with otherwise():
+        _read_operand(warp, givers, plan.step, plan.step_constant, strides)
+        start, stride = addresses[0], U32(strides[0])
+        for lane in count(WARP_SIZE):
+            is_wrong.value |= (addresses[lane] != start) | (U32(strides[lane]) != stride)
+        lines, first_bytes, line_bits = plan.lines, plan.bytes, plan.element_bits * stride
+        for index in count(plan.piece_count):
+            threads[index] = first_thread + index % WARP_SIZE
+            addresses[index] = start + first_bytes[index] + lines[index] * line_bits // 8
+    with when(is_wrong.value):
+        ret(Bool(False))
     batch = Batch(memset(scratch(Batch.stride), 0, Batch.stride))
     batch.length, batch.pc, batch.type = plan.piece_count, warp.positions[0] >> 1, load(U64, plan.type)
     batch.threads, batch.addresses, batch.data = threads.address, addresses.address, pieces

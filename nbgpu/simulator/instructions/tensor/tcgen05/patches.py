@@ -81,8 +81,10 @@ class Patch(NamedTuple):
     lanes: slice = slice(0, WARP_SIZE)
 
     @property
-    def cells(self) -> tuple[Array, slice, slice]:
-        return self.quarters, self.columns, self.lanes
+    def cells(self) -> tuple[Array | slice, slice, slice]:
+        """An index into tensor memory. Where it can, it gives a view and not a copy."""
+        first, is_run = self.quarters.item(0), (self.quarters[1:] - self.quarters[:-1] == 1).all()
+        return slice(first, first + len(self.quarters)) if is_run else self.quarters, self.columns, self.lanes
 
     @property
     def owners(self) -> Array:
