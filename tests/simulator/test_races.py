@@ -448,3 +448,13 @@ def test_a_shared_flag_races_only_with_itself(simulator, optimize, is_optimized,
     for reader in (0, 40):
         with raises_if(reader != 0):
             kernel(np.ones(4, np.float32), reader, grid_dim=1, block_dim=64)
+
+
+@pytest.mark.parametrize("is_optimized", [False, True])
+def test_one_other_value_among_many_alike_is_a_race(simulator, optimize, is_optimized):
+    optimize(is_optimized)
+    source = "__global__ void k(int* found, int odd) { *found = 1 + (blockIdx.x * 64 + threadIdx.x == odd); }"
+    kernel = nbgpu.compile(source).k
+    for odd in (-1, 1, 2, 20, 31, 33, 127):
+        with raises_if(odd >= 0):
+            kernel(np.zeros(1, np.int32), odd, grid_dim=2, block_dim=64)

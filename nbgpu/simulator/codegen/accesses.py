@@ -149,7 +149,7 @@ def emit_store(
         if any_poison is not None:
             jump_if(any_poison != 0, slow_path, unlikely=True)
         for found in _places(emitter, operand, address, kind, slow_path):
-            _tell_plugins(emitter, kind, found, Bool(True), slow_path)
+            _tell_plugins(emitter, kind, found, Bool(True), slow_path, values)
             if Mode.STRONG in kind.mode:
                 _count_change(emitter, found, values)
             _store_all(found.data + found.offset, values)
@@ -170,9 +170,12 @@ def emit_store(
 
 def _count_change(emitter: Emitter, found: _Place, values: Sequence[Value]) -> None:
     """A strong write that changes memory is progress, since some thread may be polling there."""
-    olds = Items(integer_type(values[0].bits), found.data + found.offset)
-    differs = (olds[index] != raw(value) for index, value in enumerate(values))
-    emitter.launch.changes += U64(functools.reduce(operator.or_, differs))
+    emitter.launch.changes += U64(~_is_unchanged(found, values))
+
+
+def _is_unchanged(found: _Place, values: Sequence[Value]) -> Bool:
+    olds = (Items(integer_type(value.bits), found.data + found.offset)[index] for index, value in enumerate(values))
+    return functools.reduce(operator.and_, (old == raw(value) for old, value in zip(olds, values)), Bool(True))
 
 
 def _store_all(start: U64, values: Sequence[Value]) -> None:
@@ -293,8 +296,9 @@ def _shared_array(emitter: Emitter, operand: Address, address: U64) -> tuple[U64
     return region.start + layout.own_block, region.size_bytes, region.offset
 
 
-def _tell_plugins(emitter: Emitter, kind: AccessType, found: _Place, writes: Bool, slow_path: str) -> None:
-    if Mode.UNOBSERVED not in kind.mode:
-        for plugin in instrumentation():
-            access = InlineAccess(emitter.step, kind, found.space, found.offset, found.tlb_index, writes, slow_path)
-            plugin.on_inline_access(access)
+def _tell_plugins(
+    emitter: Emitter, kind: AccessType, found: _Place, writes: Bool, slow_path: str, stored: Sequence[Value] = ()
+) -> None:
+    where, is_unchanged = (found.space, found.offset, found.tlb_index), functools.partial(_is_unchanged, found, stored)
+    for plugin in instrumentation() if Mode.UNOBSERVED not in kind.mode else ():
+        plugin.on_inline_access(InlineAccess(emitter.step, kind, *where, writes, slow_path, is_unchanged))

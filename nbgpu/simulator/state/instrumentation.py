@@ -1,7 +1,7 @@
 """The hooks through which a plugin adds native code. Each is called once, to emit what it does."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from nbgpu.native import U32, U64, Bool, Function, Items
@@ -43,6 +43,7 @@ class InlineAccess(NamedTuple):
     tlb_index: U64 | None
     writes: Bool  # A compare-and-swap may not.
     slow_path: str  # The label at which to give up, before anything has changed. `on_access` then follows.
+    is_unchanged: Callable[[], Bool] = lambda: Bool(False)  # For a plain store: whether memory holds its values.
 
 
 class VectorRun(NamedTuple):

@@ -24,6 +24,7 @@ from nbgpu.simulator.checks.races.records import (
     HAS_OVERFLOW,
     IS_GENERAL,
     KIND_BITS,
+    LANE_BITS,
     THREAD_BITS,
     AccessKind,
     Overflow,
@@ -77,13 +78,16 @@ class ShadowCell(NamedTuple):
     pc_bits: U64
     slow_path: str
 
-    def write(self, mine: U64, flags: U64 | int = 0) -> None:
-        word = load(U64, self.address)
+    def write(self, mine: U64, is_unchanged: Callable[[], Bool], flags: U64 | int = 0) -> None:
+        word, end = load(U64, self.address), new_label()
         # As in `x[i] += 1`: the same thread and epoch.
         is_own = ~(word ^ mine).has(~(self.pc_bits | AccessKind.WRITES))
         with when(~is_own), when((word != 0) & ~self._precedes_barrier(word)):
             self._end_vector_code(unless_has_warp_barriers=True)
-            self._require(~word.has(IS_GENERAL))
+            with when(word.has(IS_GENERAL), unlikely=True):  # As in `*found = true`: the cell has this warp's already.
+                is_repeat = self.races.repeated_write == mine | (AccessKind.WRITES | LANE_BITS)
+                self._require(is_repeat & (self.races.repeated_cell == self.address) & is_unchanged())
+                jump(end)
             with when(~is_settled(word)):
                 self._require_no_new_race(word, mine)
             with when(word.has(HAS_OVERFLOW)):
@@ -92,6 +96,7 @@ class ShadowCell(NamedTuple):
                 for earlier in (overflow.first, overflow.second):
                     self._require_no_new_race(earlier, mine)
         store(self.address, mine | AccessKind.WRITES | flags)
+        place(end)
 
     def end_copy(self, mine: U64) -> None:
         self._require(

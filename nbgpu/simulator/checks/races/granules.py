@@ -60,7 +60,7 @@ def check_vectors(races: Races, own: Shadow, run: VectorRun) -> U64:
 
     def try_common_cases(thread: Thread, chosen: Shadow, first: U64, length: U64, mine: U64) -> None:
         for cell in shadow.distinct_cells(chosen.cells, first, length, length > 1):
-            shadow.try_common_cases(races, thread, chosen, cell, mine, end)
+            shadow.try_common_cases(races, thread, chosen, cell, mine, end, has_data=False)
 
     def repeat_verdict(thread: Thread, chosen: Shadow, first: U64, length: U64, mine: U64) -> None:
         """All the cells or none: an asynchronous write that was checked twice would race with itself."""

@@ -119,6 +119,6 @@ def _check_cell(races: Races, access: InlineAccess, shadow: Shadow, index: U64) 
         mine |= select(access.writes, U64(if_written), 0) | AccessKind.STRONG | AccessKind.SUBSUMES * subsumes
         cell.update(mine, subsumes, Bool(is_private)) if Mode.ATOMIC in mode else jump(access.slow_path)
     elif Mode.WRITES in mode:
-        cell.write(mine)
+        cell.write(mine, access.is_unchanged)
     else:
         cell.read(mine, is_private)

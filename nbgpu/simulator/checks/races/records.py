@@ -225,3 +225,5 @@ class Races(Record):
     scratch = Embedded(History)
     spilled = Embedded(Vector)
     verdict = Embedded(CachedCheck)
+    repeated_cell = Field(U64)  # The address of the last cell to get a same-value write that stands for a whole warp.
+    repeated_write = Field(U64)  # That write's word, with all its lane bits set.

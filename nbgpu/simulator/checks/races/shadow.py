@@ -156,7 +156,7 @@ def _visit_cells(races: Races, thread: Thread, shadow: Shadow, first: U64, last:
 def _visit_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U64) -> None:
     """Tries the common cases, then the last verdict, and only then the general check."""
     turn_to(races, thread.launch.arena, shadow, cell)
-    try_common_cases(races, thread, shadow, cell, mine, general := new_label())
+    try_common_cases(races, thread, shadow, cell, mine, general := new_label(), has_data=True)
     ret()
     place(general)
     with when((U64(thread.launch.access.type.width) <= U64(1) << shadow.cell_shift) & ~mine.has(AccessKind.ASYNC)):
@@ -202,7 +202,10 @@ def apply_verdict(races: Races, thread: Thread, shadow: Shadow, cell: U64) -> No
     set_words(thread, shadow, cell, [shadow.cells[cell] ^ new[0], new[1], new[2]])
 
 
-def try_common_cases(races: Races, thread: Thread, shadow: Shadow, index: U64, mine: U64, general: str) -> None:
+def try_common_cases(
+    races: Races, thread: Thread, shadow: Shadow, index: U64, mine: U64, general: str, *, has_data: bool
+) -> None:
+    """Unless it `has_data`, the launch's access only stands for this one."""
     access, span = thread.launch.access, races.warps[thread.warp.number].ordered_span
     overflow = functools.partial(overflow_of, thread, shadow, index)
     address, clock = shadow.cells.address + index * 8, functools.partial(clock_of, races, thread)
@@ -219,7 +222,11 @@ def try_common_cases(races: Races, thread: Thread, shadow: Shadow, index: U64, m
         with when(access.has(Mode.ENDS_COPY)):
             cell.end_copy(mine)
         with otherwise():
-            cell.write(mine, U64(mine.has(AccessKind.COPYING)) * IS_GENERAL)
+            cell.write(
+                mine,
+                lambda: is_unchanged(access) if has_data else Bool(False),
+                U64(mine.has(AccessKind.COPYING)) * IS_GENERAL,
+            )
 
 
 @function
@@ -233,6 +240,8 @@ def _check_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U
     replaces = is_plain_write(mine)
     with when(_follows_own_warp(races, thread, history, mine)):
         store_history(thread, shadow, cell, history)
+        with when(mine & KIND_BITS == AccessKind.WRITES):
+            races.repeated_cell, races.repeated_write = shadow.cells.address + cell * 8, mine | LANE_BITS
         ret()
     is_checked = Variable(~access.has(Mode.ENDS_COPY))
     with when(has_write & replaces & ~(access.has(Mode.ENDS_COPY) & oldest.has(AccessKind.COPYING))):
