@@ -21,7 +21,7 @@ import numpy as np
 
 import nbgpu
 from tests.benchmarks.measuring import race
-from tests.benchmarks.simulator_kernels import SHAPES
+from tests.benchmarks.simulator_kernels import SHAPES, WORST_SHAPES
 from tests.simulator.corpus import CASES
 
 WARM_UP_SECONDS, ROUNDS = 1.0, 5
@@ -36,7 +36,7 @@ def compile_c(source):
 
 def measure(name):
     """Returns the seconds of both at each size, and the process's peak memory. The arrays are on the device."""
-    shape, device, results = SHAPES[name], nbgpu.set_device("sim"), []
+    shape, device, results = (SHAPES | WORST_SHAPES)[name], nbgpu.set_device("sim"), []
     kernel, in_c = nbgpu.compile(shape.cuda).run, compile_c(shape.c)
     for size in shape.sizes:
         threads, *given = shape.arguments(size)
@@ -122,6 +122,7 @@ def against_numba():
 if __name__ == "__main__":
     against_c(sys.argv[1:] or list(SHAPES))  # First, since a child's peak memory starts at its parent's.
     if not sys.argv[1:]:
+        against_c(list(WORST_SHAPES))
         small_steps()
         if importlib.util.find_spec("numba"):
             against_numba()

@@ -8,6 +8,7 @@ import numpy as np
 RANDOM = np.random.default_rng(0)
 C_PRELUDE = """#include <math.h>
 #define atomicAdd(p, v) (*(p) += (v))
+#define atomicMin(p, v) ({ int value = (v); if (value < *(p)) *(p) = value; })
 static inline int atomicCAS(int* p, int old, int value) { int seen = *p; if (seen == old) *p = value; return seen; }
 """
 
@@ -48,6 +49,15 @@ def square_product(n):
     return n * n, n, floats(n, n), floats(n, n), zeros(n * n)
 
 
+def block_sums(n):
+    return n, floats(n), zeros(n // 256)
+
+
+SUM_OF_EACH_BLOCK = """for (int block = 0; block < threads / 256; block++) {
+      float sum = 0;
+      for (int t = 0; t < 256; t++) sum += x[block * 256 + t];
+      sums[block] = sum;
+    }"""
 PRODUCT = """float sum = 0;
     for (int k = 0; k < n; k++) sum += (float)a[i / n * n + k] * (float)b[k * n + i % n];
     c[i] = sum;"""
@@ -253,12 +263,23 @@ SHAPES = {
         }
         if (t == 0) sums[blockIdx.x] = s[0];""",
         (400 * 256, 4000 * 256),
-        lambda n: (n, floats(n), zeros(n // 256)),
-        """for (int block = 0; block < threads / 256; block++) {
-          float sum = 0;
-          for (int t = 0; t < 256; t++) sum += x[block * 256 + t];
-          sums[block] = sum;
-        }""",
+        block_sums,
+        SUM_OF_EACH_BLOCK,
+    ),
+    "shuffle sum": Shape(
+        "const float* x, float* sums",
+        """__shared__ float s[8];
+        float sum = x[i];
+        for (int distance = 16; distance; distance /= 2) sum += __shfl_down_sync(~0u, sum, distance);
+        if (t % 32 == 0) s[t / 32] = sum;
+        __syncthreads();
+        if (t >= 32) return;
+        sum = t < 8 ? s[t] : 0;
+        for (int distance = 4; distance; distance /= 2) sum += __shfl_down_sync(~0u, sum, distance);
+        if (t == 0) sums[blockIdx.x] = sum;""",
+        (400 * 256, 4000 * 256),
+        block_sums,
+        SUM_OF_EACH_BLOCK,
     ),
     "block scan": Shape(
         "const int* x, int* sums",
@@ -298,5 +319,47 @@ SHAPES = {
         (64 * 256, 640 * 256),
         lambda n: (n, integers(32 * n), zeros(1, np.int32), zeros(1, np.int32)),
         "int sum = 0; for (int i = 0; i < 32 * threads; i++) sum += x[i] % 7; *total = sum;",
+    ),
+}
+
+# The costliest kinds that are known. Each does next to nothing between the steps that C has no need of.
+WORST_SHAPES = {
+    "blocks of a thread": SHAPES["vector add"]._replace(block=1, sizes=(100_000, 1_000_000)),
+    "interleaved sum": SHAPES["tree sum"]._replace(
+        body="""__shared__ float s[256];
+        s[t] = x[i];
+        for (int step = 1; step < blockDim.x; step *= 2) {
+          __syncthreads();
+          if (t % (2 * step) == 0) s[t] += s[t + step];
+        }
+        if (t == 0) sums[blockIdx.x] = s[0];"""
+    ),
+    "__syncwarp sum": SHAPES["tree sum"]._replace(
+        body="""__shared__ float s[256];
+        s[t] = x[i];
+        for (int half = 16; half; half /= 2) {
+          __syncwarp();
+          if (t % 32 < half) s[t] += s[t + half];
+        }
+        if (t % 32 == 0) atomicAdd(&sums[blockIdx.x], s[t]);"""
+    ),
+    "fields of structs": Shape(
+        "float* bodies",
+        """float* own = bodies + 5 * i;
+        own[2] += own[0] * 0.1f, own[3] += own[1] * 0.1f, own[0] += own[2], own[1] += own[3], own[4] *= 0.9f;""",
+        (50_000, 500_000),
+        lambda n: (n, floats(5 * n)),
+    ),
+    "sieve": Shape(
+        "int n, unsigned char* marks",
+        "for (int multiple = (i + 2) * (i + 2); multiple < n; multiple += i + 2) marks[multiple] = 1;",
+        (60_000, 400_000),
+        lambda n: (int(n**0.5), n, zeros(n, np.uint8)),
+    ),
+    "tolerated races": Shape(
+        "const int* edges, int* distances",
+        "for (int k = 0; k < 8; k++) atomicMin(&distances[edges[8 * i + k]], distances[i] + k);  // race: ok\n",
+        (6_000, 60_000),
+        lambda n: (n, integers(8 * n, n), integers(n, 1000)),
     ),
 }
