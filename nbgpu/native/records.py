@@ -131,10 +131,13 @@ class Items(Generic[Kind]):
         """Returns a bit for each of the first 32 items that equals `value`."""
         return self._equal(load(self._row, self.address), value)
 
-    def rising_by(self, step: Value) -> U32:
-        """Returns a bit for each of the first 32 items that the next item exceeds by `step`."""
-        items, following = load(self._row, self.address), load(self._row, self._place(1))
-        return self._equal(self._row.named(compute(f"sub {following.typed}, {items.text}")), step)
+    def exceeding(self, others: Self, step: Value) -> U32:
+        """Returns a bit for each of the first 32 items that is its counterpart plus `step`."""
+        own, other = load(self._row, self.address), load(self._row, others.address)
+        return self._equal(self._row.named(compute(f"sub {own.typed}, {other.text}")), step)
+
+    def starting_at(self, index: Integer | int) -> "Items[Kind]":
+        return Items(self._kind, self._place(index))
 
     def fill(self, value: Value | int, where: U32 | None = None) -> None:
         """Sets the first 32 items, or those of them that have a bit."""

@@ -17,6 +17,14 @@ __global__ void count(const int* places, int* y, int count, int late) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < count && places[i] >= 0) atomicAdd(y + places[i], 1);  // counts
 }
+__global__ void fields(int* y, int count, int late) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (3 * i == count) y[count] = y[late];
+  if (3 * i >= count) return;
+  y[3 * i] = 1;  // field 0
+  y[3 * i + 1] = 2;  // field 1
+  y[3 * i + 2] = 3;  // field 2
+}
 __global__ void fetch(const int* y, int* out, int late) { *out = y[late]; }
 """
 BLOCK, COUNT = 96, 96 * (5 * RECENT_PAGES * PAGE_CELLS // 96)
@@ -42,6 +50,16 @@ def test_a_late_read_races_with_the_very_thread_that_wrote(simulator, optimize, 
         block, thread = divmod(int(np.flatnonzero(places == late)[0]), BLOCK)
         with pytest.raises(nbgpu.DataRace, match=rf"thread \({thread}, 0, 0\) of block \({block}, 0, 0\) wrote"):
             scatter(places, np.zeros(COUNT + 1, np.int32), COUNT, late, **GRID)
+
+
+def test_each_field_of_a_struct_keeps_its_line(simulator, optimize):
+    optimize(True)
+    fields = nbgpu.compile(SOURCE).fields
+    for late in [*LATE, *range(3 * BLOCK - 4, 3 * BLOCK + 4)]:
+        (block, thread), line = divmod(late // 3, BLOCK), marked_line(SOURCE, f"field {late % 3}")
+        writer = rf"\({thread}, 0, 0\) of block \({block}, 0, 0\) wr[io]te.*\n.*line {line}:"
+        with pytest.raises(nbgpu.DataRace, match=writer):
+            fields(np.zeros(COUNT + 1, np.int32), COUNT, late, **GRID)
 
 
 @pytest.mark.parametrize("order", ["in order", "transposed"])

@@ -16,6 +16,6 @@ scalar code would have, and no result or report depends on which ran.
     undo         the log that an abort plays back
     translator   follows the branches with masks
 
-Take `if (t < 8) s[t] += 1` for lanes 0 to 15. One comparison gives the mask 0x00ff. The eight offsets prove to be
-consecutive, so one masked load fetches their shadow words, one their values, and two masked stores put them back.
+Take `if (t < 8) s[t] += 1` for lanes 0 to 15. One comparison gives the mask 0x00ff, and another shows that `t` is
+consecutive. So one masked load fetches their shadow words, one their values, and two masked stores put them back.
 """

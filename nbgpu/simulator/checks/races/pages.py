@@ -17,9 +17,11 @@ from nbgpu.simulator.checks.races.records import (
     Races,
     Shadow,
     ShadowPage,
+    pc_bits,
 )
 
 PAGE_BYTES = 8 * PAGE_CELLS
+LONGEST_PERIOD = 16
 SHORTEST_MEAN_RUN, SPARE_RUNS = 8, 8  # Compression gives up once it is so many runs behind that mean.
 
 
@@ -47,7 +49,7 @@ def _make_resident(races: Races, arena: Arena, page: ShadowPage) -> None:
         oldest = ShadowPage(races.recent_pages[place := races.page_count % RECENT_PAGES])
         races.recent_pages[place], races.page_count = page, races.page_count + 1
         with when(oldest != 0):
-            _compress(arena, oldest)
+            _compress(races, arena, oldest)
             with when(oldest.run_count != 0):
                 page.cells, oldest.cells = memset(oldest.cells.address, 0, PAGE_BYTES), 0
                 ret()
@@ -57,35 +59,46 @@ def _make_resident(races: Races, arena: Arena, page: ShadowPage) -> None:
 
 
 @function
-def _compress(arena: Arena, page: ShadowPage) -> None:
+def _compress(races: Races, arena: Arena, page: ShadowPage) -> None:
     runs = Items(CellRun, scratch((PAGE_CELLS // SHORTEST_MEAN_RUN + SPARE_RUNS) * CellRun.stride))
     cells, length, start = page.cells, Variable(U32(0)), Variable(U32(0))
     with loop() as page_runs:
         page_runs.leave_if(start.value == PAGE_CELLS)
         with when((cells.address == 0) | (length.value >= start.value // SHORTEST_MEAN_RUN + SPARE_RUNS)):
             ret()
-        run, last = runs[length.value], Variable(start.value)
-        run.first, run.step = cells[start.value], cells[start.value + 1] - cells[start.value]
+        run, second = runs[length.value], start.value + 1
+        run.first, run.period = cells[start.value], (period := _period_at(races, cells.address, second))
+        run.step, stop = cells[second] - cells[second - period], Variable(second)
         with loop() as rows:
-            more = (~Items(U64, cells.address + U64(last.value) * 8).rising_by(run.step)).trailing_zeros()
-            last.value = minimum(last.value + more, PAGE_CELLS - 1)
-            rows.leave_if((more < ROW_LENGTH) | (last.value == PAGE_CELLS - 1))
-        run.length, start.value, length.value = last.value + 1 - start.value, last.value + 1, length.value + 1
+            are_in_run = cells.starting_at(stop.value).exceeding(cells.starting_at(stop.value - period), run.step)
+            stop.value = minimum(stop.value + (~are_in_run).trailing_zeros(), PAGE_CELLS)
+            rows.leave_if((~are_in_run != 0) | (stop.value == PAGE_CELLS))
+        run.length, start.value, length.value = stop.value - start.value, stop.value, length.value + 1
     page.runs = allocate(arena, size_bytes := U64(length.value) * CellRun.stride)
     with when(page.runs.address != 0):
         memmove(page.runs.address, runs.address, size_bytes)
         page.run_count = length.value
 
 
+@inline
+def _period_at(races: Races, address: U64, index: U32) -> U32:
+    """Returns how far back the same instruction has left a word. Each field of a struct has its own instruction."""
+    cells = Items(U64, address)
+    for period in count(minimum(index, LONGEST_PERIOD) + 1, start=1):
+        with when(~(cells[index] ^ cells[index - period]).has(pc_bits(races.epoch_shift))):
+            ret(period)
+    return U32(1)
+
+
 @function
-def _decompress(page: ShadowPage, zeros: U64) -> None:
-    start = Variable(zeros)
+def _decompress(page: ShadowPage, destination: U64) -> None:
+    cells, start = Items(U64, destination), Variable(U32(0))
     for number in count(page.run_count):
         run = page.runs[number]
-        with when(run.first | run.step != 0):
-            for index in count(run.length):
-                Items(U64, start.value)[index] = run.first + run.step * index
-        start.value += run.length * 8
+        cells[start.value] = run.first
+        for index in count(start.value + run.length, start=start.value + 1):
+            cells[index] = cells[index - run.period] + run.step
+        start.value += run.length
 
 
 @function

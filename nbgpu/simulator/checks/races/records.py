@@ -97,11 +97,12 @@ class Overflow(Record):
 
 
 class CellRun(Record):
-    """Neighbouring cells whose words rise evenly."""
+    """Neighbouring cells. After the `first`, each one's word is that of `period` cells before, plus `step`."""
 
     first = Field(U64)
     step = Field(U64)
-    length = Field(U64)
+    period = Field(U32)
+    length = Field(U32)
 
 
 class ShadowPage(Record):
