@@ -138,6 +138,18 @@ def test_a_races_variables_are_from_the_pass_that_races(waits_first):
     assert race.locals["start"] == 64 * overwrites
 
 
+def test_a_racing_read_of_global_memory_has_the_variables_of_its_pass():
+    source = """__global__ void k(int* x, int n) {
+      int sum = 0;
+      if (threadIdx.x == 0) x[3] = 7;
+      for (int k = 0; k < n * (threadIdx.x == 40); k++)
+        sum += x[k];
+      x[n + threadIdx.x] = sum;
+    }"""
+    race = fault_of(nbgpu.compile(source).k.simulate, np.ones(70, np.int32), 6, grid_dim=1, block_dim=64)
+    assert race.thread == (40, 0, 0) and race.locals["k"] == 3
+
+
 def test_the_trace_of_a_launch_that_never_ends_does(monkeypatch):
     monkeypatch.setattr("nbgpu.measure.debugging.replay.STEPS_BEFORE_DEADLOCK_CHECK", 1 << 16)
     trace = nbgpu.debug(compiled().stuck, np.zeros(2, np.int32), grid_dim=1, block_dim=32)

@@ -38,7 +38,7 @@ from nbgpu.ptx.syntax import Instruction
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.routine import Routine
 from nbgpu.simulator.engine.machine import Machine, items_of
-from nbgpu.simulator.state.access import WIDTHS, AccessType, BoundedArray, Mode, Space, Storage
+from nbgpu.simulator.state.access import AccessType, BoundedArray, Mode, Space, Storage
 from nbgpu.simulator.state.instrumentation import Step
 from nbgpu.simulator.state.records import Launch, Thread, Warp
 from nbgpu.sizes import SECTOR_BYTES, WARP_SIZE
@@ -153,8 +153,8 @@ class Counter(RequestPlugin):
         state.warp_lengths[loop_sampling.running_warp(thread)] += weight * length
 
     def on_translation(self, launch: Launch, tlb_index: U64, region: BoundedArray) -> None:
-        for place in range(len(WIDTHS)):  # While other threads are fast-forwarded, a watched one's reads must be seen.
-            launch.tlb[tlb_index].quiet_limits[place] = 0
+        # While other threads are fast-forwarded, a watched one's reads must be seen.
+        launch.tlb[tlb_index].end_quiet_reads()
 
     def on_group_end(self, warp: Warp, position: U32) -> None:
         state, left = CounterState(self.state_of(warp.block.launch)), Variable(warp.active)

@@ -134,6 +134,11 @@ class TlbEntry(Record):
     write_limits = Inline(U64, len(WIDTHS))
     quiet_limits = Inline(U64, len(WIDTHS))  # For reads that need only a bounds check; otherwise zero.
 
+    def end_quiet_reads(self) -> None:
+        """Makes every read through this entry reach the plugins."""
+        for place in range(len(WIDTHS)):
+            self.quiet_limits[place] = 0
+
 
 class Access(Record):
     """The access that is under way. Values pass through `data`, and their poison through `poison`."""

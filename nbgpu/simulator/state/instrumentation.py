@@ -129,7 +129,7 @@ class Instrumentation:
         """With `keeps_block_in_step`: all its threads at one position have run. This may set `is_paused`."""
 
     def on_translation(self, launch: Launch, tlb_index: U64, region: BoundedArray) -> None:
-        """To be told of the region's reads, a plugin must clear the entry's `quiet_limits`."""
+        """To be told of the region's reads, a plugin must call the entry's `end_quiet_reads`."""
 
     def on_access(self, thread: Thread) -> None:
         """Comes before the memory changes."""

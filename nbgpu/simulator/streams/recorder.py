@@ -25,7 +25,7 @@ from nbgpu.native.control import jump_if
 from nbgpu.simulator.engine.machine import Machine, items_of
 from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.memory.translation import tlb_index
-from nbgpu.simulator.state.access import WIDTHS, BoundedArray, Mode, Space
+from nbgpu.simulator.state.access import BoundedArray, Mode, Space
 from nbgpu.simulator.state.instrumentation import InlineAccess, Step, VectorRun
 from nbgpu.simulator.state.records import HASHED_TLB_ENTRIES, Block, Launch, Thread, Warp
 from nbgpu.simulator.streams.access_set import AccessSet, ByteUse, in_allocation
@@ -106,7 +106,7 @@ class ShadowKeeper(Plugin):
         with when(state.is_on != 0, unlikely=True):
             state.planes.tlb[tlb_index] = array_for(launch.arena, state.planes, region)
             with when(tlb_index < HASHED_TLB_ENTRIES):  # The library reads through these, with no `on_quiet_read`.
-                memset(launch.tlb[tlb_index].quiet_limits.address, 0, 8 * len(WIDTHS))
+                launch.tlb[tlb_index].end_quiet_reads()
 
     def on_access(self, thread: Thread) -> None:
         with when(_state(thread.launch).is_on != 0, unlikely=True):

@@ -37,7 +37,7 @@ from nbgpu.simulator.codegen.table import constant, emitted, native_type, raw
 from nbgpu.simulator.engine.machine import Machine, items_of
 from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.libc.output import Silence
-from nbgpu.simulator.state.access import WIDEST_BYTES, Mode, Space
+from nbgpu.simulator.state.access import WIDEST_BYTES, BoundedArray, Mode, Space
 from nbgpu.simulator.state.instrumentation import InlineAccess
 from nbgpu.simulator.state.records import Block, Launch, Thread
 from nbgpu.sizes import WARP_SIZE
@@ -235,6 +235,10 @@ class StepTracer(Plugin):
             jump_if(
                 (tracing.size_bytes != 0) & (is_local if access.space is Space.LOCAL else ~is_local), access.slow_path
             )
+
+    def on_translation(self, launch: Launch, tlb_index: U64, region: BoundedArray) -> None:
+        with when(_tracing(launch).watches_reads != 0):
+            launch.tlb[tlb_index].end_quiet_reads()
 
     def on_access(self, thread: Thread) -> None:
         is_start = thread.launch.access.has(Mode.STARTS_COPY)

@@ -64,7 +64,7 @@ from nbgpu.simulator.engine.machine import Machine, items_of
 from nbgpu.simulator.engine.plugin import Plugin
 from nbgpu.simulator.exemptions import Exemption
 from nbgpu.simulator.memory.translation import tlb_index
-from nbgpu.simulator.state.access import WIDTHS, Access, BoundedArray, Mode, Space, Storage, TlbEntry
+from nbgpu.simulator.state.access import Access, BoundedArray, Mode, Space, Storage, TlbEntry
 from nbgpu.simulator.state.instrumentation import Fence, InlineAccess, Step, VectorRun
 from nbgpu.simulator.state.records import TLB_ENTRIES, Block, Launch, Thread, Warp
 
@@ -209,7 +209,7 @@ class RaceChecker(Plugin):
         own = races.tlb[tlb_index]
         own.offset, own.cell_shift = region.offset, select(own.pages.address != 0, own.cell_shift, NOT_WRITTEN)
         with when(own.pages.address != 0):
-            memset(launch.tlb[tlb_index].quiet_limits.address, 0, 8 * len(WIDTHS))
+            launch.tlb[tlb_index].end_quiet_reads()
 
     def on_access(self, thread: Thread) -> None:
         access, races = thread.launch.access, races_of(thread.launch)
