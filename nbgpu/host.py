@@ -27,7 +27,10 @@ def start_thread(work: Callable[[], object], name: str, *, daemon: bool) -> thre
 
 
 class ThreadPool(concurrent.futures.Executor):
-    """Like `ThreadPoolExecutor`, which refuses work once the main thread has ended. With no thread, `submit` works."""
+    """Unlike `ThreadPoolExecutor`, it takes work after the main thread has ended.
+
+    If no thread can start, `submit` does the work itself.
+    """
 
     def __init__(self, size: int, name: str) -> None:
         self._spare_threads, self._name, self._lock = size, name, threading.Lock()

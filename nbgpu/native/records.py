@@ -131,7 +131,7 @@ class Items(Generic[Kind]):
         """Returns a bit for each of the first 32 items that equals `value`."""
         return self._equal(load(self._row, self.address), value)
 
-    def exceeding(self, others: Self, step: Value) -> U32:
+    def matching_step(self, others: Self, step: Value) -> U32:
         """Returns a bit for each of the first 32 items that is its counterpart plus `step`."""
         own, other = load(self._row, self.address), load(self._row, others.address)
         return self._equal(self._row.named(compute(f"sub {own.typed}, {other.text}")), step)

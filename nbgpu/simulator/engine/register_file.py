@@ -84,7 +84,7 @@ def gather(launch: Launch, threads: U64, length: U64, columns: Columns, size: U6
 
 @function
 def scatter(launch: Launch, threads: U64, length: U64, columns: Columns, size: U64, table: U64) -> None:
-    """It clears the poisons."""
+    """Sets the registers from such a table, and clears their poisons."""
     width = columns.length
     for kind in _each_type(size):
         for register, row, column in each_register(launch, threads, length, columns):

@@ -171,7 +171,7 @@ def _transfer_one(launch: Launch, batch: Batch, index: U64) -> U32:
 
 
 def _runs(launch: Launch, batch: Batch) -> Iterator[tuple[U64, U64, U32]]:
-    """Yields the bounds of each run of one block's accesses to one array, with the outcome of starting its first."""
+    """Yields the bounds of each run of one block's accesses to one array, with its first's `TranslationStatus`."""
     access, threads, addresses, length = launch.access, batch.threads, batch.addresses, batch.length
     stop = Variable(U64(0))
     with loop() as runs:

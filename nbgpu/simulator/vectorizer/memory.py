@@ -15,7 +15,7 @@ from nbgpu.sizes import CACHE_LINE_BYTES
 
 WIDEST_DENSE_STRIDE = 32  # In bytes. Up to this, one long vector covers all the lanes' elements.
 PREFETCHED_AHEAD = 16  # In vectors.
-NEAR_BYTES = 256 << 10
+NEAR_BYTES = 256 << 10  # Addresses this close to the first lane's are not worth a prefetch.
 
 
 def size_of(kind: str) -> int:

@@ -13,7 +13,8 @@ from nbgpu.simulator.vectorizer.hints import LanePattern
 from nbgpu.simulator.vectorizer.memory import WIDEST_DENSE_STRIDE
 from nbgpu.simulator.vectorizer.values import Derivation, Guess, LaneValue, wide
 
-WIDEST_GAP, WIDEST_STRIDE = 2, 256  # In elements; and in bytes, beyond which lanes seldom share a page of shadow.
+WIDEST_GAP = 2  # The widest stride, in elements, that is worthwhile with no loop before it.
+WIDEST_STRIDE = 256  # In bytes. Beyond it, lanes seldom share a page of shadow.
 
 
 class Spacing(NamedTuple):
@@ -58,7 +59,7 @@ def measure(derivation: Derivation, stride: int, mask: str) -> Spacing:
 def with_guess(
     offset: LaneValue, derivation: Derivation, spacing: Spacing, stride: int, width: int, worst: LanePattern
 ) -> tuple[LaneValue, Guess]:
-    """`stride` is that which the offset has if its root `is_strided`. With none, only one lane's guess is right."""
+    """`stride` is the offset's if its root `is_strided`. If it is zero, the guess is right only for a lone lane."""
     first = U64.named(derivation.applied_to(spacing.first).scalar)
     if not (stride and offset.vector):
         stride, is_right = width, spacing.first_lane == spacing.last_lane

@@ -26,7 +26,7 @@ class Attempt(enum.IntEnum):
     """How a vector function has ended."""
 
     COMMITTED = 0
-    PREFETCHED = 1  # It has aborted, but was worth running.
+    PREFETCHED = 1  # It has aborted, but its prefetches help the scalar code, so it earns no backoff.
     ABORTED = 2
 
 

@@ -338,7 +338,8 @@ def _shadow_to_check(races: Races, thread: Thread) -> Shadow:
             with when((own.value.pages.address == 0) & writes, unlikely=True):
                 own.value = _shadow_of(launch, access.storage, minimum(width_shift, 2))
                 memset(launch.tlb.address, 0, TLB_ENTRIES * TlbEntry.stride)
-        # A write that is narrower than a cell would seem to race with writes of the cell's other bytes, if any.
+        # A write that is narrower than a cell would seem to race with writes of the cell's other bytes.
+        # A whole `__shared__` variable has its cell to itself: see `room_around`.
         is_variable = (access.space == Space.SHARED) & (access.region_end - access.region_start == access.type.width)
         is_too_narrow = writes & (width_shift < own.value.cell_shift) & ~is_variable
         has_cells = own.value.cells.address | own.value.pages.address != 0

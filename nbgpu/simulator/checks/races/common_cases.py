@@ -84,7 +84,8 @@ class ShadowCell(NamedTuple):
         is_own = ~(word ^ mine).has(~(self.pc_bits | AccessKind.WRITES))
         with when(~is_own), when((word != 0) & ~self._precedes_barrier(word)):
             self._end_vector_code(unless_has_warp_barriers=True)
-            with when(word.has(IS_GENERAL), unlikely=True):  # As in `*found = true`: the cell has this warp's already.
+            # As in `*found = true`: the cell may already have a same-value write that stands for this whole warp.
+            with when(word.has(IS_GENERAL), unlikely=True):
                 is_repeat = self.races.repeated_write == mine | (AccessKind.WRITES | LANE_BITS)
                 self._require(is_repeat & (self.races.repeated_cell == self.address) & is_unchanged())
                 jump(end)

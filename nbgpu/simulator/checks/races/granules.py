@@ -2,6 +2,7 @@
 
 One store of a half makes all of a kernel's cells 2 bytes wide, though its copies and matrix loads move 16 at a time.
 So a wide write merges its cells into one of a coarse shadow, and a narrow access splits them again.
+A granule is merged exactly when its coarse cell is not zero.
 `check_vectors` takes a helper's wide accesses in bulk, to any memory.
 """
 
@@ -12,7 +13,7 @@ from nbgpu.native import U64, Bool, Variable, count, function, otherwise, ret, s
 from nbgpu.native.control import jump_if
 from nbgpu.native.module import new_label, place
 from nbgpu.simulator.checks.races import history, shadow
-from nbgpu.simulator.checks.races.pages import turn_to
+from nbgpu.simulator.checks.races.pages import reach_cell
 from nbgpu.simulator.checks.races.records import CELL_FLAGS, HAS_HISTORY, HAS_OVERFLOW, AccessKind, Races, Shadow
 from nbgpu.simulator.state.access import Mode, Space
 from nbgpu.simulator.state.instrumentation import VectorRun
@@ -20,7 +21,7 @@ from nbgpu.simulator.state.records import Thread
 from nbgpu.sizes import VECTOR_BYTES
 
 GRANULE_SHIFT = 4
-MERGED = CELL_FLAGS  # In each fine cell, so that inline checks take the slow path. Other coarse cells are zero.
+MERGED = CELL_FLAGS  # In a merged granule's fine cells, so that inline checks take the slow path.
 
 
 @function
@@ -53,7 +54,7 @@ def check_vectors(races: Races, own: Shadow, run: VectorRun) -> U64:
             mine = shadow.word_of(races, thread, kind, run.operations[index] if check is repeat_verdict else U64(0))
             with _shadow_for_vector(races, offset, mine, own, has_granules) as chosen:
                 first, length = offset >> chosen.cell_shift, U64(VECTOR_BYTES) >> chosen.cell_shift
-                turn_to(races, launch.arena, chosen, first)
+                reach_cell(races, launch.arena, chosen, first)
                 jump_if(launch.arena.is_exhausted != 0, end, unlikely=True)
                 check(thread, chosen, first, length, mine)
             passed.value = index + 1

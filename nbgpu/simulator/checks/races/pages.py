@@ -22,7 +22,7 @@ from nbgpu.simulator.checks.races.records import (
 
 PAGE_BYTES = 8 * PAGE_CELLS
 LONGEST_PERIOD = 16
-SHORTEST_MEAN_RUN, SPARE_RUNS = 8, 8  # Compression gives up once it is so many runs behind that mean.
+SHORTEST_MEAN_RUN, SPARE_RUNS = 8, 8  # Compression gives up at a run for each 8 cells so far, plus these spare ones.
 
 
 def cells_of(page: ShadowPage, number: U64) -> Items[U64]:
@@ -31,8 +31,8 @@ def cells_of(page: ShadowPage, number: U64) -> Items[U64]:
 
 
 @inline
-def turn_to(races: Races, arena: Arena, shadow: Shadow, cell: U64) -> None:
-    """Makes `shadow.cells` reach a cell. It may evict any other page that is not pinned."""
+def reach_cell(races: Races, arena: Arena, shadow: Shadow, cell: U64) -> None:
+    """Points `shadow.cells` at a cell's page, which it makes resident. That may evict any page that is not pinned."""
     with when(shadow.pages.address != 0):
         page = shadow.pages[number := cell >> PAGE_SHIFT]
         with when(page.cells.address == 0, unlikely=True):
@@ -45,6 +45,7 @@ def turn_to(races: Races, arena: Arena, shadow: Shadow, cell: U64) -> None:
 
 @rare
 def _make_resident(races: Races, arena: Arena, page: ShadowPage) -> None:
+    """A new page takes the oldest one's place in the ring, and its memory too if that page compresses."""
     with when(page.run_count == 0):
         oldest = ShadowPage(races.recent_pages[place := races.page_count % RECENT_PAGES])
         races.recent_pages[place], races.page_count = page, races.page_count + 1
@@ -60,6 +61,7 @@ def _make_resident(races: Races, arena: Arena, page: ShadowPage) -> None:
 
 @function
 def _compress(races: Races, arena: Arena, page: ShadowPage) -> None:
+    """Leaves `run_count` zero if it gives up."""
     runs = Items(CellRun, scratch((PAGE_CELLS // SHORTEST_MEAN_RUN + SPARE_RUNS) * CellRun.stride))
     cells, length, start = page.cells, Variable(U32(0)), Variable(U32(0))
     with loop() as page_runs:
@@ -70,7 +72,7 @@ def _compress(races: Races, arena: Arena, page: ShadowPage) -> None:
         run.first, run.period = cells[start.value], (period := _period_at(races, cells.address, second))
         run.step, stop = cells[second] - cells[second - period], Variable(second)
         with loop() as rows:
-            are_in_run = cells.starting_at(stop.value).exceeding(cells.starting_at(stop.value - period), run.step)
+            are_in_run = cells.starting_at(stop.value).matching_step(cells.starting_at(stop.value - period), run.step)
             stop.value = minimum(stop.value + (~are_in_run).trailing_zeros(), PAGE_CELLS)
             rows.leave_if((~are_in_run != 0) | (stop.value == PAGE_CELLS))
         run.length, start.value, length.value = stop.value - start.value, stop.value, length.value + 1

@@ -24,8 +24,9 @@ MOST_WRITTEN_STORAGES = 32
 IS_GENERAL, HAS_OVERFLOW, HAS_HISTORY = 1, 2, 4  # A cell is general unless it has only a plain write and plain reads.
 CELL_FLAGS = IS_GENERAL | HAS_OVERFLOW | HAS_HISTORY
 PAGE_SHIFT = 11
-PAGE_CELLS, RECENT_PAGES = 1 << PAGE_SHIFT, 64
-QUARTERS_SHIFT, MOST_STRONG_PCS = 2, 0xFFFF
+PAGE_CELLS = 1 << PAGE_SHIFT
+RECENT_PAGES = 64  # How many stay uncompressed, beside the pinned ones.
+QUARTERS_SHIFT, MOST_STRONG_PCS = 2, 0xFFFF  # Four cells of an `is_all_strong` shadow share a word, and each has a pc.
 KNOWN_ORDERS_SHIFT = 12
 NOT_WRITTEN = 0xFF  # The cell shift of a storage that nothing writes, and that so needs no cells.
 
@@ -117,7 +118,7 @@ class ShadowPage(Record):
 class Shadow(Record):
     """The shadow memory of one storage."""
 
-    cells = Indirect(U64)  # For global memory: see `pages.turn_to`.
+    cells = Indirect(U64)  # For global memory: see `pages.reach_cell`.
     overflows = Indirect(Overflow)  # Of shared memory.
     pages = Indirect(ShadowPage)  # Of global memory. Null if nothing writes the storage.
     cell_shift = Field(U64)
@@ -130,7 +131,7 @@ class CachedCheck(Record):
 
     mine = Field(U64)
     old = Inline(U64, 3)  # As `verdict_key` gives them.
-    new = Inline(U64, 3)  # The first has the bits that changed.
+    new = Inline(U64, 3)  # The first is the cell's old word xor its new one.
 
 
 class WrittenStorage(Record):

@@ -50,7 +50,7 @@ from nbgpu.simulator.checks.races.history import (
     store_history,
     words_of,
 )
-from nbgpu.simulator.checks.races.pages import turn_to
+from nbgpu.simulator.checks.races.pages import reach_cell
 from nbgpu.simulator.checks.races.records import (
     CELL_FLAGS,
     HAS_HISTORY,
@@ -91,12 +91,15 @@ def word_of(races: Races, thread: Thread, kind: U64, operation: U64) -> U64:
 
 
 def keep_writer(cells: Items[U64], cell: U64, pc: U32) -> None:
-    """All that a write does to a shadow that `is_all_strong`. Only the checks between launches read it."""
+    """Stores the pc plus one, in 16 bits: all that an `is_all_strong` shadow keeps, for the checks between launches."""
     Items(U16, cells.address)[cell] = pc + 1
 
 
 def distinct_cells(cells: Items[U64], first: U64, length: U64 | int, may_be_alike: Bool) -> Iterator[U64]:
-    """A native loop over an access's cells. If all hold one lone word, it yields the first and copies its outcome."""
+    """A native loop over an access's cells.
+
+    If all have the same word, with no overflow or history, it yields only the first and copies the new word.
+    """
     word, differences, index = Variable(U64(0)), Variable(U64(~may_be_alike)), Variable(U64(0))
 
     def others() -> Iterable[U64]:
@@ -127,7 +130,7 @@ def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> Non
     first, last = access.offset + access.type.first >> shift, access.offset + access.type.stop - 1 >> shift
     with when(shadow.is_all_strong != 0):
         for cell in count(select(mine.has(AccessKind.WRITES), last + 1, first), start=first):
-            turn_to(races, thread.launch.arena, shadow, cell >> QUARTERS_SHIFT)
+            reach_cell(races, thread.launch.arena, shadow, cell >> QUARTERS_SHIFT)
             keep_writer(shadow.cells, cell, access.pc)
         ret()
     with when(first == last):
@@ -139,7 +142,7 @@ def check_access(races: Races, thread: Thread, shadow: Shadow, mine: U64) -> Non
 @function
 def _visit_cells(races: Races, thread: Thread, shadow: Shadow, first: U64, last: U64, mine: U64) -> None:
     access, arena, shift = thread.launch.access, thread.launch.arena, shadow.cell_shift
-    turn_to(races, arena, shadow, first)
+    reach_cell(races, arena, shadow, first)
     kind = access.type
     may_be_alike = (first ^ last < PAGE_CELLS) & (kind.is_whole != 0) & (arena.is_exhausted == 0)
     for cell in distinct_cells(shadow.cells, first, last + 1 - first, may_be_alike):
@@ -155,7 +158,7 @@ def _visit_cells(races: Races, thread: Thread, shadow: Shadow, first: U64, last:
 @function
 def _visit_cell(races: Races, thread: Thread, shadow: Shadow, cell: U64, mine: U64) -> None:
     """Tries the common cases, then the last verdict, and only then the general check."""
-    turn_to(races, thread.launch.arena, shadow, cell)
+    reach_cell(races, thread.launch.arena, shadow, cell)
     try_common_cases(races, thread, shadow, cell, mine, general := new_label(), has_data=True)
     ret()
     place(general)
@@ -205,7 +208,7 @@ def apply_verdict(races: Races, thread: Thread, shadow: Shadow, cell: U64) -> No
 def try_common_cases(
     races: Races, thread: Thread, shadow: Shadow, index: U64, mine: U64, general: str, *, has_data: bool
 ) -> None:
-    """Unless it `has_data`, the launch's access only stands for this one."""
+    """Without `has_data`, the launch's access is another of the same run, so no write counts as a same-value one."""
     access, span = thread.launch.access, races.warps[thread.warp.number].ordered_span
     overflow = functools.partial(overflow_of, thread, shadow, index)
     address, clock = shadow.cells.address + index * 8, functools.partial(clock_of, races, thread)
