@@ -53,6 +53,7 @@ def _make_resident(races: Races, arena: Arena, page: ShadowPage) -> None:
             _compress(races, arena, oldest)
             with when(oldest.run_count != 0):
                 page.cells, oldest.cells = memset(oldest.cells.address, 0, PAGE_BYTES), 0
+                races.repeated_cell = 0  # Its address may be another cell's now.
                 ret()
     page.cells = allocate(arena, PAGE_BYTES + 8 * ROW_LENGTH)  # Compression reads whole rows.
     with when(page.cells.address != 0):
