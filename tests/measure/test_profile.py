@@ -183,6 +183,12 @@ def test_nothing_is_changed_or_printed(simulator, capsys):
     assert (module().variable("calls").to_numpy(), capsys.readouterr().out) == (0, "")
 
 
+def test_printf_may_be_the_first_to_read_an_array(simulator):
+    kernel = nbgpu.compile('__global__ void k(const char* text) { printf("%s", text + 2); }').k
+    text = simulator.to_device(np.frombuffer(b"hello\0", np.int8))
+    assert nbgpu.profile(kernel, text, grid_dim=1, block_dim=2).lines.keys() == {1}
+
+
 @pytest.mark.parametrize("home", ["host", "device", "another device"])
 def test_large_arrays_are_read_in_by_the_page(device, monkeypatch, home):
     monkeypatch.setattr(paging, "COPIED_WHOLE_BYTES", 0)

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,10 +31,9 @@ class HostPlace(NamedTuple):
     """Where the host keeps the byte at some address, and how many bytes of its array start there."""
 
     length: int = 0
-    data: int = 0
-    validity: int = 0  # Null if all is defined.
-    is_paged: bool = False
-    stride: int = 0  # For local memory: how much further on each next thread's is. The addresses are thread 0's.
+    storage: Any = None  # A paged one has no bytes until it is first filled.
+    offset: int = 0
+    stride: int = 0  # For local memory: how much further on each next thread's is. The offset is thread 0's.
 
 
 class CallingThread:
@@ -52,17 +51,17 @@ class CallingThread:
     def read(self, address: int, size_bytes: int | None) -> bytes:
         """Reads a value, or with no size a string."""
         machine = self.machine
-        room, data, validity, is_paged, stride = self._known.get(address) or self._find(address)
+        room, storage, offset, stride = self._known.get(address) or self._find(address)
         if room:
-            length, own = min(size_bytes or LONGEST_STRING, room), stride * self._number
-            if is_paged:
+            length, offset = min(size_bytes or LONGEST_STRING, room), offset + stride * self._number
+            if storage.pages:
                 machine.heap.fill_pages(np.arange(address, address + length))
-            content = ctypes.string_at(data + own, length)
+            content = ctypes.string_at(storage.data + offset, length)
             if size_bytes is None and b"\0" in content:
                 return content.partition(b"\0")[0]
             if length == size_bytes:
                 # Only a value that was itself read from somewhere counts: a format that is too wide reads padding.
-                if validity and POISONED in ctypes.string_at(validity + own, length):
+                if storage.validity and POISONED in ctypes.string_at(storage.validity + offset, length):
                     operation = MemoryOperation(None, Mode.READS, length, length)
                     own = self.group.part(np.array([self._place]))
                     Accesses(own, operation, np.array([address])).demand_written("is printed")
@@ -78,9 +77,7 @@ class CallingThread:
             return HostPlace()
         storage, room = Storage.struct.from_address(launch.access.storage), launch.access.region_end - address
         stride = launch.stack_bytes if addresses.is_local(address) else 0
-        offset = launch.access.offset - stride * self._number
-        validity = storage.validity and storage.validity + offset
-        found = HostPlace(room, storage.data + offset, validity, bool(storage.pages), stride)
+        found = HostPlace(room, storage, launch.access.offset - stride * self._number, stride)
         if not addresses.is_shared(address):
             self._known[address] = found
         return found
