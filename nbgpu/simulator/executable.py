@@ -1,4 +1,4 @@
-"""A kernel's machine code: the runtime library that it calls, and its own routines at two levels of optimization."""
+"""A kernel's machine code: the runtime library that it calls, and its own routines in each `Tier`."""
 
 import contextlib
 import ctypes
@@ -17,8 +17,9 @@ from nbgpu.ptx import indices
 from nbgpu.ptx.program import Program
 from nbgpu.simulator import instructions  # noqa: F401  (It fills the table.)
 from nbgpu.simulator.analysis.linking import LinkedKernel, Location
+from nbgpu.simulator.codegen.emitter import Tier
 from nbgpu.simulator.codegen.form import Form, Run
-from nbgpu.simulator.codegen.routines import symbol_of, write_kernel
+from nbgpu.simulator.codegen.routines import can_vectorize, symbol_of, write_kernel
 from nbgpu.simulator.codegen.table import UNEXPECTED, Team, Unknown, helper, missing_feature
 from nbgpu.simulator.engine import calls, register_file, scheduler, waits
 from nbgpu.simulator.instructions.tensor import fast_paths
@@ -96,8 +97,8 @@ class Executable:
         self.kernel = LinkedKernel(program, symbol, [plugin.rewrite for plugin in self._plugins])
         digest = hashlib.sha256(program.text.encode(errors="replace")).hexdigest()
         self._key = ("kernel", digest, symbol, _names_of(kinds))
-        self._codes: dict[bool, tuple[jit.LoadedCode, list[int]]] = {}
-        self._optimizing: Future[jit.LoadedCode] | None = None
+        self._codes: dict[Tier, tuple[jit.LoadedCode, list[int]]] = {}
+        self._builds: dict[Tier, Future[jit.LoadedCode]] = {}
         self._helpers: dict[int, Helper] = {}
         self._waived_loads: Array | None = None
         size = len(self.kernel.instructions)
@@ -105,26 +106,35 @@ class Executable:
         self.fast_paths = np.zeros(self.kernel.pc_count, np.uint64)
         if not self.kernel.opcode_names.isdisjoint(WITH_FAST_PATHS):
             self._prepare_fast_paths()
-        if optimized := jit.cached((*self._key, True)):
-            self._adopt(optimized, True)
+        for tier in (Tier.LONG_LOOPS, Tier.OPTIMIZED):
+            self._best_tier = tier
+            if optimized := jit.cached((*self._key, tier)):
+                self._adopt(optimized, tier)
+                break
 
     @property
     def is_optimized(self) -> bool:
-        return True in self._codes
+        return self._best_tier in self._codes
 
     def entry_points(self, *, is_optimized: bool) -> Sequence[int]:
-        if is_optimized and self._optimizing and True not in self._codes:
-            self._adopt(self._optimizing.result(), True)
-        elif is_optimized not in self._codes:
-            write: Callable[[], IrModule] = lambda: self._write(is_optimized)[0]  # noqa: E731
-            self._adopt(jit.build((*self._key, is_optimized), write, is_optimized=is_optimized), is_optimized)
-        return self._codes[is_optimized][1]
+        tier = self._best_tier if is_optimized else Tier.UNOPTIMIZED
+        if tier in self._builds and tier not in self._codes:
+            self._adopt(self._builds[tier].result(), tier)
+        elif tier not in self._codes:
+            self._adopt(jit.build((*self._key, tier), lambda: self._write(tier)[0], is_optimized=is_optimized), tier)
+        return self._codes[tier][1]
 
     def optimize_in_background(self) -> bool:
         """Starts the build, unless it has started. Says whether it has ended."""
-        self._optimizing = self._optimizing or jit.start_optimizing((*self._key, True), self._write(True)[0])
+        if (tier := self._best_tier) not in self._builds:
+            self._builds[tier] = jit.start_optimizing((*self._key, tier), self._write(tier)[0])
         self._steps_to_optimize = 0
-        return self._optimizing.done()
+        return self._builds[tier].done()
+
+    def expect_long_loops(self) -> None:
+        if can_vectorize(self._plugins):
+            self._steps_to_optimize *= not self.is_optimized  # Or it would go back to unoptimized code.
+            self._best_tier = Tier.LONG_LOOPS
 
     def count_steps(self, steps: int) -> None:
         """Many short launches make a kernel as well worth optimizing as one long launch does."""
@@ -151,7 +161,7 @@ class Executable:
                 elif run := system_call(form):
                     self._helpers[pc] = Helper(run, Team.THREAD)
                 else:
-                    raise Unknown(self._write(False)[1][instruction])
+                    raise Unknown(self._write(Tier.UNOPTIMIZED)[1][instruction])
             except UNEXPECTED as error:
                 raise NotSimulated(location.site, missing_feature(error, instruction.opcode)) from None
         return self._helpers[pc]
@@ -166,9 +176,9 @@ class Executable:
                     plan.function = self.library.code.address_of(function.name)
                     self.fast_paths[pc] = ctypes.addressof(plan)
 
-    def _write(self, is_optimized: bool) -> tuple[IrModule, dict[Any, str]]:
-        return write_kernel(self.kernel, self._plugins, self.library.imports, is_optimized=is_optimized)
+    def _write(self, tier: Tier) -> tuple[IrModule, dict[Any, str]]:
+        return write_kernel(self.kernel, self._plugins, self.library.imports, tier)
 
-    def _adopt(self, code: jit.LoadedCode, is_optimized: bool) -> None:
+    def _adopt(self, code: jit.LoadedCode, tier: Tier) -> None:
         entry_points = [code.address_of(symbol_of(number)) for number in range(len(self.kernel.routines))]
-        self._codes[is_optimized] = code, entry_points
+        self._codes[tier] = code, entry_points

@@ -141,6 +141,8 @@ class LaunchRunner:
         machine, launch, executable = self._machine, self._machine.launch, self._executable
         self._effort += max(steps, 0) + EFFORT_OF_A_RETURN
         executable.count_steps(steps)
+        if launch.preempted_steps >= LOOP_BUDGET:
+            executable.expect_long_loops()
         if launch.changes != self._changes:
             self._changes, self._quiet_since = launch.changes, self._effort
             self._quiet_rounds = self._last_check = 0

@@ -9,7 +9,10 @@ import pytest
 
 import nbgpu
 from nbgpu.native import U64, Items, jit
+from nbgpu.simulator import launch
 from nbgpu.simulator.codegen import lanes
+from nbgpu.simulator.executable import Executable
+from nbgpu.simulator.settings import launch_settings
 
 pytestmark = pytest.mark.skipif(not jit.has_masked_vectors(), reason="this processor runs no vector code")
 
@@ -48,6 +51,7 @@ TOGETHER = [
     ),
     "__syncwarp(warp); {v} += t % 32 ? tile[t - 1] : 0; if (bug != 4) __syncwarp(warp);",
 ]
+IS_OPTIMIZED = Executable.is_optimized
 SHAPES = [(7, 1), (32, 1), (50, 1), (128, 1), (16, 6), (8, 8)]
 BLOCKS, BUGS = 3, 5
 SEEDS = int(os.environ.get("NBGPU_FUZZ_SEEDS", 6))
@@ -101,7 +105,10 @@ def outcome(kernel, shape, bug):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_a_random_kernel_does_the_same_in_both(simulator, optimize, seed):
+def test_a_random_kernel_does_the_same_in_both(simulator, optimize, monkeypatch, seed):
+    if seed % 2:  # Its loops then count as long.
+        monkeypatch.setattr(launch, "LOOP_BUDGET", 25)
+        monkeypatch.setattr(launch, "FUEL", 2000)
     kernel, outcomes = random_kernel(seed), []
     for is_optimized in (False, True):
         optimize(is_optimized)
@@ -165,6 +172,18 @@ def test_code_that_always_aborts_is_seldom_tried(run_counted):
     x, y = np.arange(64 * 500, dtype=np.int32), np.zeros(64 * 500, np.int32)
     attempts, aborts = run_counted("y[i ^ 1] = x[i];", x, y, blocks=500)
     assert (y == x ^ 1).all() and attempts == aborts < 50
+
+
+def test_a_loop_that_was_preempted_goes_on_in_vector_code(run_counted, monkeypatch):
+    monkeypatch.setattr(Executable, "is_optimized", IS_OPTIMIZED)
+    passes = 4_000_000
+    x, y = np.arange(64, dtype=np.int32), np.full(1, passes, np.int32)
+    body = 'unsigned sum = x[t]; _Pragma("unroll 1") for (int k = *y; k; k--) sum = sum * 3 + 1; x[t] = sum;'
+    with launch_settings(is_in_program=True):  # A program waits for its builds.
+        attempts, aborts = run_counted(body, x, y)
+    power = pow(3, passes, 1 << 33)
+    assert x.view(np.uint32).tolist() == [(t * power + power // 2) % (1 << 32) for t in range(64)]
+    assert attempts > 400 and aborts < 10
 
 
 def test_widely_spaced_stores_keep_a_loop_in_vector_code(run_counted):

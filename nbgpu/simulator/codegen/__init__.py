@@ -10,7 +10,7 @@ asks the `table` what each instruction means. An instruction is one of three thi
 
 A kernel is first built with no optimization: that is quick, and each access calls the runtime library. Once it has run
 for long, it is built again with `accesses` inline and with vector code, which `lanes` tries first. The launch goes on
-in the new code from the same registers.
+in the new code from the same registers. `Tier` lists the builds.
 
 A kernel with one `__syncthreads()` has two resume points: 0 is its start, and 1 follows the barrier. At the barrier a
 thread stores its live registers, notes the 1, and leaves the outcome `ARRIVING`. The next call's `switch` jumps to

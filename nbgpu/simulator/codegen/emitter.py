@@ -1,6 +1,7 @@
 """What an instruction uses to emit itself: its operands, and the ways in which a thread stops."""
 
 import contextlib
+import enum
 from typing import Any
 
 from nbgpu.native import S32, S64, U32, U64, Bool, Value, Variable, integer_type, ret, when
@@ -29,6 +30,14 @@ POINT_SHIFT, POSITION_SHIFT = 8, 32
 MOST_INLINED_OUTSIDE_LOOPS = 128  # An inline access takes LLVM some milliseconds.
 
 
+class Tier(enum.IntEnum):
+    """A build of a kernel. All have the same registers and resume points, so a launch can go from one to the next."""
+
+    UNOPTIMIZED = 0
+    OPTIMIZED = 1
+    LONG_LOOPS = 2  # Vector code also resumes a loop that was preempted. That takes half as long again to build.
+
+
 def _hot_blocks(routine: Routine) -> set[BasicBlock]:
     in_loops = {inner for block in routine.blocks for inner in block.loop or ()}
     others = (item for block in routine.blocks if block not in in_loops for item in block.instructions)
@@ -39,14 +48,12 @@ def _hot_blocks(routine: Routine) -> set[BasicBlock]:
 class Emitter:
     """Owns the function of one routine while it is written. Operands must be read before any `when`."""
 
-    def __init__(
-        self, kernel: LinkedKernel, routine: Routine, thread: Thread, file: Exclusive, *, is_optimized: bool
-    ) -> None:
-        self.kernel, self.routine, self.thread = kernel, routine, thread
+    def __init__(self, kernel: LinkedKernel, routine: Routine, thread: Thread, file: Exclusive, tier: Tier) -> None:
+        self.kernel, self.routine, self.thread, self.tier = kernel, routine, thread, tier
         self.is_lockstep = any(plugin.needs_lockstep for plugin in instrumentation())
         self._freeing = next((plugin for plugin in instrumentation() if plugin.frees_threads), None)
         self.has_free_threads = not self.is_lockstep or self._freeing is not None
-        self._hot_blocks = _hot_blocks(routine) if is_optimized and self.has_free_threads else set()
+        self._hot_blocks = _hot_blocks(routine) if tier and self.has_free_threads else set()
         self.launch, self.warp, self.lane = thread.launch, thread.warp, thread.lane
         self.registers = Registers(routine, file)
         self.labels = {block: new_label() for block in routine.blocks}

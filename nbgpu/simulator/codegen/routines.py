@@ -14,7 +14,7 @@ from nbgpu.ptx.syntax import Instruction, Register
 from nbgpu.simulator.analysis.linking import LinkedKernel
 from nbgpu.simulator.analysis.registers import reads_argument
 from nbgpu.simulator.analysis.routine import Routine
-from nbgpu.simulator.codegen.emitter import Emitter
+from nbgpu.simulator.codegen.emitter import Emitter, Tier
 from nbgpu.simulator.codegen.lanes import scalar_runner, vector_runner
 from nbgpu.simulator.codegen.operations import emit_operation
 from nbgpu.simulator.codegen.table import (
@@ -41,20 +41,23 @@ def symbol_of(number: int) -> str:
     return f"routine{number}"
 
 
+def can_vectorize(plugins: Sequence[Instrumentation]) -> bool:
+    """Without a check for races, nothing would show that the order of the lanes matters."""
+    is_checked = any(plugin.finds_races for plugin in plugins) and not any(plugin.needs_lockstep for plugin in plugins)
+    return is_checked and jit.has_masked_vectors()
+
+
 def write_kernel(
-    kernel: LinkedKernel, plugins: Sequence[Instrumentation], imports: Mapping[str, str], *, is_optimized: bool
+    kernel: LinkedKernel, plugins: Sequence[Instrumentation], imports: Mapping[str, str], tier: Tier
 ) -> tuple[IrModule, Refusals]:
     """An unsupported instruction becomes a helper's, so that it is an error only if a thread reaches it."""
     module, refusals = IrModule(imports, plugins), Refusals()
-    # Without a check for races, nothing would show that the order of the lanes matters.
-    is_checked = any(plugin.finds_races for plugin in plugins) and not any(plugin.needs_lockstep for plugin in plugins)
-    can_vectorize = is_checked and jit.has_masked_vectors()
     for number, routine in enumerate(kernel.routines.values()):
         hot_points, is_entry = dict[int, str](), routine is kernel.entry
-        body = functools.partial(_write_routine, kernel, routine, refusals, hot_points, is_optimized)
-        resume = Function[Any](f"{symbol_of(number)}/thread", RESUME.parameters, None, body, INLINE * is_optimized)
+        body = functools.partial(_write_routine, kernel, routine, refusals, hot_points, tier)
+        resume = Function[Any](f"{symbol_of(number)}/thread", RESUME.parameters, None, body, INLINE * bool(tier))
         resume.define(module)
-        name, is_vectorized = symbol_of(number), is_optimized and is_entry and can_vectorize
+        name, is_vectorized = symbol_of(number), tier and is_entry and can_vectorize(plugins)
         run = scalar_runner(f"{name}/scalar" if is_vectorized else name, resume, is_entry=is_entry)
         (vector_runner(name, module, resume.name, hot_points, run) if is_vectorized else run).export(module)
     return module, refusals
@@ -65,7 +68,7 @@ def _write_routine(
     routine: Routine,
     refusals: Refusals,
     hot_points: dict[int, str],
-    is_optimized: bool,
+    tier: Tier,
     thread: Thread,
     file: Exclusive,
     lane: U32,
@@ -75,7 +78,7 @@ def _write_routine(
     first_index: U32,
 ) -> None:
     thread = thread.knowing(launch=launch, block=block, warp=warp, lane=lane, index=first_index + lane)
-    emitter, dispatch = Emitter(kernel, routine, thread, file, is_optimized=is_optimized), new_label()
+    emitter, dispatch = Emitter(kernel, routine, thread, file, tier), new_label()
     jump(dispatch)  # The `switch` can be written only once all the resume points are known.
     place(emitter.resume_points[0])
     _write_prologue(emitter)
@@ -162,8 +165,9 @@ def _write_latch(emitter: Emitter, latch: BasicBlock) -> None:
         with emitter.unless_free(or_if=steps >= emitter.launch.loop_budget):
             emitter.converge(State.PREEMPTED)
     else:
-        with when(steps >= emitter.launch.loop_budget, unlikely=True):
-            emitter.converge(State.PREEMPTED, is_rare=True)
+        is_rare = emitter.tier is not Tier.LONG_LOOPS
+        with when(steps >= emitter.launch.loop_budget, unlikely=is_rare):
+            emitter.converge(State.PREEMPTED, is_rare=is_rare)
 
 
 def _keeps_lanes_in_step(instruction: Instruction) -> bool:

@@ -28,6 +28,7 @@ from nbgpu.simulator.memory.bulk import switch_to
 from nbgpu.simulator.state.access import Storage
 from nbgpu.simulator.state.instrumentation import instrumentation
 from nbgpu.simulator.state.records import STEPS_SHIFT, Block, Launch, SchedulerStatus, SlotState, State, Thread, Warp
+from nbgpu.simulator.vectorizer.translator import FEWEST_LANES
 
 # A routine's signature. It takes the thread and its registers; and its lane, launch, block, warp and the warp's
 # first thread's index, to save loads. It leaves its outcome in the warp.
@@ -89,6 +90,8 @@ def _run_group(launch: Launch, warp: Warp, position: U32, lanes: U32) -> None:
     preempted = warp.lanes[State.PREEMPTED]
     with when(preempted != 0, unlikely=True):
         waits.move(warp, preempted, State.PREEMPTED, State.READY)
+        steps = select(preempted.population() >= FEWEST_LANES, warp.outcomes[preempted.trailing_zeros()], 0)
+        launch.preempted_steps = maximum(launch.preempted_steps, steps >> STEPS_SHIFT)
         # The whole warp pauses, or lanes that have left the loop would run ahead.
         with when(launch.detects_livelock != 0):
             waits.move(warp, warp.lanes[State.READY], State.READY, State.SPINNING)

@@ -134,6 +134,7 @@ class Launch(Record):
     fuel = Field(U64)  # Thread instructions until the scheduler returns. It is signed.
     loop_budget = Field(U32, is_constant=True)  # How long one thread may run before a latch preempts it.
     detects_livelock = Field(U32, is_constant=True)  # Then each pass through a loop yields.
+    preempted_steps = Field(U32)  # The longest turn so far of a warp of which several lanes were preempted.
     has_helper_state = Field(U32)  # Then Python wakes spinning threads, and retires finished blocks.
     is_filling = Field(U32)  # A wave of blocks is being started.
     resident = Field(U32)  # How many blocks are running.
