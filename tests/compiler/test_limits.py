@@ -83,8 +83,9 @@ def test_threads_compile_side_by_side_and_leave_one_worker(compiles_again):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_process_has_a_compiler_of_its_own(python, tmp_path):
     script = """
-        import nbgpu, os, sys
+        import nbgpu, os, time
         nbgpu.compile("__global__ void first() {}")
+        time.sleep(0.2)  # Python 3.12 warns of a thread that has been joined, until the system has ended it too.
         child = os.fork()
         for number in range(3):
             name = f"k_{child}_{number}"
